@@ -1,0 +1,52 @@
+"""What a session may ask of an engine. When to ask is the session's business."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..prompt.chat import Chat
+from ..protocol import Reason, Stats, Status
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float | None  # None: the model's own
+    top_p: float | None
+    seed: int
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reason: Reason
+    stats: Stats
+
+
+class Slot(Protocol):
+    """One conversation's cache. It does one thing at a time: each call replaces the last."""
+
+    async def prefill(self, chat: Chat, *, mid_word: bool) -> None:
+        """Start to cache an unsent message. `mid_word`: its last token is likely to change."""
+
+    async def reply(
+        self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
+    ) -> Outcome:
+        """Write the reply, piece by piece. Raises EarlyfillError if there can be none."""
+
+    def forget_unsent(self) -> None:
+        """Stop speculating, and drop all that came of it."""
+
+    def close(self) -> None:
+        """Drop everything."""
+
+
+class Backend(Protocol):
+    @property
+    def context_tokens(self) -> int: ...
+
+    def open(self, report: Callable[[Status], None]) -> Slot:
+        """A new slot, which reports the progress of its speculation."""
+
+    def close(self) -> None: ...

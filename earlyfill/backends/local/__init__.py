@@ -1,0 +1,1 @@
+"""The embedded engine. Start reading at `engine.py`."""

@@ -1,0 +1,138 @@
+"""Causal attention over a paged cache.
+
+A page holds PAGE_TOKENS positions of every layer and head. Its keys and values are laid out as
+weight panels, so both of attention's products are the matrix kernel's own tile.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from .layout import PAGE_TOKENS, TILE_ROWS, Activations, Batch, Weights
+from .matmul import accumulate, filled, row_starts
+from .vectors import WIDTH, Array, exp, instruction, kernel, lane, load, maximum, splat, store
+
+_KEYS, _VALUES = 0, 1
+
+
+def page_floats(weights: Weights) -> int:
+    padded_head = weights.head_size + -weights.head_size % WIDTH
+    return len(weights.attention_norm) * weights.kv_heads * 2 * PAGE_TOKENS * padded_head
+
+
+@instruction(types.CPointer(types.float32))
+def _floats_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.FloatType().as_pointer())
+
+
+@kernel
+def _panel(weights: Weights, page: int, layer: int, head: int, kind: int, index: int) -> Any:
+    """A pointer. Keys: [dimension, WIDTH positions]. Values: [position, WIDTH dimensions]."""
+    padded_head = weights.head_size + -weights.head_size % WIDTH
+    start = ((layer * weights.kv_heads + head) * 2 + kind) * PAGE_TOKENS * padded_head
+    depth = padded_head if kind == _KEYS else PAGE_TOKENS
+    return _floats_at(page + 4 * (start + index * depth * WIDTH))
+
+
+@kernel
+def write_cache(weights: Weights, batch: Batch, qkv: Array, layer: int, row: int) -> None:
+    size = weights.head_size
+    page_index, slot = divmod(batch.positions[row], PAGE_TOKENS)
+    page = batch.pages[batch.sequences[row], page_index]
+    for head in range(weights.kv_heads):
+        key = (weights.heads + head) * size
+        keys = _panel(weights, page, layer, head, _KEYS, slot // WIDTH)
+        for i in range(size):
+            keys[i * WIDTH + slot % WIDTH] = qkv[row, key + i]
+        value = key + weights.kv_heads * size
+        for start in range(0, size, WIDTH):
+            values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
+            for i in range(min(WIDTH, size - start)):
+                values[slot * WIDTH + i] = qkv[row, value + start + i]
+
+
+@kernel
+def _exponentiate(scores: Array, visible: int, length: int, scale: float) -> float:
+    """Softmax without its division: returns the divisor. Later positions become exact zeros."""
+    for position in range(visible, length + -length % WIDTH):
+        scores[position] = -np.inf
+    peaks = load(scores, 0)
+    for at in range(WIDTH, length, WIDTH):
+        peaks = maximum(peaks, load(scores, at))
+    peak = lane(peaks, 0)
+    for i in range(1, WIDTH):
+        peak = max(peak, lane(peaks, i))
+    totals = splat(0.0)
+    for at in range(0, length, WIDTH):
+        shares = exp((load(scores, at) - splat(peak)) * splat(scale))
+        store(scores, at, shares)
+        totals = totals + shares
+    total: float = lane(totals, 0)
+    for i in range(1, WIDTH):
+        total += lane(totals, i)
+    return total
+
+
+@kernel
+def _locate(weights: Weights, head: int, query: int) -> tuple[int, int]:
+    """The row and column of the nth query that reads a key head."""
+    group = weights.heads // weights.kv_heads
+    return query // group, (head * group + query % group) * weights.head_size
+
+
+@kernel
+def _query_start(weights: Weights, qkv: Array, head: int, query: int) -> int:
+    row, column = _locate(weights, head, query)
+    return row * len(qkv[0]) + column
+
+
+@kernel
+def attend(
+    weights: Weights, batch: Batch, work: Activations, layer: int, task: int, thread: int
+) -> None:
+    """Attention for one block of rows and one key head."""
+    block, head = divmod(task, weights.kv_heads)
+    first_row, rows = batch.blocks[block, 0], batch.blocks[block, 1]
+    group, size = weights.heads // weights.kv_heads, weights.head_size
+    pages, scores = batch.pages[batch.sequences[first_row]], work.scores[thread]
+    end = (first_row + rows) * group
+
+    for first in range(first_row * group, end, TILE_ROWS):
+        count = min(TILE_ROWS, end - first)
+        length = batch.positions[(first + count - 1) // group] + 1
+        a, b, c, d = row_starts(first, end, 1)
+        queries = (
+            _query_start(weights, work.qkv, head, a),
+            _query_start(weights, work.qkv, head, b),
+            _query_start(weights, work.qkv, head, c),
+            _query_start(weights, work.qkv, head, d),
+        )
+        for at in range(0, length, WIDTH):
+            page, slot = divmod(at, PAGE_TOKENS)
+            keys = _panel(weights, pages[page], layer, head, _KEYS, slot // WIDTH)
+            # A page's values follow its keys, and are needed next.
+            values_at = PAGE_TOKENS * size
+            sums = accumulate(filled(splat(0.0)), work.qkv, queries, keys, size, values_at, WIDTH)
+            for i in range(count):
+                store(scores[i], at, sums[i])
+
+        divisors = work.divisors[thread]
+        for i in range(count):
+            visible = batch.positions[(first + i) // group] + 1
+            divisors[i] = _exponentiate(scores[i], visible, length, size**-0.5)
+
+        a, b, c, d = row_starts(0, count, scores.shape[1])
+        for start in range(0, size, WIDTH):
+            sums = filled(splat(0.0))
+            for at in range(0, length, PAGE_TOKENS):
+                page = pages[at // PAGE_TOKENS]
+                values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
+                shares = (a + at, b + at, c + at, d + at)
+                sums = accumulate(sums, scores, shares, values, min(PAGE_TOKENS, length - at), 0, 0)
+            for i in range(count):
+                row, column = _locate(weights, head, first + i)
+                mixed = sums[i] / splat(divisors[i])
+                for j in range(min(WIDTH, size - start)):
+                    work.attended[row, column + start + j] = lane(mixed, j)

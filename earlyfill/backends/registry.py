@@ -1,0 +1,10 @@
+"""Starts the backend that the settings name."""
+
+from ..settings import Settings
+from .interface import Backend
+
+
+def start_backend(settings: Settings) -> Backend:
+    from .local.loading import load_backend  # brings in torch, which takes seconds
+
+    return load_backend(settings)

@@ -1,0 +1,67 @@
+"""Boils measurements down to the figures that are reported."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from ..protocol import Mode
+from .replay import Measurement
+
+_Number = TypeVar("_Number", int, float)
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    p50: float
+    p90: float
+    p95: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Percentiles":
+        return cls(*np.percentile(list(values), [50, 90, 95]).round(2).tolist())
+
+
+@dataclass(frozen=True)
+class Summary:
+    first_text_ms: Percentiles
+    first_60_chars_ms: Percentiles
+    whole_reply_ms: Percentiles
+    cpu_seconds: float | None
+    speculative_tokens: int | None
+    wasted_tokens: int | None
+    same_replies: int  # as the first mode's
+    turns: Sequence[Measurement]
+
+
+@dataclass(frozen=True)
+class Report:
+    traces: str
+    model: str
+    modes: Mapping[str, Summary]
+    version: int = 1
+
+
+def summarise(traces: str, results: Mapping[Mode, Sequence[Measurement]]) -> Report:
+    baseline = next(iter(results.values()))
+    modes = {str(mode): _summary(turns, baseline) for mode, turns in results.items()}
+    return Report(traces, baseline[0].model, modes)
+
+
+def _summary(turns: Sequence[Measurement], baseline: Sequence[Measurement]) -> Summary:
+    return Summary(
+        first_text_ms=Percentiles.of(turn.first_text_ms for turn in turns),
+        first_60_chars_ms=Percentiles.of(turn.first_60_chars_ms for turn in turns),
+        whole_reply_ms=Percentiles.of(turn.whole_reply_ms for turn in turns),
+        cpu_seconds=_total([turn.cpu_seconds for turn in turns]),
+        speculative_tokens=_total([turn.stats.speculative_tokens for turn in turns]),
+        wasted_tokens=_total([turn.stats.wasted_tokens for turn in turns]),
+        same_replies=sum(a.reply == b.reply for a, b in zip(turns, baseline, strict=True)),
+        turns=turns,
+    )
+
+
+def _total(values: Sequence[_Number | None]) -> _Number | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if len(known) == len(values) else None

@@ -1,0 +1,23 @@
+"""The `earlyfill` command."""
+
+from typing import Any
+
+import click
+
+from ..errors import SetupError
+from .bench import bench
+from .serve import serve
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except SetupError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, commands=[serve, bench], context_settings={"show_default": True})
+@click.version_option(package_name="earlyfill")
+def main() -> None:
+    """A chat service that computes the prompt while the user is still typing it."""

@@ -1,0 +1,42 @@
+"""Makes a flag of each setting."""
+
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic import ValidationError
+
+from ..errors import SetupError
+from ..settings import Settings
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def settings_flags() -> list[click.Parameter]:
+    """Flags have no defaults of their own, so one that is left out leaves room for its variable."""
+    flags: list[click.Parameter] = []
+    for name, field in Settings.model_fields.items():
+        kind = get_origin(field.annotation)
+        default = "" if field.default in (None, ()) else f"  [default: {field.default}]"
+        flags.append(
+            click.Option(
+                [flag(name)],
+                metavar="|".join(get_args(field.annotation)) if kind is Literal else "VALUE",
+                multiple=kind is tuple,
+                help=f"{field.description}{default}",
+            )
+        )
+    return flags
+
+
+def read_settings(flags: dict[str, Any]) -> Settings:
+    try:
+        return Settings(**{name: value for name, value in flags.items() if value not in (None, ())})
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        problem = error["msg"].removeprefix("Value error, ")
+        if not error["loc"]:
+            raise SetupError(f"{problem}.") from None
+        name = str(error["loc"][0])
+        raise SetupError(f"{flag(name)} (EARLYFILL_{name.upper()}): {problem}.") from None

@@ -1,0 +1,32 @@
+"""`earlyfill serve`."""
+
+import gc
+import logging
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from ..server.app import create_app
+from ..server.listener import address, create_server, listen
+from .flags import read_settings, settings_flags
+
+
+@click.command(params=settings_flags())
+def serve(**flags: Any) -> None:
+    """Run the service, with a chat page at /.
+
+    Each flag is also an environment variable: --max-tokens is EARLYFILL_MAX_TOKENS.
+    """
+    settings = read_settings(flags)
+    log = logging.getLogger("earlyfill")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    with listen(settings) as listener:
+        server = create_server(create_app(settings), settings)
+        # A full collection over all that torch imported would pause a reply for a long time.
+        gc.collect()
+        gc.freeze()
+        click.echo(f"Serving {settings.model} at {address(listener)}")
+        with suppress(KeyboardInterrupt):  # uvicorn raises it again after shutting down
+            server.run([listener])

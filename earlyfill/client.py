@@ -1,0 +1,182 @@
+"""An async client for the WebSocket protocol."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from os.path import commonprefix
+from typing import Any
+
+import websockets
+
+from .errors import EarlyfillError
+from .protocol import (
+    CLOSING_ERRORS,
+    VERSION,
+    Cancel,
+    ClientMessage,
+    Delete,
+    Delta,
+    Done,
+    Error,
+    Hello,
+    Input,
+    Mode,
+    Options,
+    Ready,
+    ServerMessage,
+    Status,
+    Submit,
+    parse_server_message,
+)
+
+
+class Reply:
+    """A reply on its way. Iterate over it for the pieces, or await `done()` for the whole."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self._pieces: list[str] = []
+        self._end: Done | Exception | None = None
+        self._news = asyncio.Event()
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        given = 0
+        while given < len(self._pieces) or self._end is None:
+            if given < len(self._pieces):
+                yield self._pieces[given]
+                given += 1
+            else:
+                await self._news.wait()
+        await self.done()
+
+    async def done(self) -> Done:
+        """Raises EarlyfillError if the server refused, and ConnectionError if it went away."""
+        while self._end is None:
+            await self._news.wait()
+        if isinstance(self._end, Exception):
+            raise self._end
+        return self._end
+
+    def _receive(self, news: Delta | Done | Exception) -> None:
+        if isinstance(news, Delta):
+            self._pieces.append(news.text)
+        else:
+            self._end = news
+        self._news.set()
+        self._news = asyncio.Event()
+
+
+class Client:
+    """One conversation. Get one from `connect`."""
+
+    ready: Ready
+    """The session, mode, limits and history, as they were on connecting."""
+
+    def __init__(self, socket: websockets.ClientConnection) -> None:
+        self.status = Status()
+        """The latest progress of the server's speculation."""
+        self._socket = socket
+        self._box = ""
+        self._replies: dict[str, Reply] = {}
+        self._readies: asyncio.Queue[Ready | Exception] = asyncio.Queue()
+        self._failure: Exception = ConnectionError("The connection to earlyfill has closed.")
+
+    async def input(self, text: str, *, replaces: str | None = None) -> None:
+        """Tell the server that the box now holds `text`. Only what changed is sent."""
+        if self.ready.mode == "off" or len(text) > self.ready.limits.message_chars:
+            return
+        keep = len(commonprefix([self._box, text]))  # noqa: RUF071 - these are not paths
+        self._box = text
+        await self._send(Input(keep=keep, text=text[keep:], replaces=replaces))
+
+    async def submit(
+        self, text: str, *, id: str | None = None, replaces: str | None = None
+    ) -> Reply:
+        """Send a message. With a known `id` and the same text, get that reply again."""
+        submit = Submit(id=uuid.uuid4().hex if id is None else id, text=text, replaces=replaces)
+        if submit.id in self._replies:
+            raise ValueError("This client is already receiving a reply with that id.")
+        reply = self._replies[submit.id] = Reply(submit.id)
+        self._box, self.status = "", Status()
+        await self._send(submit)
+        return reply
+
+    async def cancel(self, id: str) -> None:
+        """Stop a reply. It still ends with its `done`."""
+        await self._send(Cancel(id=id))
+
+    async def delete(self) -> None:
+        """Erase the conversation, and go on in a new one."""
+        await self._begin(Delete())
+
+    async def _begin(self, message: Hello | Delete) -> None:
+        self._box, self.status = "", Status()
+        await self._send(message)
+        answer = await self._readies.get()
+        if isinstance(answer, Exception):
+            raise answer
+        self.ready = answer
+
+    async def _send(self, message: ClientMessage) -> None:
+        try:
+            await self._socket.send(message.model_dump_json(exclude_none=True))
+        except websockets.ConnectionClosed:
+            raise self._failure from None
+
+    async def _read(self) -> None:
+        try:
+            with suppress(websockets.ConnectionClosed):
+                async for frame in self._socket:
+                    self._dispatch(parse_server_message(frame))
+        finally:
+            self._readies.put_nowait(self._failure)
+            self._fail_replies(self._failure)
+
+    def _dispatch(self, message: ServerMessage | None) -> None:
+        match message:
+            case Ready():
+                self._fail_replies(EarlyfillError("deleted", "The conversation was deleted."))
+                self._readies.put_nowait(message)
+            case Status():
+                self.status = message
+            case Delta() if message.id in self._replies:
+                self._replies[message.id]._receive(message)
+            case Done() if message.id in self._replies:
+                self._replies.pop(message.id)._receive(message)
+            case Error():
+                error = EarlyfillError(message.code, message.message, message.id)
+                if message.id in self._replies:
+                    self._replies.pop(message.id)._receive(error)
+                elif message.code in CLOSING_ERRORS:
+                    self._failure = error
+                elif not hasattr(self, "ready"):
+                    self._readies.put_nowait(error)
+
+    def _fail_replies(self, error: Exception) -> None:
+        while self._replies:
+            self._replies.popitem()[1]._receive(error)
+
+
+@asynccontextmanager
+async def connect(
+    url: str = "ws://127.0.0.1:8000/ws",
+    *,
+    session: str | None = None,
+    mode: Mode | None = None,
+    options: Options | None = None,
+    **socket_options: Any,
+) -> AsyncIterator[Client]:
+    """Open a conversation, or resume `session`. Other arguments go to `websockets.connect`."""
+    socket_options.setdefault("max_size", None)  # `ready` carries the whole history
+    async with websockets.connect(url, **socket_options) as socket:
+        client = Client(socket)
+        reading = asyncio.create_task(client._read())
+        try:
+            await client._begin(
+                Hello(protocol=VERSION, session=session, mode=mode, options=options)
+            )
+            yield client
+        finally:
+            await socket.close()
+            await reading

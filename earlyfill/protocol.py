@@ -1,0 +1,185 @@
+"""The messages of WebSocket protocol version 1, and their validation."""
+
+from typing import Annotated, Any, Literal, TypeAlias, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import from_json
+
+from .errors import EarlyfillError
+
+VERSION = 1
+
+Mode: TypeAlias = Literal["off", "prefill", "draft"]
+MODES: tuple[Mode, ...] = get_args(Mode)  # from the least speculation to the most
+Reason: TypeAlias = Literal["stop", "length", "cancelled"]
+TurnId: TypeAlias = Annotated[str, Field(min_length=1, max_length=128)]
+Temperature: TypeAlias = Annotated[float, Field(ge=0, le=100)]
+TopP: TypeAlias = Annotated[float, Field(gt=0, le=1)]
+StopString: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+
+class Options(_Message):
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    seed: int | None = None
+    stop: Annotated[list[StopString], Field(max_length=16)] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class Hello(_Message):
+    type: Literal["hello"] = "hello"
+    protocol: int
+    session: str | None = None
+    token: str | None = None
+    mode: Mode | None = None
+    options: Options | None = None
+
+
+class Input(_Message):
+    type: Literal["input"] = "input"
+    text: str
+    keep: Annotated[int, Field(ge=0)] | None = None
+    replaces: TurnId | None = None
+
+
+class Submit(_Message):
+    type: Literal["submit"] = "submit"
+    id: TurnId
+    text: str
+    replaces: TurnId | None = None
+    reply_prefix: str | None = None
+
+
+class Cancel(_Message):
+    type: Literal["cancel"] = "cancel"
+    id: TurnId
+
+
+class Delete(_Message):
+    type: Literal["delete"] = "delete"
+
+
+class Limits(_Message):
+    message_chars: int
+    context_tokens: int
+
+
+class Turn(_Message):
+    id: str
+    text: str
+    reply: str
+    reason: Reason
+
+
+class Running(_Message):
+    id: str
+    text: str
+
+
+class Ready(_Message):
+    type: Literal["ready"] = "ready"
+    protocol: int = VERSION
+    session: str
+    mode: Mode
+    model: str
+    limits: Limits
+    history: list[Turn]
+    running: Running | None = Field(None, exclude_if=lambda running: running is None)
+
+
+class Status(_Message):
+    type: Literal["status"] = "status"
+    prefilled_tokens: int = 0
+    rolled_back_tokens: int = 0
+    drafted_tokens: int = 0
+
+
+class Delta(_Message):
+    type: Literal["delta"] = "delta"
+    id: str
+    text: str
+
+
+class Stats(_Message):
+    """What a turn cost. None stands for a figure that wasn't measured."""
+
+    prompt_tokens: int | None = None
+    reused_tokens: int | None = None
+    drafted_tokens: int | None = None
+    output_tokens: int | None = None
+    speculative_tokens: int | None = None
+    wasted_tokens: int | None = None
+    queue_ms: float | None = None
+    prefill_ms: float | None = None
+    first_token_ms: float | None = None
+    dropped_turns: int = 0
+
+
+class Done(_Message):
+    type: Literal["done"] = "done"
+    id: str
+    text: str
+    reason: Reason
+    stats: Stats
+
+
+class Error(_Message):
+    type: Literal["error"] = "error"
+    code: str
+    message: str
+    id: str | None = Field(None, exclude_if=lambda id: id is None)
+
+    @classmethod
+    def of(cls, error: EarlyfillError, id: str | None = None) -> "Error":
+        return cls(code=error.code, message=error.message, id=id or error.id)
+
+
+ClientMessage: TypeAlias = Hello | Input | Submit | Cancel | Delete
+ServerMessage: TypeAlias = Ready | Status | Delta | Done | Error
+
+CLOSING_ERRORS = ("unauthorized", "unsupported_protocol", "superseded")
+
+
+def _by_type(union: Any) -> dict[str, Any]:
+    return {kind.model_fields["type"].default: kind for kind in get_args(union)}
+
+
+_CLIENT_TYPES: dict[str, type[ClientMessage]] = _by_type(ClientMessage)
+_SERVER_TYPES: dict[str, type[ServerMessage]] = _by_type(ServerMessage)
+
+
+def parse_client_message(frame: str) -> ClientMessage:
+    try:
+        fields = from_json(frame, allow_inf_nan=False)  # refuses lone surrogates and deep nesting
+    except ValueError:
+        raise EarlyfillError("bad_message", "Send valid JSON, in well-formed Unicode.") from None
+    name = fields.get("type") if isinstance(fields, dict) else None
+    if not isinstance(name, str) or name not in _CLIENT_TYPES:
+        types = ", ".join(_CLIENT_TYPES)
+        raise EarlyfillError("bad_message", f"Send a JSON object whose type is one of: {types}.")
+    # Another version's hello may have other fields, so look at its number first.
+    if name == "hello" and type(fields.get("protocol")) is int and fields["protocol"] != VERSION:
+        raise EarlyfillError("unsupported_protocol", f"This server speaks protocol {VERSION}.")
+    try:
+        return _CLIENT_TYPES[name].model_validate(fields)
+    except ValidationError as invalid:
+        problems = {".".join(map(str, each["loc"])): each["msg"] for each in invalid.errors()}
+        field, problem = next(iter(problems.items()))
+        id = fields["id"] if name == "submit" and "id" not in problems else None
+        raise EarlyfillError("bad_message", f"Correct {field} in {name}. {problem}.", id) from None
+
+
+def parse_server_message(frame: str | bytes) -> ServerMessage | None:
+    """None for a type that a later server added."""
+    fields = from_json(frame)
+    kind = _SERVER_TYPES.get(fields["type"])
+    return kind.model_validate(fields) if kind else None

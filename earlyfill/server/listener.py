@@ -1,0 +1,45 @@
+"""Runs the app on uvicorn."""
+
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ..errors import SetupError
+from ..settings import Settings
+
+# Far above the longest message, so that an overlong one gets `too_long` and keeps its connection.
+_FRAME_BYTES = 4 * 2**20
+_JSON_BYTES_PER_CHAR = 12  # an escaped surrogate pair
+
+
+def listen(settings: Settings) -> socket.socket:
+    """Take the port. Done before the model loads, so that a clash is reported at once."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise SetupError(
+            f"Can't listen on {settings.host} port {settings.port}: {cause}. "
+            "Pick another --port or --host."
+        ) from None
+    # Connections inherit this. Without it, a small frame can wait 40 ms for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def create_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        log_level="warning",  # uvicorn's debug log would show frames, and so unsent text
+        ws_max_size=max(_FRAME_BYTES, 2 * _JSON_BYTES_PER_CHAR * settings.message_chars),
+        ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content
+        timeout_graceful_shutdown=5,
+    )
+    return uvicorn.Server(config)

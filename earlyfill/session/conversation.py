@@ -1,0 +1,208 @@
+"""One conversation: its turns, its text box, and the reply in progress."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..backends.interface import Backend, Sampling
+from ..errors import EarlyfillError
+from ..prompt.chat import Chat, build_chat
+from ..protocol import (
+    Delta,
+    Done,
+    Error,
+    Input,
+    Limits,
+    Ready,
+    Running,
+    ServerMessage,
+    Status,
+    Submit,
+)
+from ..settings import Settings
+from ..store.interface import Store, StoredTurn
+from .preferences import Preferences
+from .reply import Reply
+from .speculation import Speculation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    system: str | None
+    backend: Backend
+    store: Store
+
+
+@dataclass(eq=False)
+class Peer:
+    """A connected client. Its unsent text lives here, and so goes when it does."""
+
+    send: Callable[[ServerMessage], None]
+    preferences: Preferences
+    box: str = ""
+    replaces: str | None = None
+    typing: bool = False  # whether the box has changed since the last submit
+
+
+class Conversation:
+    def __init__(self, session: str, turns: list[StoredTurn], services: Services) -> None:
+        self.session = session
+        self.peer: Peer | None = None
+        self._turns = turns
+        self._services = services
+        self._slot = services.backend.open(self._report)
+        self._speculation: Speculation | None = None
+        self._reply: Reply | None = None
+        self._writing: asyncio.Task[None] | None = None
+
+    def attach(self, peer: Peer) -> None:
+        if self.peer:
+            self.peer.send(Error(code="superseded", message="This chat was opened elsewhere."))
+            self.detach()
+        self.peer = peer
+        settings, running = self._services.settings, self._reply and self._reply.submit
+        peer.send(
+            Ready(
+                session=self.session,
+                mode=peer.preferences.mode,
+                model=settings.model,
+                limits=Limits(
+                    message_chars=settings.message_chars,
+                    context_tokens=self._services.backend.context_tokens,
+                ),
+                history=list(self._turns),
+                running=Running(id=running.id, text=running.text) if running else None,
+            )
+        )
+
+    def detach(self) -> None:
+        self.peer = None
+        self._stop_speculating()
+        self._slot.forget_unsent()
+        if self._reply:
+            self._reply.unfollow()
+
+    def edit(self, peer: Peer, edit: Input) -> None:
+        box = peer.box[: edit.keep or 0] + edit.text
+        self._check_length(box)
+        if peer.preferences.mode != "off":
+            peer.box, peer.replaces, peer.typing = box, edit.replaces, True
+            self._speculate()
+
+    def submit(self, peer: Peer, submit: Submit) -> None:
+        if self._replay(peer, submit):
+            return
+        if not submit.text.strip():
+            raise EarlyfillError("bad_message", "The message is empty. Type something first.")
+        self._check_length(submit.text)
+        if submit.reply_prefix:
+            raise EarlyfillError("forbidden", "This server doesn't take a reply_prefix.")
+        if self._reply:
+            raise EarlyfillError("busy", "A reply is still running. Wait for it, or cancel it.")
+        position = self._position(submit.replaces)
+        if position is None:
+            raise EarlyfillError("bad_message", "replaces must be the id of a turn in this chat.")
+
+        self._stop_speculating()
+        peer.typing = False
+        sampling = peer.preferences.sampling(position)
+        peer.preferences.renew()
+        self._reply = Reply(submit)
+        self._reply.follow(peer.send)
+        self._writing = asyncio.create_task(self._write(self._reply, position, sampling))
+
+    def cancel(self, peer: Peer, id: str) -> None:
+        if self._reply and self._reply.submit.id == id:  # if not, it crossed with its `done`
+            self._reply.follow(peer.send)
+            self._reply.cancel.set()
+
+    async def finish_reply(self, *, cancel: bool) -> None:
+        """Wait until a running reply is stored."""
+        if self._reply and self._writing:
+            if cancel:
+                self._reply.cancel.set()
+            await asyncio.wait([self._writing])
+
+    def close(self) -> None:
+        """Free the cache. A reply that is still running is abandoned, and never stored."""
+        self.detach()
+        if self._writing:
+            self._writing.cancel()
+        self._slot.close()
+
+    def _replay(self, peer: Peer, submit: Submit) -> bool:
+        """Stream again the reply to a submit that we already have. False if it is a new one."""
+        running = self._reply if self._reply and self._reply.submit.id == submit.id else None
+        stored = next((turn for turn in self._turns if turn.id == submit.id), None)
+        known = running.submit if running else stored
+        if known and known.text != submit.text:
+            raise EarlyfillError("bad_message", "That id was used for other text. Pick a new one.")
+        if running:
+            running.follow(peer.send)
+        elif stored:
+            if stored.reply:
+                peer.send(Delta(id=stored.id, text=stored.reply))
+            peer.send(_done(stored))
+        return known is not None
+
+    async def _write(self, reply: Reply, position: int, sampling: Sampling) -> None:
+        chat = self._chat(position, reply.submit.text)
+        try:
+            outcome = await self._slot.reply(chat, sampling, reply.write, reply.cancel)
+            turn = reply.as_turn(outcome)
+            await self._services.store.save(self.session, position, turn)
+        except EarlyfillError as error:
+            reply.send(Error.of(error, reply.submit.id))
+        except Exception:
+            log.exception("A reply failed")
+            message = "The server couldn't write a reply. Send the message again."
+            reply.send(Error(code="backend_error", message=message, id=reply.submit.id))
+        else:
+            self._turns[position:] = [turn]
+            reply.send(_done(turn))
+        self._reply = self._writing = None
+        self._speculate()  # on what was typed meanwhile
+
+    def _speculate(self) -> None:
+        peer = self.peer
+        if not peer or not peer.typing or self._reply:
+            return
+        position = self._position(peer.replaces)
+        if position is None:
+            return
+        chat = self._chat(position, peer.box)
+        if self._speculation:
+            self._speculation.edit(chat)
+        else:
+            self._speculation = Speculation(self._slot, chat)
+
+    def _stop_speculating(self) -> None:
+        if self._speculation:
+            self._speculation.stop()
+            self._speculation = None
+
+    def _report(self, status: Status) -> None:
+        if self.peer and self._speculation:
+            self.peer.send(status)
+
+    def _position(self, replaces: str | None) -> int | None:
+        """Where in the history a message would go; None if it replaces no turn that we have."""
+        if replaces is None:
+            return len(self._turns)
+        return next((at for at, turn in enumerate(self._turns) if turn.id == replaces), None)
+
+    def _chat(self, position: int, text: str) -> Chat:
+        return build_chat(self._services.system, self._turns[:position], text)
+
+    def _check_length(self, text: str) -> None:
+        limit = self._services.settings.message_chars
+        if len(text) > limit:
+            raise EarlyfillError("too_long", f"Shorten the message to {limit} characters.")
+
+
+def _done(turn: StoredTurn) -> Done:
+    return Done(id=turn.id, text=turn.reply, reason=turn.reason, stats=turn.stats)

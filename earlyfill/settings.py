@@ -1,0 +1,71 @@
+"""Every setting of the service. Each is a field here, a flag, and an EARLYFILL_ variable."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from .protocol import Mode, Temperature, TopP
+from .textfile import read_text
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="EARLYFILL_", env_ignore_empty=True, frozen=True)
+
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", description="A Hugging Face name, or a folder."
+    )
+    backend: Literal["local"] = Field("local", description="The engine that runs the model.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
+    mode: Mode = Field("prefill", description="The most that a client may have done as it types.")
+    system: str | None = Field(None, description="The system prompt, instead of the template's.")
+    system_file: Path | None = Field(None, description="A file that holds the system prompt.")
+    max_tokens: int = Field(512, ge=1, description="The longest reply.")
+    temperature: Temperature | None = Field(
+        None, description="Used where the client gives none, instead of the model's."
+    )
+    top_p: TopP | None = Field(
+        None, description="Used where the client gives none, instead of the model's."
+    )
+    context_tokens: int | None = Field(
+        None, ge=2, description="The longest prompt plus reply, if less than the model's."
+    )
+    message_chars: int = Field(32_000, ge=1, description="The longest message.")
+    store: Literal["memory"] = Field("memory", description="Where conversations are kept.")
+    allow_origin: Annotated[tuple[str, ...], NoDecode] = Field(
+        (), description="A page origin that may connect, besides the server's own. Repeatable."
+    )
+    allow_host: Annotated[tuple[str, ...], NoDecode] = Field(
+        (), description="A Host that a reverse proxy forwards. Repeatable."
+    )
+    threads: int | None = Field(None, ge=1, description="CPU threads; by default one to a core.")
+    device: str = Field("auto", description="cpu, cuda, mps or another torch device.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="The type that the weights are loaded in."
+    )
+
+    @field_validator("allow_origin", "allow_host", mode="before")
+    @classmethod
+    def _split_commas(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("allow_origin")
+    @classmethod
+    def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        for origin in origins:
+            url = urlsplit(origin)
+            if origin != "*" and not (url.scheme and url.netloc and url.path in ("", "/")):
+                raise ValueError(f"write an origin like https://example.com, not {origin}")
+        return origins
+
+    @model_validator(mode="after")
+    def _one_system_prompt(self) -> Self:
+        if self.system is not None and self.system_file is not None:
+            raise ValueError("give --system or --system-file, not both")
+        return self
+
+    def system_prompt(self) -> str | None:
+        return read_text(self.system_file).strip() if self.system_file else self.system

@@ -1,0 +1,1 @@
+"""Where finished turns are kept. Unsent text never comes here."""

@@ -1,0 +1,227 @@
+"""Drives the engine pass by pass, without its thread, so that every interleaving is repeatable."""
+
+import itertools
+import random
+
+import pytest
+
+from earlyfill.backends.local.engine import Engine
+from earlyfill.backends.local.jobs import Generation, Prefill
+from earlyfill.backends.local.kernel_runner import KernelRunner
+from earlyfill.backends.local.sampler import Sampler
+from earlyfill.backends.local.scheduler import PassSizes
+from earlyfill.backends.local.sequence import Submission
+from earlyfill.backends.local.transformers_runner import TransformersRunner
+from earlyfill.prompt.detokenizer import Detokenizer
+from earlyfill.prompt.template import Template
+from tests.support.typing import random_typing
+
+MAX_TOKENS = 10
+
+
+class Rig:
+    """An engine, and a record of its passes."""
+
+    def __init__(self, reference, sizes=None, runner=None):
+        self.reference = reference
+        self.template = Template(reference.tokenizer, None)
+        self.runner = runner or KernelRunner(reference.model, threads=2)
+        clock = itertools.count().__next__
+        self.engine = Engine(self.runner, self.template.opening, sizes or PassSizes(), clock)
+        self.passes, run = [], self.runner.run
+        self.runner.run = lambda chunks: self.passes.append(chunks) or run(chunks)
+
+    def settle(self):
+        while self.engine.step():
+            pass
+
+    def computed(self):
+        return sum(len(chunk.tokens) for chunks in self.passes for chunk in chunks)
+
+
+class User:
+    def __init__(self, rig):
+        self.rig, self.history, self.statuses = rig, [], []
+        self.sequence = rig.engine.open(self.statuses.append)
+
+    def prompt(self, text):
+        return self.rig.reference.prompt(*self.history, text)
+
+    def type(self, text):
+        prompt = self.prompt(text)
+        job = Prefill(prompt[: self.rig.template.open_length(prompt)])
+        self.rig.engine.speculate(self.sequence, job)
+
+    def submit(self, text):
+        self.pieces, self.results = [], []
+        self.generation = Generation(
+            self.prompt(text),
+            MAX_TOKENS,
+            {1},
+            Sampler(0, 1, 0),
+            Detokenizer(self.rig.template.decode),
+            self.pieces.append,
+        )
+        self.submission = Submission(self.generation, self.rig.engine.clock(), self.results.append)
+        self.rig.engine.submit(self.sequence, self.submission)
+
+    def output(self):
+        return self.generation.tokens[self.generation.prompt_length :]
+
+    def expected(self, text):
+        return self.rig.reference.continuation(self.prompt(text), MAX_TOKENS)
+
+
+def converse(user, rng):
+    """Yields wherever the engine may run a pass."""
+    for _ in range(3):
+        if user.history and rng.random() < 0.3:
+            del user.history[-2:]  # edits the last turn
+        boxes = random_typing(rng)
+        for box in boxes[: rng.choice([-1, None])]:  # the last keys may not arrive
+            user.type(box)
+            if rng.random() < 0.1:
+                user.rig.engine.forget_unsent(user.sequence)
+            yield from range(rng.choice([0, 1, 3, 50]))
+        user.submit(boxes[-1])
+        cancel_after = rng.choice([None, None, rng.randint(0, 8)])
+        for waited in itertools.count():
+            if waited == cancel_after:
+                user.rig.engine.cancel(user.sequence, user.submission)
+            if user.results:
+                break
+            yield
+        (outcome,), expected = user.results, user.expected(boxes[-1])
+        if outcome.reason == "cancelled":
+            expected = expected[: len(user.output())]
+        assert user.output() == expected
+        assert 0 <= outcome.stats.wasted_tokens <= outcome.stats.speculative_tokens
+        user.history += [boxes[-1], "".join(user.pieces)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_replies_equal_generate_after_any_edits_cancels_and_chunk_sizes(reference, seed):
+    rng = random.Random(seed)
+    sizes = PassSizes(reply=rng.randint(1, 70), speculative=rng.randint(1, 40))
+    rig = Rig(reference, sizes, TransformersRunner(reference.model) if seed % 4 == 0 else None)
+    users = [converse(User(rig), rng) for _ in range(3)]
+    for _ in itertools.zip_longest(*users):
+        rig.engine.step()
+    assert rig.passes
+
+
+def test_the_system_prompt_is_never_computed_again(reference):
+    rig = Rig(reference)
+    for user in (User(rig), User(rig)):
+        user.submit("why")
+        rig.settle()
+        assert user.results[0].stats.reused_tokens == len(rig.template.opening) > 10
+    assert min(chunk.start for chunks in rig.passes for chunk in chunks) == len(
+        rig.template.opening
+    )
+
+
+def test_stats_count_the_tokens_that_were_really_computed(reference):
+    rig = Rig(reference)
+    user = User(rig)
+    for box in ("what is the university", "what is the universe", "why is the universe"):
+        user.type(box)
+        rig.settle()
+    early, wasted = rig.computed(), user.statuses[-1].rolled_back_tokens
+    user.submit("why is the universe")
+    rig.settle()
+    stats = user.results[0].stats
+    assert stats.speculative_tokens == early
+    assert stats.wasted_tokens == wasted > 0
+    assert stats.prompt_tokens - stats.reused_tokens == len(rig.template.closing)
+    assert rig.computed() - early == len(rig.template.closing) + stats.output_tokens - 1
+
+
+def test_a_deletion_at_the_end_needs_no_pass(reference):
+    rig = Rig(reference)
+    user = User(rig)
+    user.type("what is the universe")
+    rig.settle()
+    user.type("what is")
+    assert not rig.engine.step()
+
+
+def test_a_submit_does_not_wait_behind_a_paste(reference):
+    rig = Rig(reference)
+    paster, asker = User(rig), User(rig)
+    paster.type("the universe " * 200)
+    rig.engine.step()
+    assert rig.computed() == PassSizes().speculative
+    asker.submit("why")
+    rig.engine.step()
+    assert asker.output()
+    assert [chunk.cache for chunk in rig.passes[-1]] == [asker.sequence.cache]
+
+
+@pytest.mark.parametrize("action", [User.type, User.submit])
+def test_a_short_message_passes_a_long_one_and_long_ones_take_turns(reference, action):
+    rig = Rig(reference)
+    first, second, short = User(rig), User(rig), User(rig)
+    action(first, "the universe " * 200)
+    action(second, "the university " * 200)
+    action(short, "why")
+    rig.engine.step()
+    assert rig.passes[0][0].cache is short.sequence.cache
+    rig.engine.step()
+    assert all(len(user.sequence.cached) > len(rig.template.opening) for user in (first, second))
+
+
+def test_an_edit_drops_the_rest_of_a_paste(reference):
+    rig = Rig(reference)
+    user = User(rig)
+    user.type("the universe " * 200)
+    rig.engine.step()
+    user.type("why")
+    rig.settle()
+    assert len(rig.passes) == 2
+
+
+def test_replies_share_their_passes(reference):
+    rig = Rig(reference)
+    for text in ("why", "what", "is"):
+        User(rig).submit(text)
+    rig.settle()
+    assert len(rig.passes[0]) == 3
+    assert len(rig.passes) <= MAX_TOKENS
+
+
+def test_forgetting_drops_unsent_tokens_and_keeps_the_history(reference):
+    rig = Rig(reference)
+    user = User(rig)
+    user.submit("why")
+    rig.settle()
+    user.history += ["why", "".join(user.pieces)]
+    user.type("the universe " * 50)
+    rig.settle()
+    rig.engine.forget_unsent(user.sequence)
+    cached = user.sequence.cached
+    assert cached == user.generation.tokens[: len(cached)]
+    assert len(cached) >= user.generation.prompt_length
+    assert len(user.sequence.cache.pages) <= 2
+
+
+def test_a_pass_that_fails_halfway_gives_an_error_and_then_the_right_reply(reference):
+    rig = Rig(reference)
+    user, run = User(rig), rig.runner.run
+
+    def fail(chunks):
+        run(chunks)
+        for page in chunks[0].cache.pages[chunks[0].cache.borrowed :]:
+            page[:] = float("nan")
+        raise MemoryError
+
+    user.type("what is the universe")
+    rig.settle()
+    rig.runner.run = fail
+    user.submit("what is the universe")
+    rig.settle()
+    assert user.results[0].code == "backend_error"
+    rig.runner.run = run
+    user.submit("what is the universe")
+    rig.settle()
+    assert user.output() == user.expected("what is the universe")

@@ -1,0 +1,49 @@
+import pytest
+from transformers import GenerationConfig
+
+from earlyfill import Settings, SetupError
+from earlyfill.backends.local.loading import load_backend
+from tests.support.models import Reference, save_tiny_model
+from tests.support.servers import ask, eventually, serve
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt2", {}), ("gemma2", {"sliding_window": 8}), ("mistral", {"sliding_window": 8})],
+)
+async def test_other_models_roll_back_through_transformers(tmp_path, family, changes):
+    folder = save_tiny_model(tmp_path, family, **changes)
+    async with serve(folder, max_tokens=8) as server, server.connect() as chat:
+        await chat.input("what is the university " * 5)
+        await eventually(lambda: chat.status.prefilled_tokens >= 20)
+        done = await ask(chat, "what is the universe")
+    assert done.text == Reference(folder).reply("what is the universe", max_tokens=8)
+    assert done.stats.wasted_tokens > 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "message"),
+    [
+        ({"family": "mamba"}, {}, "can't be rolled back"),
+        ({"family": "lfm2", "layer_types": ["conv", "full_attention"]}, {}, "can't be rolled back"),
+        ({"template": None}, {}, "no chat template"),
+        ({"template": "{{ raise_exception('no system role') }}"}, {}, "no system role"),
+        ({}, {"context_tokens": 5000}, "only 2048"),
+        ({}, {"context_tokens": 64, "system": "why " * 100}, "leaves no room"),
+        ({}, {"device": "abacus"}, "device abacus"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_in_one_line(tmp_path, changes, settings, message):
+    folder = save_tiny_model(tmp_path, **changes)
+    with pytest.raises(SetupError, match=message) as refusal:
+        load_backend(Settings(model=folder, **settings))
+    assert "\n" not in str(refusal.value)
+
+
+def test_the_models_own_sampling_and_end_tokens_are_the_defaults(tmp_path):
+    folder = save_tiny_model(tmp_path)
+    defaults = GenerationConfig(do_sample=True, temperature=0.6, top_p=0.9, eos_token_id=[1, 7])
+    defaults.save_pretrained(folder)
+    backend = load_backend(Settings(model=folder))
+    backend.close()
+    assert (backend.temperature, backend.top_p, backend.end_tokens) == (0.6, 0.9, {1, 7})

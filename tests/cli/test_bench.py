@@ -1,0 +1,52 @@
+import asyncio
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from earlyfill.cli import main
+from tests.support.servers import serve
+
+
+@pytest.fixture
+def traces(tmp_path):
+    events = [[0, 0, 0, "what is the university."], [300, 12, 11, "universe?"]]
+    trace = {"id": "t", "events": events, "submit_ms": 700, "text": "what is the universe?"}
+    path = tmp_path / "traces.jsonl"
+    path.write_text(f"{json.dumps(trace)}\n" * 3)
+    return str(path)
+
+
+async def bench(*arguments):
+    return await asyncio.to_thread(CliRunner().invoke, main, ["bench", *arguments])
+
+
+async def test_it_starts_a_server_and_reports_each_mode(tiny, traces, reference):
+    result = await bench(
+        "--model", tiny, "--traces", traces, "--limit=2", "--max-tokens=8", "--json"
+    )
+    modes = json.loads(result.stdout)["modes"]
+    reply = reference.reply("what is the universe?", max_tokens=8)
+    for summary in modes.values():
+        assert [turn["reply"] for turn in summary["turns"]] == [reply] * 2
+        assert 0 < summary["first_text_ms"]["p50"] <= summary["first_60_chars_ms"]["p95"]
+        assert summary["cpu_seconds"] > 0
+    assert modes["off"]["wasted_tokens"] == 0 < modes["prefill"]["wasted_tokens"]
+    first, second = (turn["stats"]["reused_tokens"] for turn in modes["off"]["turns"])
+    assert first == second < modes["prefill"]["turns"][0]["stats"]["reused_tokens"]
+
+
+async def test_it_says_when_the_typing_is_generated(server):
+    result = await bench("--url", server.url, "--limit=1", "--modes=off")
+    assert "generated typing" in result.stderr
+    assert "first text, p95" in result.stdout
+
+
+async def test_it_does_not_pass_off_one_mode_as_another(tiny, traces):
+    async with serve(tiny, mode="off") as server:
+        result = await bench("--url", server.http, "--traces", traces, "--modes=off,prefill")
+    assert result.exit_code == 1
+    assert "doesn't allow mode prefill" in result.stderr
+
+    gone = await bench("--url", server.http, "--traces", traces)
+    assert gone.stderr.splitlines()[-1].startswith("Error: Can't reach earlyfill")

@@ -1,0 +1,53 @@
+import os
+import threading
+
+import pytest
+
+from earlyfill.backends.local.kernel_runner import KernelRunner
+from tests.support.models import Reference, save_tiny_model
+from tests.support.servers import serve
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("EARLYFILL_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama."""
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    return Reference(tiny)
+
+
+@pytest.fixture
+async def server(tiny):
+    async with serve(tiny, max_tokens=12, message_chars=1000) as served:
+        yield served
+
+
+@pytest.fixture
+def gate(server, monkeypatch):
+    """Holds the engine before each pass, so that a test decides how far a reply has got."""
+
+    class Gate:
+        passes = threading.Semaphore(0)
+
+        def allow(self, passes=10_000):
+            self.passes.release(passes)
+
+    gate, run = Gate(), KernelRunner.run
+
+    def held(runner, chunks):
+        gate.passes.acquire()
+        return run(runner, chunks)
+
+    monkeypatch.setattr(KernelRunner, "run", held)
+    yield gate
+    gate.allow()

@@ -1,0 +1,29 @@
+import asyncio
+
+from earlyfill.protocol import Delta, Error, Status
+from earlyfill.server.outbox import Outbox
+
+
+async def test_a_slow_reader_gets_merged_deltas_and_the_latest_status():
+    outbox = Outbox()
+    for count in range(1000):
+        outbox.put(Status(prefilled_tokens=count))
+    for id in "a" * 1000 + "b":
+        outbox.put(Delta(id=id, text="x"))
+    assert [await outbox.get() for _ in range(3)] == [
+        Status(prefilled_tokens=999),
+        Delta(id="a", text="x" * 1000),
+        Delta(id="b", text="x"),
+    ]
+
+
+async def test_a_full_outbox_holds_up_reading_until_it_drains():
+    outbox = Outbox()
+    for _ in range(100):
+        outbox.put(Error(code="bad_message", message=""))
+    waiting = asyncio.create_task(outbox.wait_for_room())
+    await asyncio.sleep(0)
+    assert not waiting.done()
+    for _ in range(100):
+        await outbox.get()
+    await waiting

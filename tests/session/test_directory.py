@@ -1,0 +1,55 @@
+import asyncio
+
+from earlyfill import Settings
+from earlyfill.backends.interface import Outcome
+from earlyfill.protocol import Hello, Stats, Submit
+from earlyfill.session.conversation import Peer, Services
+from earlyfill.session.directory import LINGER_SECONDS, Directory
+from earlyfill.session.preferences import Preferences
+from earlyfill.store.memory import MemoryStore
+from tests.support.clock import run_on_fake_clock
+
+
+class SlowBackend:
+    """Its own slot, whose reply takes longer than a conversation lingers."""
+
+    context_tokens = 100
+    open_slots = 0
+
+    def open(self, report):
+        self.open_slots += 1
+        return self
+
+    async def reply(self, chat, sampling, write, cancel):
+        await asyncio.sleep(2 * LINGER_SECONDS)
+        write("late")
+        return Outcome("stop", Stats())
+
+    def forget_unsent(self):
+        pass
+
+    def close(self):
+        self.open_slots -= 1
+
+
+def test_a_left_conversation_finishes_its_reply_frees_its_cache_and_can_be_resumed():
+    async def scenario():
+        backend, received = SlowBackend(), []
+        directory = Directory(Services(Settings(), None, backend, MemoryStore()))
+        peer = Peer(received.append, Preferences.negotiate(Hello(protocol=1), Settings()))
+        conversation = await directory.join(peer, None)
+        conversation.submit(peer, Submit(id="1", text="why"))
+        directory.leave(peer, conversation)
+        await asyncio.sleep(1.5 * LINGER_SECONDS)
+        assert backend.open_slots == 1
+        await asyncio.sleep(LINGER_SECONDS)
+        assert backend.open_slots == 0
+
+        resumed = await directory.join(peer, conversation.session)
+        assert [turn.reply for turn in received[-1].history] == ["late"]
+        directory.leave(peer, resumed)
+        await directory.join(peer, conversation.session)
+        await asyncio.sleep(10 * LINGER_SECONDS)
+        assert backend.open_slots == 1  # coming back called off the expiry
+
+    run_on_fake_clock(scenario())
