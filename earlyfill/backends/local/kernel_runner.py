@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -48,10 +49,10 @@ class KernelRunner:
         batch = _batch(chunks)
         work = self._activations(batch)
         plan = plan_stages(self._weights, batch, self._threads)
-        shared = (self._weights, batch, work, plan, new_tickets())
+        enter = partial(forward, self._weights, batch, work, plan, new_tickets())
         for thread in range(1, self._threads):
-            self._pool.submit(forward, *shared, thread)
-        forward(*shared, 0)
+            self._pool.submit(enter, thread)
+        enter(0)
         ends = list(accumulate(len(chunk.logit_rows) for chunk in chunks))
         return np.split(work.logits[:, : self._vocabulary], ends[:-1])
 
