@@ -12,6 +12,7 @@ VERSION = 1
 Mode: TypeAlias = Literal["off", "prefill", "draft"]
 MODES: tuple[Mode, ...] = get_args(Mode)  # from the least speculation to the most
 Reason: TypeAlias = Literal["stop", "length", "cancelled"]
+Adoption: TypeAlias = Literal["whole", "part", "none"]
 TurnId: TypeAlias = Annotated[str, Field(min_length=1, max_length=128)]
 Temperature: TypeAlias = Annotated[float, Field(ge=0, le=100)]
 TopP: TypeAlias = Annotated[float, Field(gt=0, le=1)]
@@ -115,6 +116,7 @@ class Stats(_Message):
     prompt_tokens: int | None = None
     reused_tokens: int | None = None
     drafted_tokens: int | None = None
+    adoption: Adoption | None = None
     output_tokens: int | None = None
     speculative_tokens: int | None = None
     wasted_tokens: int | None = None

@@ -20,7 +20,13 @@ class Settings(BaseSettings):
     backend: Literal["local"] = Field("local", description="The engine that runs the model.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
-    mode: Mode = Field("prefill", description="The most that a client may have done as it types.")
+    mode: Mode = Field("draft", description="The most that a client may have done as it types.")
+    draft_budget: float = Field(
+        1.0, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
+    )
+    guess_endings: bool = Field(
+        True, description="Whether to draft for the guessed end of a nearly finished message."
+    )
     system: str | None = Field(None, description="The system prompt, instead of the template's.")
     system_file: Path | None = Field(None, description="A file that holds the system prompt.")
     max_tokens: int = Field(512, ge=1, description="The longest reply.")

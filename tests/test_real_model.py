@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
+from earlyfill import Options
 from earlyfill.protocol import MODES
 from tests.support.models import REAL_MODEL, Reference
-from tests.support.servers import ask, serve
+from tests.support.servers import ask, eventually, serve
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -46,6 +47,33 @@ async def test_greedy_replies_equal_generate_over_several_turns(server, expected
             done = await ask(chat, box)
             assert done.text == reply
             assert (done.stats.speculative_tokens > 0) == (mode != "off")
+
+
+@pytest.mark.parametrize("temperature", [0, 0.9])
+@pytest.mark.parametrize(
+    ("drafted", "submitted", "adopted"),
+    [
+        ("Why is the sky blue?", "Why is the sky blue?", "whole"),
+        ("Why is the sky blue?", "Why is the sky blue", "part"),
+    ],
+)
+async def test_a_draft_leaves_the_reply_as_it_was(server, temperature, drafted, submitted, adopted):
+    options = Options(temperature=temperature, seed=3)
+    async with server.connect(mode="off", options=options) as chat:
+        expected = await ask(chat, submitted)
+    async with server.connect(options=options) as chat:
+        await chat.input(drafted)
+        await eventually(lambda: chat.status.drafted_tokens >= 10)
+        done = await ask(chat, submitted)
+    assert (done.text, done.stats.adoption) == (expected.text, adopted)
+
+
+async def test_a_draft_for_a_guessed_ending_survives_the_last_keys(server):
+    async with server.connect() as chat:
+        await chat.input("Who was the first president of the United Sta")
+        await eventually(lambda: chat.status.drafted_tokens >= 5)
+        done = await ask(chat, "Who was the first president of the United States?")
+    assert done.stats.adoption == "whole"
 
 
 async def test_a_typed_control_token_is_text(server):

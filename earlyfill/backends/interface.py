@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..prompt.chat import Chat
 from ..protocol import Reason, Stats, Status
@@ -24,16 +24,33 @@ class Outcome:
     stats: Stats
 
 
+class Ending(NamedTuple):
+    """The chance that the final message is what was typed, followed by `rest`."""
+
+    rest: str
+    chance: float
+
+
 class Slot(Protocol):
     """One conversation's cache. It does one thing at a time: each call replaces the last."""
+
+    @property
+    def drafting_passes(self) -> int:
+        """The forward passes that forecasts and drafts have taken so far."""
 
     async def prefill(self, chat: Chat, *, mid_word: bool) -> None:
         """Start to cache an unsent message. `mid_word`: its last token is likely to change."""
 
+    async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
+        """Prefill, and say how the message may end. Without `guess`, only whether it has."""
+
+    async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
+        """Hold a reply of `chars` characters, spending at most `passes`. Cancelling pauses it."""
+
     async def reply(
         self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
     ) -> Outcome:
-        """Write the reply, piece by piece. Raises EarlyfillError if there can be none."""
+        """Write the reply, starting with its draft if there is one. May raise EarlyfillError."""
 
     def forget_unsent(self) -> None:
         """Stop speculating, and drop all that came of it."""

@@ -31,20 +31,28 @@ class Measurement:
     stats: Stats
 
 
+@dataclass(frozen=True)
+class Contender:
+    """A column of the report: a mode, on a server with certain settings."""
+
+    name: str
+    mode: Mode
+    target: Target
+
+
 async def replay_all(
-    target: Target,
+    contenders: Sequence[Contender],
     traces: Sequence[Trace],
-    modes: Sequence[Mode],
     options: Options,
     advance: Callable[[], None],
-) -> dict[Mode, list[Measurement]]:
-    """Modes take turns on each trace, so that a machine's slow spell falls on all of them."""
-    for mode in modes:
-        await replay(target, _WARM_UP, mode, options)
-    results: dict[Mode, list[Measurement]] = {mode: [] for mode in modes}
+) -> dict[str, list[Measurement]]:
+    """Contenders take turns on each trace, so that a machine's slow spell falls on all of them."""
+    for each in contenders:
+        await replay(each.target, _WARM_UP, each.mode, options)
+    results: dict[str, list[Measurement]] = {each.name: [] for each in contenders}
     for trace in traces:
-        for mode in modes:
-            results[mode].append(await replay(target, trace, mode, options))
+        for each in contenders:
+            results[each.name].append(await replay(each.target, trace, each.mode, options))
             advance()
     return results
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import numpy as np
 
-from ..protocol import Mode
+from ..protocol import Adoption
 from .replay import Measurement
 
 _Number = TypeVar("_Number", int, float)
@@ -31,6 +31,7 @@ class Summary:
     cpu_seconds: float | None
     speculative_tokens: int | None
     wasted_tokens: int | None
+    adoption: Mapping[Adoption, float]  # shares of the turns
     same_replies: int  # as the first mode's
     turns: Sequence[Measurement]
 
@@ -43,9 +44,9 @@ class Report:
     version: int = 1
 
 
-def summarise(traces: str, results: Mapping[Mode, Sequence[Measurement]]) -> Report:
+def summarise(traces: str, results: Mapping[str, Sequence[Measurement]]) -> Report:
     baseline = next(iter(results.values()))
-    modes = {str(mode): _summary(turns, baseline) for mode, turns in results.items()}
+    modes = {name: _summary(turns, baseline) for name, turns in results.items()}
     return Report(traces, baseline[0].model, modes)
 
 
@@ -57,6 +58,10 @@ def _summary(turns: Sequence[Measurement], baseline: Sequence[Measurement]) -> S
         cpu_seconds=_total([turn.cpu_seconds for turn in turns]),
         speculative_tokens=_total([turn.stats.speculative_tokens for turn in turns]),
         wasted_tokens=_total([turn.stats.wasted_tokens for turn in turns]),
+        adoption={
+            kind: sum(turn.stats.adoption == kind for turn in turns) / len(turns)
+            for kind in get_args(Adoption)
+        },
         same_replies=sum(a.reply == b.reply for a, b in zip(turns, baseline, strict=True)),
         turns=turns,
     )

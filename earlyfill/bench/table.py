@@ -19,7 +19,7 @@ def table(report: Report) -> Table:
     headings, *body = rows(report)
     result = Table(title=Text(f"{report.traces}\n{report.model}"), box=box.SIMPLE_HEAD)
     for index, heading in enumerate(headings):
-        result.add_column(heading, justify="right" if index else "left")
+        result.add_column(heading, justify="right" if index else "left", no_wrap=not index)
     for row in body:
         result.add_row(*row)
     return result
@@ -38,6 +38,9 @@ def _figures(summary: Summary, baseline: Summary, baseline_name: str) -> dict[st
         f"CPU time against {baseline_name}": _ratio(summary.cpu_seconds, baseline.cpu_seconds),
         "speculative tokens": _known(summary.speculative_tokens),
         "wasted tokens": _known(summary.wasted_tokens),
+        "draft adopted whole": f"{summary.adoption['whole']:.0%}",
+        "draft adopted in part": f"{summary.adoption['part']:.0%}",
+        "no draft adopted": f"{summary.adoption['none']:.0%}",
         f"same reply as {baseline_name}": f"{summary.same_replies} of {len(summary.turns)}",
     }
 

@@ -1,7 +1,8 @@
 """`earlyfill bench`."""
 
 import asyncio
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -10,7 +11,7 @@ from pydantic_core import to_json
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..bench.replay import replay_all
+from ..bench.replay import Contender, replay_all
 from ..bench.summary import summarise
 from ..bench.table import table
 from ..bench.target import Target, start_server
@@ -25,10 +26,16 @@ def _modes(_context: click.Context, _flag: click.Parameter, value: str) -> list[
     return [mode for mode in MODES if mode in names]
 
 
+def _budgets(_context: click.Context, _flag: click.Parameter, value: str | None) -> list[float]:
+    return [click.FloatRange(0, 100)(budget) for budget in (value or "").replace(",", " ").split()]
+
+
 @click.command()
 @click.option("--traces", type=Path, metavar="FILE", help="Typing traces; else it makes some up.")
 @click.option("--limit", type=click.IntRange(1), help="Replay only the first so many.")
-@click.option("--modes", default="off,prefill", callback=_modes, help="The modes to compare.")
+@click.option("--modes", default=",".join(MODES), callback=_modes, help="The modes to compare.")
+@click.option("--budgets", callback=_budgets, help="Also try these draft budgets, such as 0.25,4.")
+@click.option("--compare-guessing", is_flag=True, help="Also try drafts without guessed endings.")
 @click.option("--url", help="A server that is already running; else it starts one.")
 @click.option("--model", help="The model of the server that it starts.")
 @click.option("--max-tokens", type=click.IntRange(1), default=128, help="The longest reply.")
@@ -43,23 +50,38 @@ def _modes(_context: click.Context, _flag: click.Parameter, value: str) -> list[
     metavar="[FILE]",
     help="Write every measurement as JSON, to FILE or to standard output.",
 )
+@click.option(
+    "--html",
+    "html_file",
+    type=click.File("w", encoding="utf-8", lazy=False),
+    metavar="FILE",
+    help="Write a report with plots.",
+)
 def bench(
     traces: Path | None,
     limit: int | None,
     modes: list[Mode],
+    budgets: list[float],
+    compare_guessing: bool,
     url: str | None,
     model: str | None,
     max_tokens: int,
     temperature: float,
     seed: int,
     json_file: TextIO | None,
+    html_file: TextIO | None,
 ) -> None:
     """Replay typing in real time, and report what the typist would have waited.
 
     A server that it starts takes its other settings from EARLYFILL_ variables.
     """
-    if url and model:
-        raise click.UsageError("A running server has its own model: give --url or --model.")
+    variants = {f"draft, budget {budget:g}": f"--draft-budget={budget}" for budget in budgets}
+    variants |= {"draft, no guessing": "--guess-endings=false"} if compare_guessing else {}
+    if url and (model or variants):
+        raise click.UsageError(
+            "A running server has its own settings: --url doesn't go with "
+            "--model, --budgets or --compare-guessing."
+        )
     messages = Console(stderr=True)
     if traces:
         typing = read_traces(traces)[:limit]
@@ -67,24 +89,29 @@ def bench(
         messages.print("No --traces given, so this replays generated typing.")
         typing = generate_traces(limit) if limit else generate_traces()
     options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    flags = [f"--mode={modes[-1]}", f"--max-tokens={max_tokens}", "--store=memory"]
+    flags = ["--mode=draft", f"--max-tokens={max_tokens}", "--store=memory"]
     flags += [f"--model={model}"] if model else []
 
-    # The bar is redrawn only between replays, so that it takes no time from one.
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    with (
-        nullcontext(Target.at(url)) if url else start_server(flags) as target,
-        Progress(*columns, console=messages, auto_refresh=False) as progress,
-    ):
-        bar = progress.add_task("Replaying", total=len(typing) * len(modes))
-
-        def advance() -> None:
-            progress.update(bar, advance=1, refresh=True)
-
-        results = asyncio.run(replay_all(target, typing, modes, options, advance))
+    with ExitStack() as stack:
+        target = Target.at(url) if url else stack.enter_context(start_server(flags))
+        contenders = [Contender(mode, mode, target) for mode in modes]
+        contenders += [
+            Contender(name, "draft", stack.enter_context(start_server([*flags, flag])))
+            for name, flag in variants.items()
+        ]
+        # The bar is redrawn only between replays, so that it takes no time from one.
+        columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+        progress = stack.enter_context(Progress(*columns, console=messages, auto_refresh=False))
+        bar = progress.add_task("Replaying", total=len(typing) * len(contenders))
+        advance = partial(progress.update, bar, advance=1, refresh=True)
+        results = asyncio.run(replay_all(contenders, typing, options, advance))
 
     report = summarise(traces.name if traces else "generated typing", results)
     json_on_stdout = json_file is not None and json_file.name == "<stdout>"
     (messages if json_on_stdout else Console()).print(table(report))
     if json_file:
         click.echo(to_json(report, indent=2).decode(), json_file)
+    if html_file:
+        from ..bench.html import page  # matplotlib is slow to import, and `serve` shouldn't pay
+
+        html_file.write(page(report))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..backends.interface import Backend, Sampling
 from ..errors import EarlyfillError
@@ -22,9 +22,10 @@ from ..protocol import (
 )
 from ..settings import Settings
 from ..store.interface import Store, StoredTurn
+from .policy import Rhythm
 from .preferences import Preferences
 from .reply import Reply
-from .speculation import Speculation
+from .speculation import Box, Speculation
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Peer:
 
     send: Callable[[ServerMessage], None]
     preferences: Preferences
+    rhythm: Rhythm = field(default_factory=Rhythm)
     box: str = ""
     replaces: str | None = None
     typing: bool = False  # whether the box has changed since the last submit
@@ -90,6 +92,8 @@ class Conversation:
         box = peer.box[: edit.keep or 0] + edit.text
         self._check_length(box)
         if peer.preferences.mode != "off":
+            if box != peer.box:
+                peer.rhythm.key(asyncio.get_running_loop().time())
             peer.box, peer.replaces, peer.typing = box, edit.replaces, True
             self._speculate()
 
@@ -174,11 +178,12 @@ class Conversation:
         position = self._position(peer.replaces)
         if position is None:
             return
+        if not self._speculation:
+            settings = self._services.settings
+            budget = settings.draft_budget if peer.preferences.mode == "draft" else 0
+            self._speculation = Speculation(self._slot, peer.rhythm, budget, settings.guess_endings)
         chat = self._chat(position, peer.box)
-        if self._speculation:
-            self._speculation.edit(chat)
-        else:
-            self._speculation = Speculation(self._slot, chat)
+        self._speculation.edit(Box(chat, peer.preferences.sampling(position)))
 
     def _stop_speculating(self) -> None:
         if self._speculation:

@@ -1,57 +1,110 @@
-"""Follows the text box, and decides what to compute before the submit."""
+"""Follows the text box, and has the backend compute what the submit will probably need."""
 
 import asyncio
 import logging
-from contextlib import suppress
+from dataclasses import dataclass
 
 from asyncio_throttle.throttler import Throttler
 
-from ..backends.interface import Slot
+from ..backends.interface import Ending, Sampling, Slot
 from ..errors import EarlyfillError
-from ..prompt.chat import Chat
+from ..prompt.chat import Chat, Message
+from .policy import Budget, Rhythm, chance_from_punctuation, is_likely, plan_drafts
 
 log = logging.getLogger(__name__)
 
-PACE_SECONDS = 0.1  # at most one prefill in this time; keys in between are coalesced
+# Faster keys are coalesced. A short burst passes at once, since the last key often ends one.
+PACE_UPDATES, PACE_SECONDS = 4, 0.25
 SETTLE_SECONDS = 0.5  # after this much quiet, the word being typed is prefilled too
 
 
+@dataclass(frozen=True)
+class Box:
+    """What a submit would ask for, if it came now."""
+
+    chat: Chat
+    sampling: Sampling
+
+    @property
+    def text(self) -> str:
+        return self.chat[-1].content
+
+
 class Speculation:
-    """The work done for one unsent message."""
+    """The work done for one unsent message. With no budget, it only prefills."""
 
-    def __init__(self, slot: Slot, chat: Chat) -> None:
+    def __init__(self, slot: Slot, rhythm: Rhythm, budget: float, guess_endings: bool) -> None:
         self._slot = slot
-        self._chat = chat
+        self._rhythm = rhythm
+        self._budget = Budget(budget)
+        self._guess_endings = guess_endings
+        self._passes_before = slot.drafting_passes
+        self._pace = Throttler(rate_limit=PACE_UPDATES, period=PACE_SECONDS)
+        self._box: Box | None = None
         self._edited = asyncio.Event()
-        self._pace = Throttler(rate_limit=1, period=PACE_SECONDS)
-        self._task = asyncio.create_task(self._follow())
+        self._following = asyncio.create_task(self._follow())
+        self._working: asyncio.Task[None] | None = None
 
-    def edit(self, chat: Chat) -> None:
-        if chat != self._chat:
-            self._chat = chat
+    def edit(self, box: Box) -> None:
+        if box != self._box:
+            self._box = box
             self._edited.set()
 
     def stop(self) -> None:
-        self._task.cancel()
+        self._following.cancel()
+        self._stop_working()
+
+    def _stop_working(self) -> None:
+        if self._working:
+            self._working.cancel()
 
     async def _follow(self) -> None:
-        while True:
+        while await self._edited.wait():
             await self._pace.acquire()
             self._edited.clear()
-            try:
-                await self._prefill(self._chat)  # read only now, so that it is the newest
-            except EarlyfillError:
-                pass  # if it still applies at the submit, the user hears of it then
-            except Exception as error:
-                log.error("Speculation failed: %s", type(error).__name__)  # its text may be unsent
-            await self._edited.wait()
+            self._budget.keys += 1
+            self._stop_working()  # no sooner, or a flood of keys would let no work finish
+            assert self._box  # read only now, so that it is the newest
+            self._working = asyncio.create_task(self._try(self._box))
 
-    async def _prefill(self, chat: Chat) -> None:
-        last = chat[-1].content[-1:]
-        if last.isalnum() or last.isspace():
-            await self._slot.prefill(chat, mid_word=True)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(SETTLE_SECONDS):
-                    await self._edited.wait()
-                    return
-        await self._slot.prefill(chat, mid_word=False)
+    async def _try(self, box: Box) -> None:
+        try:
+            await self._work_on(box)
+        except EarlyfillError:
+            pass  # if it still applies at the submit, the user hears of it then
+        except Exception as error:
+            log.error("Speculation failed: %s", type(error).__name__)  # its text may be unsent
+
+    async def _work_on(self, box: Box) -> None:
+        if not (box.text.strip() and self._passes_left(with_reserve=True) > 0):
+            await self._prefill(box)
+            return
+        endings = await self._forecast(box)
+        for step in plan_drafts(box.text, endings, self._rhythm.gap, self._budget.passes_per_key):
+            now = asyncio.get_running_loop().time()
+            await asyncio.sleep(self._rhythm.last_key + step.silence - now)
+            if (passes := self._passes_left(with_reserve=step.likely)) > 0:
+                chat = (*box.chat[:-1], Message("user", box.text + step.rest))
+                await self._slot.draft(chat, box.sampling, chars=step.chars, passes=passes)
+
+    async def _forecast(self, box: Box) -> list[Ending]:
+        if is_likely(chance_from_punctuation(box.text)):
+            return []  # asking the model would only delay the draft
+        if self._passes_left(with_reserve=False) >= 2:  # the most that a forecast takes
+            return await self._slot.forecast(box.chat, guess=self._guess_endings)
+        await self._slot.prefill(box.chat, mid_word=_is_mid_word(box.text))
+        return []
+
+    async def _prefill(self, box: Box) -> None:
+        if _is_mid_word(box.text):
+            await self._slot.prefill(box.chat, mid_word=True)
+            await asyncio.sleep(SETTLE_SECONDS)
+        await self._slot.prefill(box.chat, mid_word=False)
+
+    def _passes_left(self, *, with_reserve: bool) -> int:
+        spent = self._slot.drafting_passes - self._passes_before
+        return self._budget.left(spent, with_reserve=with_reserve)
+
+
+def _is_mid_word(text: str) -> bool:
+    return text[-1:].isalnum() or text[-1:].isspace()

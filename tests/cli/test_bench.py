@@ -32,6 +32,8 @@ async def test_it_starts_a_server_and_reports_each_mode(tiny, traces, reference)
         assert 0 < summary["first_text_ms"]["p50"] <= summary["first_60_chars_ms"]["p95"]
         assert summary["cpu_seconds"] > 0
     assert modes["off"]["wasted_tokens"] == 0 < modes["prefill"]["wasted_tokens"]
+    assert modes["off"]["adoption"] == {"whole": 0, "part": 0, "none": 1}
+    assert modes["draft"]["adoption"]["whole"] == 1
     first, second = (turn["stats"]["reused_tokens"] for turn in modes["off"]["turns"])
     assert first == second < modes["prefill"]["turns"][0]["stats"]["reused_tokens"]
 
@@ -50,3 +52,15 @@ async def test_it_does_not_pass_off_one_mode_as_another(tiny, traces):
 
     gone = await bench("--url", server.http, "--traces", traces)
     assert gone.stderr.splitlines()[-1].startswith("Error: Can't reach earlyfill")
+
+
+async def test_the_html_report_plots_each_budget(tiny, traces, tmp_path):
+    html, figures = tmp_path / "report.html", tmp_path / "report.json"
+    outputs = ["--html", str(html), "--json", str(figures)]
+    variants = ["--modes=draft", "--budgets=0", "--max-tokens=4"]
+    await bench("--model", tiny, "--traces", traces, "--limit=1", *variants, *outputs)
+    modes = json.loads(figures.read_text())["modes"]
+    assert modes["draft"]["adoption"]["whole"] == modes["draft, budget 0"]["adoption"]["none"] == 1
+    page = html.read_text(encoding="utf-8")
+    assert page.count("<svg") == 2
+    assert page.count(">draft, budget 0<") == 3  # both legends, and the table

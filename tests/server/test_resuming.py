@@ -59,10 +59,11 @@ async def test_the_client_says_why_it_lost_a_reply(server, gate):
 async def test_unsent_text_is_dropped_on_a_disconnect_and_never_logged(server, caplog):
     caplog.set_level("DEBUG", "earlyfill")
     async with server.connect() as chat:
-        await chat.input("my secret.")
-        await eventually(lambda: chat.status.prefilled_tokens)
+        await chat.input("my secret?")
+        await eventually(lambda: chat.status.drafted_tokens)
     async with server.connect(session=chat.ready.session) as again:
         assert again.ready.session == chat.ready.session
-        stats = (await ask(again, "my secret.")).stats
+        stats = (await ask(again, "my secret?")).stats
+    assert stats.drafted_tokens == 0
     assert stats.wasted_tokens == stats.speculative_tokens > 0
     assert "secret" not in caplog.text

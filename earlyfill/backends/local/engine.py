@@ -9,11 +9,11 @@ from typing import Any
 
 from ...errors import EarlyfillError
 from ...protocol import Status
-from ..interface import Outcome
-from .jobs import Generation, Job
+from .jobs import Generation, Probe
+from .requests import Errand, Request, Submission
 from .runner import Chunk, Logits, Runner
 from .scheduler import PassSizes, Share, plan_pass
-from .sequence import Sequence, Submission
+from .sequence import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -54,22 +54,27 @@ class Engine:
         """Run a command on the engine's thread, before the next pass."""
         self._commands.put(lambda: command(*args))
 
-    def speculate(self, sequence: Sequence, job: Job) -> None:
-        sequence.assign(job)
-        self._enqueue(sequence)
-        sequence.report(sequence.status())
+    def begin(
+        self, sequence: Sequence, request: Request, drafts: tuple[Generation, ...] = ()
+    ) -> None:
+        """Replace whatever the sequence was doing."""
+        if isinstance(request, Errand) and request.complete:
+            request.finish(None)  # a draft that is long enough already: leave the cache alone
+            return
+        sequence.drafts = drafts
+        sequence.assign(request)
+        self._review(sequence, request)
 
-    def submit(self, sequence: Sequence, submission: Submission) -> None:
-        sequence.submit(submission)
-        self._enqueue(sequence)
-
-    def cancel(self, sequence: Sequence, submission: Submission) -> None:
-        if sequence.submission is submission:
-            submission.generation.end("cancelled")
-            self._finish(sequence, Outcome("cancelled", submission.stats()))
+    def stop(self, sequence: Sequence, request: Request) -> None:
+        """End a reply. A draft only pauses, and can be begun again."""
+        if sequence.request is request:
+            if isinstance(request, Submission):
+                request.job.end("cancelled")
+            self._finish(sequence)
 
     def forget_unsent(self, sequence: Sequence) -> None:
-        if not sequence.submission:
+        sequence.drafts = ()
+        if not isinstance(sequence.request, Submission):
             self._retire(sequence)
             sequence.roll_back(sequence.sent)
             if sequence.cache is not None:
@@ -89,9 +94,10 @@ class Engine:
                 self._compute(shares)
         except Exception:
             log.exception("A forward pass failed")
-            for sequence, _ in shares:  # its caches may be half written
-                error = EarlyfillError("backend_error", "The model failed. Send the message again.")
-                self._finish(sequence, error)
+            error = EarlyfillError("backend_error", "The model failed. Send the message again.")
+            for sequence in (share.sequence for share in shares):  # each may be half written
+                if sequence.request:
+                    sequence.request.finish(error)
                 self.reset(sequence)
         return bool(shares)
 
@@ -110,44 +116,49 @@ class Engine:
     def _compute(self, shares: list[Share]) -> None:
         started = self.clock()
         results = self._runner.run([self._chunk(share) for share in shares])
-        for (sequence, tokens), logits in zip(shares, results, strict=True):
-            sequence.extend(tokens)
-            self._enqueue(sequence)
-            if sequence.submission:
-                self._advance(sequence, sequence.submission, logits, started)
-            else:
-                sequence.report(sequence.status())
+        for share, logits in zip(shares, results, strict=True):
+            self._apply(share, logits, started)
+            self._review(share.sequence, share.request)
 
     def _chunk(self, share: Share) -> Chunk[Any]:
-        sequence, tokens = share
+        sequence, tokens = share.sequence, share.tokens + share.guess.tokens
         if sequence.cache is None:  # only now, so that an idle conversation costs no memory
             sequence.cache = self._runner.fork(self._opening_cache)
-        picks = isinstance(sequence.job, Generation) and tokens == sequence.missing
-        return Chunk(sequence.cache, len(sequence.cached), tokens, [len(tokens) - 1] * picks)
+        logit_rows = range(len(share.tokens) - 1, len(tokens)) if share.needs_logits else ()
+        return Chunk(sequence.cache, len(sequence.cached), tokens, logit_rows)
 
-    def _advance(
-        self, sequence: Sequence, submission: Submission, logits: Logits, started: float
-    ) -> None:
-        if submission.started is None:
-            submission.started = started
-        if len(logits):
-            if submission.prefilled is None:
-                submission.prefilled = self.clock()
-            submission.generation.advance(logits[0])
-            self._enqueue(sequence)
-        if reason := submission.generation.reason:
-            self._finish(sequence, Outcome(reason, submission.stats()))
+    def _apply(self, share: Share, logits: Logits, started: float) -> None:
+        sequence, request, guessed = share.sequence, share.request, share.guess.tokens
+        if isinstance(request, Submission):
+            if request.started is None:
+                request.started = started
+            if share.needs_logits and request.prefilled is None:
+                request.prefilled = self.clock()
+        elif share.needs_logits:
+            request.passes -= 1
+            sequence.drafting_passes += 1
+        held = 0
+        if share.needs_logits and isinstance(request.job, Generation):
+            held = request.job.advance(logits, share.guess)
+        elif share.needs_logits and isinstance(request.job, Probe):
+            request.job.logits = logits[0].copy()
+        sequence.extend(share.tokens + guessed[:held], computed=len(share.tokens) + len(guessed))
 
-    def _enqueue(self, sequence: Sequence) -> None:
+    def _review(self, sequence: Sequence, request: Request) -> None:
+        """Finish a request that is complete; else send it to the back of the line."""
+        if isinstance(request, Errand):
+            sequence.report(sequence.status())
         self._waiting.pop(sequence, None)
-        if sequence.missing:
+        if request.complete or not sequence.missing:
+            self._finish(sequence)
+        else:
             self._waiting[sequence] = None
 
-    def _finish(self, sequence: Sequence, result: Outcome | EarlyfillError) -> None:
-        if sequence.submission:
-            sequence.submission.finish(result)
+    def _finish(self, sequence: Sequence) -> None:
+        if request := sequence.request:
+            request.finish(request.outcome() if isinstance(request, Submission) else None)
         self._retire(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
-        sequence.job = sequence.submission = None
+        sequence.request, sequence.drafts = None, ()

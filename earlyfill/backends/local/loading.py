@@ -13,6 +13,7 @@ from ...prompt.template import Template
 from ...settings import Settings
 from .backend import LocalBackend
 from .engine import Engine
+from .forecast import Forecaster
 from .kernel_runner import KernelRunner
 from .packing import why_unsupported
 from .runner import Chunk, Runner
@@ -41,12 +42,14 @@ def load_backend(settings: Settings) -> LocalBackend:
     runner, defaults = _load_runner(settings, config)
     engine = Engine(runner, template.opening, PassSizes())
     engine.start()
-    ends = defaults.eos_token_id
+    listed = defaults.eos_token_id
+    ends = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
     return LocalBackend(
         engine,
         template,
+        Forecaster(tokenizer, ends, config.get_text_config().vocab_size),
         context_tokens,
-        end_tokens={tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])},
+        end_tokens=ends,
         temperature=(defaults.temperature or 1.0) if defaults.do_sample else 0.0,
         top_p=defaults.top_p or 1.0,
     )

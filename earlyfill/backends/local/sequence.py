@@ -4,52 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...errors import EarlyfillError
 from ...prompt.template import common_prefix
-from ...protocol import Stats, Status
-from ..interface import Outcome
-from .jobs import Generation, Job
-
-
-@dataclass
-class Submission:
-    """A user waiting for a reply. Times are in seconds, on the engine's clock."""
-
-    generation: Generation
-    submitted: float
-    finish: Callable[[Outcome | EarlyfillError], None]
-    started: float | None = None
-    prefilled: float | None = None
-    reused_tokens: int = 0
-    speculative_tokens: int = 0
-    wasted_tokens: int = 0
-
-    def stats(self) -> Stats:
-        return Stats(
-            prompt_tokens=self.generation.prompt_length,
-            reused_tokens=self.reused_tokens,
-            drafted_tokens=0,
-            output_tokens=self.generation.output_length,
-            speculative_tokens=self.speculative_tokens,
-            wasted_tokens=self.wasted_tokens,
-            queue_ms=_milliseconds(self.submitted, self.started),
-            prefill_ms=_milliseconds(self.started, self.prefilled),
-        )
-
-
-def _milliseconds(start: float | None, end: float | None) -> float | None:
-    return None if start is None or end is None else round((end - start) * 1000, 2)
+from ...protocol import Status
+from .jobs import Generation, Prefill
+from .requests import Request, Submission
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Belongs to the engine's thread. While there is a job, `cached` is a prefix of its tokens."""
+    """Belongs to the engine's thread. During a request, `cached` is a prefix of its tokens."""
 
     cache: Any
     cached: list[int]
     report: Callable[[Status], None]
-    job: Job | None = None
-    submission: Submission | None = None
+    request: Request | None = None
+    drafts: tuple[Generation, ...] = ()  # sources of guesses, the newest first
+    drafting_passes: int = 0  # ever; the event loop reads this
     sent: int = field(init=False)  # how much of `cached` is there without speculation
     speculated: int = 0  # tokens computed, and rolled back, since the last submit
     rolled_back: int = 0
@@ -59,37 +29,49 @@ class Sequence:
 
     @property
     def missing(self) -> list[int]:
-        return self.job.tokens[len(self.cached) :] if self.job else []
+        return self.request.job.tokens[len(self.cached) :] if self.request else []
 
-    def assign(self, job: Job) -> None:
+    def assign(self, request: Request) -> None:
         """Keep what the cache and the job have in common. Every kind of edit is just this."""
+        job = request.job
         keep = common_prefix(self.cached, job.tokens)
-        if isinstance(job, Generation):
+        if not isinstance(job, Prefill):
             keep = min(keep, len(job.tokens) - 1)  # the cache holds no logits, so redo one token
         self.roll_back(keep)
-        self.job = job
-
-    def submit(self, submission: Submission) -> None:
-        self.assign(submission.generation)
-        self.submission = submission
-        submission.reused_tokens = len(self.cached)
-        submission.speculative_tokens = self.speculated
-        submission.wasted_tokens = self.speculated - (len(self.cached) - self.sent)
-        self.sent = len(self.cached)
-        self.speculated = self.rolled_back = 0
+        self.request = request
+        if isinstance(request, Submission):
+            self._close_accounts(request)
 
     def roll_back(self, length: int) -> None:
         self.rolled_back += len(self.cached) - length
         del self.cached[length:]
         self.sent = min(self.sent, length)
 
-    def extend(self, tokens: list[int]) -> None:
-        self.cached += tokens
-        if self.submission:
+    def extend(self, kept: list[int], computed: int) -> None:
+        self.cached += kept
+        if isinstance(self.request, Submission):
             self.sent = len(self.cached)
         else:
-            self.speculated += len(tokens)
+            self.speculated += computed
 
     def status(self) -> Status:
-        prefilled = len(self.cached) - self.sent
-        return Status(prefilled_tokens=prefilled, rolled_back_tokens=self.rolled_back)
+        job = self.request.job if self.request else None
+        prefilled, drafted = len(self.cached), 0
+        if isinstance(job, Generation):
+            prefilled, drafted = min(prefilled, job.prompt_length), job.output_length
+        return Status(
+            prefilled_tokens=max(0, prefilled - self.sent),
+            rolled_back_tokens=self.rolled_back,
+            drafted_tokens=drafted,
+        )
+
+    def _close_accounts(self, submission: Submission) -> None:
+        job = submission.job
+        submission.reused_tokens = min(len(self.cached), job.prompt_length)
+        submission.speculative_tokens = self.speculated
+        submission.wasted_tokens = self.speculated - (len(self.cached) - self.sent)
+        if job.output_length:
+            submission.adopted_tokens, job.guessed_from_drafts = job.output_length, 0
+            submission.started = submission.prefilled = submission.submitted
+        self.sent = len(self.cached)
+        self.speculated = self.rolled_back = 0

@@ -4,19 +4,21 @@ import itertools
 import random
 
 import pytest
+import torch
 
 from earlyfill.backends.local.engine import Engine
-from earlyfill.backends.local.jobs import Generation, Prefill
+from earlyfill.backends.local.jobs import Generation, Prefill, Probe
 from earlyfill.backends.local.kernel_runner import KernelRunner
+from earlyfill.backends.local.requests import Errand, Submission
 from earlyfill.backends.local.sampler import Sampler
 from earlyfill.backends.local.scheduler import PassSizes
-from earlyfill.backends.local.sequence import Submission
 from earlyfill.backends.local.transformers_runner import TransformersRunner
 from earlyfill.prompt.detokenizer import Detokenizer
 from earlyfill.prompt.template import Template
 from tests.support.typing import random_typing
 
 MAX_TOKENS = 10
+GREEDY = Sampler(0, 1, 0)
 
 
 class Rig:
@@ -40,36 +42,50 @@ class Rig:
 
 
 class User:
-    def __init__(self, rig):
-        self.rig, self.history, self.statuses = rig, [], []
+    def __init__(self, rig, sampler=GREEDY):
+        self.rig, self.sampler, self.history, self.statuses = rig, sampler, [], []
         self.sequence = rig.engine.open(self.statuses.append)
+        self.drafts = {}
 
     def prompt(self, text):
         return self.rig.reference.prompt(*self.history, text)
 
-    def type(self, text):
+    def type(self, text, job=Prefill):
         prompt = self.prompt(text)
-        job = Prefill(prompt[: self.rig.template.open_length(prompt)])
-        self.rig.engine.speculate(self.sequence, job)
+        self.begin(Errand(job(prompt[: self.rig.template.open_length(prompt)])))
+
+    def draft(self, text, chars=1000, passes=1000):
+        if text not in self.drafts:
+            pieces, decoder = [], Detokenizer(self.rig.template.decode)
+            job = Generation(
+                self.prompt(text), MAX_TOKENS, {1}, self.sampler, decoder, pieces.append
+            )
+            self.drafts[text] = job, pieces
+        self.begin(Errand(self.drafts[text][0], chars=chars, passes=passes))
 
     def submit(self, text):
-        self.pieces, self.results = [], []
-        self.generation = Generation(
-            self.prompt(text),
-            MAX_TOKENS,
-            {1},
-            Sampler(0, 1, 0),
-            Detokenizer(self.rig.template.decode),
-            self.pieces.append,
-        )
-        self.submission = Submission(self.generation, self.rig.engine.clock(), self.results.append)
-        self.rig.engine.submit(self.sequence, self.submission)
+        self.draft(text, passes=0)
+        (self.generation, self.pieces), self.results = self.drafts[text], []
+        self.submission = Submission(self.generation, self.results.append, self.rig.engine.clock())
+        self.begin(self.submission)
+        self.drafts = {}
+
+    def begin(self, request):
+        drafts = tuple(job for job, _ in self.drafts.values())
+        self.rig.engine.begin(self.sequence, request, drafts)
 
     def output(self):
         return self.generation.tokens[self.generation.prompt_length :]
 
     def expected(self, text):
-        return self.rig.reference.continuation(self.prompt(text), MAX_TOKENS)
+        prompt, reference = self.prompt(text), self.rig.reference
+        if self.sampler is GREEDY:
+            return reference.continuation(prompt, MAX_TOKENS)
+        output = []  # no cache, no guesses, and one token at a time
+        while len(output) < MAX_TOKENS and output[-1:] != [1]:
+            logits = reference.model(torch.tensor([prompt + output])).logits[0, -1]
+            output.append(self.sampler.pick(logits.detach().numpy(), len(output)))
+        return output
 
 
 def converse(user, rng):
@@ -79,7 +95,10 @@ def converse(user, rng):
             del user.history[-2:]  # edits the last turn
         boxes = random_typing(rng)
         for box in boxes[: rng.choice([-1, None])]:  # the last keys may not arrive
-            user.type(box)
+            user.type(box, rng.choice([Prefill, Probe]))
+            if rng.random() < 0.7:
+                guess = rng.choice([box, box + "?", boxes[-1]])
+                user.draft(guess, chars=rng.randint(1, 20), passes=rng.randint(1, 12))
             if rng.random() < 0.1:
                 user.rig.engine.forget_unsent(user.sequence)
             yield from range(rng.choice([0, 1, 3, 50]))
@@ -87,7 +106,7 @@ def converse(user, rng):
         cancel_after = rng.choice([None, None, rng.randint(0, 8)])
         for waited in itertools.count():
             if waited == cancel_after:
-                user.rig.engine.cancel(user.sequence, user.submission)
+                user.rig.engine.stop(user.sequence, user.submission)
             if user.results:
                 break
             yield
@@ -95,16 +114,20 @@ def converse(user, rng):
         if outcome.reason == "cancelled":
             expected = expected[: len(user.output())]
         assert user.output() == expected
+        assert "".join(user.pieces) == user.rig.template.decode(expected)
+        assert outcome.stats.drafted_tokens <= outcome.stats.output_tokens
         assert 0 <= outcome.stats.wasted_tokens <= outcome.stats.speculative_tokens
         user.history += [boxes[-1], "".join(user.pieces)]
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_replies_equal_generate_after_any_edits_cancels_and_chunk_sizes(reference, seed):
+def test_replies_equal_generate_after_any_edits_drafts_cancels_and_chunk_sizes(reference, seed):
     rng = random.Random(seed)
-    sizes = PassSizes(reply=rng.randint(1, 70), speculative=rng.randint(1, 40))
+    sizes = PassSizes(
+        reply=rng.randint(1, 70), speculative=rng.randint(1, 40), guessing=rng.randint(0, 24)
+    )
     rig = Rig(reference, sizes, TransformersRunner(reference.model) if seed % 4 == 0 else None)
-    users = [converse(User(rig), rng) for _ in range(3)]
+    users = [converse(User(rig, each), rng) for each in (GREEDY, GREEDY, Sampler(0.9, 0.95, seed))]
     for _ in itertools.zip_longest(*users):
         rig.engine.step()
     assert rig.passes
@@ -122,7 +145,7 @@ def test_the_system_prompt_is_never_computed_again(reference):
 
 
 def test_stats_count_the_tokens_that_were_really_computed(reference):
-    rig = Rig(reference)
+    rig = Rig(reference, PassSizes(guessing=0, tile=1))
     user = User(rig)
     for box in ("what is the university", "what is the universe", "why is the universe"):
         user.type(box)
@@ -225,3 +248,52 @@ def test_a_pass_that_fails_halfway_gives_an_error_and_then_the_right_reply(refer
     user.submit("what is the universe")
     rig.settle()
     assert user.output() == user.expected("what is the universe")
+
+
+def test_a_finished_draft_is_the_reply_without_another_pass(reference):
+    rig = Rig(reference)
+    user = User(rig)
+    user.draft("what is")
+    rig.settle()
+    user.submit("what is")
+    stats = user.results[0].stats
+    assert (stats.adoption, stats.drafted_tokens) == ("whole", len(user.expected("what is")))
+    assert (stats.reused_tokens, stats.prefill_ms) == (stats.prompt_tokens, 0)
+
+
+def test_a_stale_draft_saves_passes_as_far_as_it_is_right(reference):
+    rig = Rig(reference)
+    user = User(rig)
+    user.draft("what is?")
+    rig.settle()
+    stale, expected = user.drafts["what is?"][0], user.expected("what is")
+    stale.tokens[stale.prompt_length :] = [*expected[:7], expected[7] ^ 1, *expected[8:]]
+    rig.passes.clear()
+    user.submit("what is")
+    rig.settle()
+    assert user.output() == expected
+    assert user.results[0].stats.adoption == "part"
+    assert 5 <= user.results[0].stats.drafted_tokens <= 7
+    assert len(rig.passes) <= MAX_TOKENS - 5
+
+
+def test_a_draft_stops_at_its_passes_and_goes_on_where_it_paused(reference):
+    rig = Rig(reference, PassSizes(speculative=64, guessing=0, tile=1))
+    user = User(rig)
+    for total in (3, 6):
+        user.draft("what is", passes=3)
+        rig.settle()
+        assert len(rig.passes) == user.sequence.drafting_passes == total
+        assert user.statuses[-1].drafted_tokens == total
+
+
+def test_drafts_yield_to_typing_and_typing_to_replies(reference):
+    rig = Rig(reference)
+    drafter, typist, asker = User(rig), User(rig), User(rig)
+    drafter.draft("why")
+    typist.type("the universe " * 20)
+    asker.submit("what")
+    rig.settle()
+    order = [id(chunk.cache) for chunks in rig.passes for chunk in chunks]
+    turns = [cache for cache, _ in itertools.groupby(order)]
+    assert turns == [id(user.sequence.cache) for user in (asker, typist, drafter)]

@@ -1,0 +1,158 @@
+"""One conversation's side of the embedded engine, on the event loop: chats in, text out."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date
+from typing import TYPE_CHECKING, TypeVar
+
+from ...errors import EarlyfillError
+from ...prompt.chat import Chat
+from ...protocol import Status
+from ..interface import Ending, Outcome, Sampling
+from .jobs import Generation, Job, Prefill, Probe
+from .requests import Errand, Request, Result, Submission
+from .runner import Logits
+
+if TYPE_CHECKING:
+    from .backend import LocalBackend
+
+_Value = TypeVar("_Value")
+
+_DRAFTS_KEPT = 4
+_PROBES_KEPT = 6
+
+
+class _Draft:
+    """A reply whose text is held back until it is adopted."""
+
+    generation: Generation
+
+    def __init__(self, chat: Chat, prompt: list[int], sampling: Sampling) -> None:
+        self.key = _key(chat, sampling)
+        self.prompt = prompt
+        self.sampling = sampling
+        self._held: list[str] = []
+        self._write: Callable[[str], None] = self._held.append
+
+    def receive(self, text: str) -> None:
+        self._write(text)
+
+    def adopt(self, write: Callable[[str], None]) -> None:
+        self._write = write
+        if self._held:
+            write("".join(self._held))
+
+
+def _key(chat: Chat, sampling: Sampling) -> object:
+    """Equal keys mean equal prompts, with no need to tokenise. Templates may insert the date."""
+    return chat, sampling, date.today()
+
+
+class LocalSlot:
+    def __init__(self, backend: "LocalBackend", report: Callable[[Status], None]) -> None:
+        self._backend = backend
+        self._engine = backend.engine
+        self._loop = asyncio.get_running_loop()
+        self._sequence = self._engine.open(self._on_loop(report))
+        self._drafts: list[_Draft] = []  # the newest first
+        self._probed: dict[tuple[int, ...], Logits] = {}
+
+    @property
+    def drafting_passes(self) -> int:
+        return self._sequence.drafting_passes
+
+    async def prefill(self, chat: Chat, *, mid_word: bool) -> None:
+        typed = await self._backend.encode_typed(chat)
+        self._begin(Errand(Prefill(typed[: len(typed) - mid_word])))
+
+    async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
+        typed = await self._backend.encode_typed(chat)
+        return await self._backend.forecaster.endings(typed, self._probe, guess)
+
+    async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
+        draft = await self._draft_for(chat, sampling, submitted=False)
+        self._drafts = [draft, *(each for each in self._drafts if each is not draft)][:_DRAFTS_KEPT]
+        await self._run_errand(draft.generation, chars, passes)
+
+    async def reply(
+        self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
+    ) -> Outcome:
+        submitted = self._engine.clock()
+        draft = await self._draft_for(chat, sampling, submitted=True)
+        draft.adopt(write)
+        await asyncio.sleep(0)  # let that text go out before the engine takes every core
+        results: asyncio.Queue[Result] = asyncio.Queue()
+        submission = Submission(draft.generation, self._on_loop(results.put_nowait), submitted)
+        self._begin(submission)
+        self._drafts, self._probed = [], {}
+
+        cancelled = asyncio.ensure_future(cancel.wait())
+        cancelled.add_done_callback(lambda _: self._stop(submission))
+        try:
+            result = await results.get()
+        finally:
+            cancelled.cancel()  # which also stops a reply that nobody awaits any more
+        if isinstance(result, EarlyfillError):
+            raise result
+        assert result
+        return result
+
+    def forget_unsent(self) -> None:
+        self._drafts, self._probed = [], {}
+        self._engine.call(self._engine.forget_unsent, self._sequence)
+
+    def close(self) -> None:
+        self._drafts, self._probed = [], {}
+        self._engine.call(self._engine.reset, self._sequence)
+
+    async def _draft_for(self, chat: Chat, sampling: Sampling, submitted: bool) -> _Draft:
+        """The one place where a draft is matched, and only on its whole prompt and sampling."""
+        key = _key(chat, sampling)
+        if same_text := next((each for each in self._drafts if each.key == key), None):
+            return same_text
+        prompt = await self._backend.encode(chat, submitted)
+        for each in self._drafts:
+            if (each.prompt, each.sampling) == (prompt, sampling):  # the template trims, say
+                return each
+        draft = _Draft(chat, prompt, sampling)
+        draft.generation = self._backend.generation(prompt, sampling, self._on_loop(draft.receive))
+        return draft
+
+    async def _probe(self, tokens: list[int]) -> Logits:
+        logits = self._probed.pop(tuple(tokens), None)
+        if logits is None:
+            probe = Probe(tokens)
+            await self._run_errand(probe)
+            logits = probe.logits
+            assert logits is not None
+        self._probed[tuple(tokens)] = logits
+        if len(self._probed) > _PROBES_KEPT:
+            del self._probed[next(iter(self._probed))]
+        return logits
+
+    async def _run_errand(self, job: Job, chars: int = 0, passes: int = 0) -> None:
+        results: asyncio.Queue[Result] = asyncio.Queue()
+        errand = Errand(job, self._on_loop(results.put_nowait), chars, passes)
+        self._begin(errand)
+        try:
+            result = await results.get()
+        except asyncio.CancelledError:
+            self._stop(errand)
+            raise
+        if isinstance(result, EarlyfillError):
+            raise result
+
+    def _begin(self, request: Request) -> None:
+        drafts = tuple(draft.generation for draft in self._drafts)
+        self._engine.call(self._engine.begin, self._sequence, request, drafts)
+
+    def _stop(self, request: Request) -> None:
+        self._engine.call(self._engine.stop, self._sequence, request)
+
+    def _on_loop(self, callback: Callable[[_Value], None]) -> Callable[[_Value], None]:
+        def relay(value: _Value) -> None:
+            with suppress(RuntimeError):  # the loop has closed, and nobody is listening
+                self._loop.call_soon_threadsafe(callback, value)
+
+        return relay
