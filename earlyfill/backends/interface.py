@@ -3,10 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from ..prompt.chat import Chat
 from ..protocol import Reason, Stats, Status
+
+# How much of an unsent message to prefill: all but the last token, which the next key will
+# rewrite; all of it; or also the template's tokens that close the turn.
+Extent: TypeAlias = Literal["words", "text", "turn"]
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Slot(Protocol):
     def drafting_passes(self) -> int:
         """The forward passes that forecasts and drafts have taken so far."""
 
-    async def prefill(self, chat: Chat, *, mid_word: bool) -> None:
-        """Start to cache an unsent message. `mid_word`: its last token is likely to change."""
+    async def prefill(self, chat: Chat, extent: Extent) -> None:
+        """Start to cache an unsent message."""
 
     async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
         """Prefill, and say how the message may end. Without `guess`, only whether it has."""

@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backends.interface import Ending
+from ..backends.interface import Ending, Extent
+
+_QUESTION_MARKS = ("?", "？", "؟")
+_FULL_STOPS = (".", "!", "。", "！")
 
 _USUAL_GAP_SECONDS = 0.16  # between keys, until this typist has shown theirs
 _GONE_SECONDS = 3.0  # a longer silence is no stronger a sign: the typist may have left
@@ -60,12 +63,18 @@ class Step(NamedTuple):
     likely: bool
 
 
+def prefill_extent(text: str) -> Extent:
+    if text.endswith(_QUESTION_MARKS + _FULL_STOPS):
+        return "turn"
+    return "words" if text[-1:].isalnum() or text[-1:].isspace() else "text"
+
+
 def chance_from_punctuation(text: str) -> float:
     """That a message is final, judged without the model. Rates seen in real typing."""
     last = text.rstrip()[-1:]
-    if last in ("?", "？", "؟"):
+    if last in _QUESTION_MARKS:
         return 0.1 if text.endswith(" ") else 0.6
-    if last in (".", "!", "。", "！") or text.endswith("\n"):
+    if last in _FULL_STOPS or text.endswith("\n"):
         return 0.01
     return 0.00005 if text.endswith(" ") else 0.0005
 

@@ -9,7 +9,7 @@ from asyncio_throttle.throttler import Throttler
 from ..backends.interface import Ending, Sampling, Slot
 from ..errors import EarlyfillError
 from ..prompt.chat import Chat, Message
-from .policy import Budget, Rhythm, chance_from_punctuation, is_likely, plan_drafts
+from .policy import Budget, Rhythm, chance_from_punctuation, is_likely, plan_drafts, prefill_extent
 
 log = logging.getLogger(__name__)
 
@@ -92,19 +92,16 @@ class Speculation:
             return []  # asking the model would only delay the draft
         if self._passes_left(with_reserve=False) >= 2:  # the most that a forecast takes
             return await self._slot.forecast(box.chat, guess=self._guess_endings)
-        await self._slot.prefill(box.chat, mid_word=_is_mid_word(box.text))
+        await self._slot.prefill(box.chat, prefill_extent(box.text))
         return []
 
     async def _prefill(self, box: Box) -> None:
-        if _is_mid_word(box.text):
-            await self._slot.prefill(box.chat, mid_word=True)
+        extent = prefill_extent(box.text)
+        await self._slot.prefill(box.chat, extent)
+        if extent == "words":
             await asyncio.sleep(SETTLE_SECONDS)
-        await self._slot.prefill(box.chat, mid_word=False)
+            await self._slot.prefill(box.chat, "text")
 
     def _passes_left(self, *, with_reserve: bool) -> int:
         spent = self._slot.drafting_passes - self._passes_before
         return self._budget.left(spent, with_reserve=with_reserve)
-
-
-def _is_mid_word(text: str) -> bool:
-    return text[-1:].isalnum() or text[-1:].isspace()

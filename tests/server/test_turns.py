@@ -163,3 +163,12 @@ async def test_delete_erases_even_a_running_reply(server, gate, reference):
         async with server.connect(session=session) as again:
             assert again.ready.session != session
             assert again.ready.history == []
+
+
+async def test_after_a_full_sentence_prefill_leaves_one_token_to_the_submit(server, reference):
+    async with server.connect(mode="prefill") as chat:
+        await chat.input("why?")
+        await eventually(lambda: chat.status.prefilled_tokens > 5)
+        done = await ask(chat, "why?")
+    assert done.stats.prompt_tokens - done.stats.reused_tokens == 1
+    assert done.text == reference.reply("why?", max_tokens=12)

@@ -23,11 +23,11 @@ class RecordingSlot:
         self.drafted = {}  # text: characters
         self.draft_began = {}  # text: time
 
-    async def prefill(self, chat, *, mid_word):
+    async def prefill(self, chat, extent):
         await asyncio.sleep(0.005)
         if chat[-1].content == "too long.":
             raise EarlyfillError("too_long", "")
-        self.prefills.append((chat[-1].content, mid_word))
+        self.prefills.append((chat[-1].content, extent))
 
     async def forecast(self, chat, *, guess):
         endings = self.forecasts.get(chat[-1].content, [])
@@ -67,20 +67,20 @@ def keys(text):
 def test_a_flood_of_keys_is_coalesced_but_still_followed():
     prefills = type_out([f"{i}." for i in range(1000)], gap=0.001).prefills
     assert 4 <= len(prefills) <= PACE_UPDATES * (1 + 1 / PACE_SECONDS)
-    assert prefills[-1] == ("999.", False)
+    assert prefills[-1] == ("999.", "turn")
 
 
 def test_a_word_in_progress_waits_for_a_pause():
     assert type_out(keys("why"), gap=0.2).prefills == [
-        ("w", True),
-        ("wh", True),
-        ("why", True),
-        ("why", False),
+        ("w", "words"),
+        ("wh", "words"),
+        ("why", "words"),
+        ("why", "text"),
     ]
 
 
 def test_a_refused_text_does_not_end_it():
-    assert type_out(["too long.", "short."], gap=1).prefills == [("short.", False)]
+    assert type_out(["too long.", "short."], gap=1).prefills == [("short.", "turn")]
 
 
 def test_a_question_mark_is_drafted_at_once_and_nothing_before_it():

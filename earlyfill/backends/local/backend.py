@@ -54,11 +54,6 @@ class LocalBackend:
             )
         return prompt
 
-    async def encode_typed(self, chat: Chat) -> list[int]:
-        """The prompt up to the last key, without the tokens that would close the turn."""
-        prompt = await self.encode(chat, submitted=False)
-        return prompt[: self.template.open_length(prompt)]
-
     def generation(
         self, prompt: list[int], sampling: Sampling, write: Callable[[str], None]
     ) -> Generation:

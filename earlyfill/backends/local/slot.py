@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ...errors import EarlyfillError
 from ...prompt.chat import Chat
 from ...protocol import Status
-from ..interface import Ending, Outcome, Sampling
+from ..interface import Ending, Extent, Outcome, Sampling
 from .jobs import Generation, Job, Prefill, Probe
 from .requests import Errand, Request, Result, Submission
 from .runner import Logits
@@ -62,12 +62,16 @@ class LocalSlot:
     def drafting_passes(self) -> int:
         return self._sequence.drafting_passes
 
-    async def prefill(self, chat: Chat, *, mid_word: bool) -> None:
-        typed = await self._backend.encode_typed(chat)
-        self._begin(Errand(Prefill(typed[: len(typed) - mid_word])))
+    async def prefill(self, chat: Chat, extent: Extent) -> None:
+        prompt = await self._backend.encode(chat, submitted=False)
+        typed = self._backend.template.open_length(prompt)
+        # The prompt's last token is left to the submit, which needs its logits.
+        length = {"words": typed - 1, "text": typed, "turn": len(prompt) - 1}[extent]
+        self._begin(Errand(Prefill(prompt[:length])))
 
     async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
-        typed = await self._backend.encode_typed(chat)
+        prompt = await self._backend.encode(chat, submitted=False)
+        typed = prompt[: self._backend.template.open_length(prompt)]
         return await self._backend.forecaster.endings(typed, self._probe, guess)
 
     async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
