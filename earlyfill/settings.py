@@ -22,7 +22,7 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
     mode: Mode = Field("draft", description="The most that a client may have done as it types.")
     draft_budget: float = Field(
-        1.0, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
+        0.7, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
     )
     guess_endings: bool = Field(
         True, description="Whether to draft for the guessed end of a nearly finished message."
