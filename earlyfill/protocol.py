@@ -84,6 +84,7 @@ class Turn(_Message):
 class Running(_Message):
     id: str
     text: str
+    replaces: str | None = Field(None, exclude_if=lambda id: id is None)
 
 
 class Ready(_Message):
@@ -100,6 +101,7 @@ class Ready(_Message):
 class Status(_Message):
     type: Literal["status"] = "status"
     prefilled_tokens: int = 0
+    prefilled_chars: int | None = None
     rolled_back_tokens: int = 0
     drafted_tokens: int = 0
 

@@ -1,9 +1,14 @@
+import asyncio
 import os
 import threading
+from contextlib import suppress
 
 import pytest
 
+from earlyfill.backends.interface import Outcome
 from earlyfill.backends.local.kernel_runner import KernelRunner
+from earlyfill.backends.local.slot import LocalSlot
+from earlyfill.protocol import Stats
 from tests.support.models import Reference, save_tiny_model
 from tests.support.servers import serve
 
@@ -51,3 +56,34 @@ def gate(server, monkeypatch):
     monkeypatch.setattr(KernelRunner, "run", held)
     yield gate
     gate.allow()
+
+
+@pytest.fixture
+def puppet(monkeypatch):
+    """Stands in for the model, where a test needs it to say certain things."""
+
+    class Puppet:
+        def __init__(self):
+            self.lines = asyncio.Queue()
+            self.asked = []
+
+        def say(self, *pieces, end=True):
+            for piece in (*pieces, None) if end else pieces:
+                self.lines.put_nowait(piece)
+
+    puppet = Puppet()
+
+    async def reply(_slot, chat, _sampling, write, cancel):
+        puppet.asked.append([message.content for message in chat])
+        while not cancel.is_set():
+            with suppress(TimeoutError):
+                line = await asyncio.wait_for(puppet.lines.get(), 0.01)
+                if line is None:
+                    return Outcome("stop", Stats())
+                if isinstance(line, Exception):
+                    raise line
+                write(line)
+        return Outcome("cancelled", Stats())
+
+    monkeypatch.setattr(LocalSlot, "reply", reply)
+    return puppet

@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import websockets
-
 from ..client import Client, connect
 from ..errors import EarlyfillError, SetupError
 from ..protocol import Mode, Options, Stats
-from .target import Target
+from .target import Target, reaching
 from .traces import Event, Trace
 
 LINE_CHARS = 60  # about a line: enough to start reading
@@ -60,16 +58,15 @@ async def replay_all(
 async def replay(target: Target, trace: Trace, mode: Mode, options: Options) -> Measurement:
     """Each replay is a conversation of its own, so none finds another's cache."""
     try:
-        async with connect(target.socket_url, mode=mode, options=options, proxy=None) as client:
-            if client.ready.mode != mode:
-                raise SetupError(f"The server doesn't allow mode {mode}. Leave it out of --modes.")
-            measurement = await _measure(target, client, trace)
-            await client.delete()
-            return measurement
+        with reaching(target):
+            async with connect(target.socket_url, mode=mode, options=options, proxy=None) as client:
+                if client.ready.mode != mode:
+                    raise SetupError(f"The server doesn't allow {mode}. Leave it out of --modes.")
+                measurement = await _measure(target, client, trace)
+                await client.delete()
+                return measurement
     except EarlyfillError as error:
         raise SetupError(f"The server refused trace {trace.id}: {error.message}") from None
-    except (OSError, websockets.WebSocketException) as error:
-        raise SetupError(f"Can't reach earlyfill at {target.socket_url}: {error}") from None
 
 
 async def _measure(target: Target, client: Client, trace: Trace) -> Measurement:

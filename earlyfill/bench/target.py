@@ -1,5 +1,6 @@
 """The server under test: one that is already running, or one started for the run."""
 
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import httpx
+import websockets
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..errors import SetupError
@@ -39,9 +41,20 @@ class Target:
 
 
 @contextmanager
+def reaching(target: Target) -> Iterator[None]:
+    """Explains a failed or lost connection."""
+    try:
+        yield
+    except (OSError, websockets.WebSocketException) as error:
+        raise SetupError(f"Can't reach earlyfill at {target.socket_url}: {error}") from None
+
+
+@contextmanager
 def start_server(flags: Sequence[str]) -> Iterator[Target]:
     """Run `earlyfill serve` in a process of its own, on a free loopback port."""
     command = [sys.executable, "-m", "earlyfill", "serve", "--host=127.0.0.1", "--port=0", *flags]
+    # SIGTERM would otherwise skip the clean-up below, and leave the server running.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
@@ -51,3 +64,4 @@ def start_server(flags: Sequence[str]) -> Iterator[Target]:
             yield Target.at(announcement.split()[-1])
         finally:
             server.terminate()
+            signal.signal(signal.SIGTERM, previous)

@@ -1,7 +1,9 @@
-"""Typing traces: reading them from a file, and making them up."""
+"""Typing traces: reading them from a file, recording them, and making them up."""
 
 import random
+import time
 from collections.abc import Iterator
+from os.path import commonprefix
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
 
@@ -16,6 +18,8 @@ from pydantic import (
 
 from ..errors import SetupError
 from ..textfile import read_text
+
+_LONGEST_PAUSE_MS = 2000
 
 _Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -69,6 +73,31 @@ def read_traces(path: Path) -> list[Trace]:
     if not traces:
         raise SetupError(f"{path} holds no traces.")
     return traces
+
+
+class Recorder:
+    """Makes a trace of a text box's changes. Long pauses are cut short, for a quicker replay."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._box = ""
+        self._last = 0.0
+
+    def edit(self, box: str) -> None:
+        start = len(commonprefix([self._box, box]))  # noqa: RUF071 - these are not paths
+        self._events.append(Event(self._now(), start, len(self._box) - start, box[start:]))
+        self._box = box
+
+    def submit(self, text: str) -> Trace | None:
+        """None if the text wasn't seen being typed."""
+        if text != self._box:
+            return None
+        return Trace(id="typed", events=self._events, submit_ms=self._now(), text=text)
+
+    def _now(self) -> float:
+        before, self._last = self._last, time.monotonic()
+        pause = min((self._last - before) * 1000, _LONGEST_PAUSE_MS)
+        return self._events[-1].ms + pause if self._events else 0
 
 
 _MESSAGES = (

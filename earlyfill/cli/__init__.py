@@ -6,7 +6,8 @@ import click
 
 from ..errors import SetupError
 from .bench import bench
-from .serve import serve
+from .chat import chat
+from .serve import demo, serve
 
 
 class _Commands(click.Group):
@@ -17,7 +18,9 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[serve, bench], context_settings={"show_default": True})
+@click.group(
+    cls=_Commands, commands=[serve, demo, chat, bench], context_settings={"show_default": True}
+)
 @click.version_option(package_name="earlyfill")
 def main() -> None:
     """A chat service that computes the prompt while the user is still typing it."""

@@ -1,4 +1,4 @@
-"""`earlyfill serve`."""
+"""`earlyfill serve` and `earlyfill demo`."""
 
 import gc
 import logging
@@ -9,6 +9,7 @@ import click
 
 from ..server.app import create_app
 from ..server.listener import address, create_server, listen
+from ..settings import Settings
 from .flags import read_settings, settings_flags
 
 
@@ -18,12 +19,21 @@ def serve(**flags: Any) -> None:
 
     Each flag is also an environment variable: --max-tokens is EARLYFILL_MAX_TOKENS.
     """
-    settings = read_settings(flags)
+    _run(read_settings(flags), demo=False)
+
+
+@click.command(params=settings_flags())
+def demo(**flags: Any) -> None:
+    """Run the service, with a page that shows what it does and measures the wait."""
+    _run(read_settings(flags), demo=True)
+
+
+def _run(settings: Settings, demo: bool) -> None:
     log = logging.getLogger("earlyfill")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     with listen(settings) as listener:
-        server = create_server(create_app(settings), settings)
+        server = create_server(create_app(settings, demo=demo), settings)
         # A full collection over all that torch imported would pause a reply for a long time.
         gc.collect()
         gc.freeze()

@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -11,7 +10,7 @@ from prometheus_client.registry import Collector
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
@@ -22,8 +21,7 @@ from ..settings import Settings
 from ..store.memory import MemoryStore
 from .connection import Connection
 from .guard import Guard
-
-_PAGE = Path(__file__).with_name("chat.html")
+from .pages import page_routes
 
 
 class _CpuTime(Collector):
@@ -34,15 +32,13 @@ class _CpuTime(Collector):
         return [CounterMetricFamily("process_cpu_seconds", "CPU time of all threads.", seconds)]
 
 
-def create_app(settings: Settings) -> Starlette:
+def create_app(settings: Settings, *, demo: bool = False) -> Starlette:
     """Load the model and return the app. Raises SetupError if the settings can't be served."""
+    pages = page_routes(demo)
     backend = start_backend(settings)
     directory = Directory(Services(settings, settings.system_prompt(), backend, MemoryStore()))
     registry = CollectorRegistry()
     registry.register(_CpuTime())
-
-    async def page(_: Request) -> Response:
-        return FileResponse(_PAGE)
 
     async def health(_: Request) -> Response:
         return PlainTextResponse("ok")
@@ -61,7 +57,7 @@ def create_app(settings: Settings) -> Starlette:
 
     return Starlette(
         routes=[
-            Route("/", page),
+            *pages,
             Route("/healthz", health),
             Route("/metrics", metrics),
             WebSocketRoute("/ws", chat),

@@ -1,5 +1,6 @@
 """Keeps other sites' pages from using the service through a visitor's browser."""
 
+import logging
 from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -11,7 +12,10 @@ from starlette.websockets import WebSocketClose
 
 from ..settings import Settings
 
+log = logging.getLogger(__name__)
+
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_ORIGINS_LOGGED = 100
 
 
 class Guard:
@@ -21,6 +25,7 @@ class Guard:
         self._app = app
         self._origins = {_normal(origin) for origin in settings.allow_origin}
         self._hosts = {_host_name(host) for host in settings.allow_host}
+        self._refused: set[str] = set()
         self._any_host = "*" in self._hosts or not (self._hosts or _is_loopback(settings.host))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -33,7 +38,14 @@ class Guard:
                 app = WebSocketClose() if is_socket else refusal
             elif is_socket and not self._allows_origin(headers.get("origin"), host):
                 app = WebSocketClose()  # before the handshake, this is a 403
+                self._explain(headers["origin"][:200])
         await app(scope, receive, send)
+
+    def _explain(self, origin: str) -> None:
+        """A browser doesn't tell its page why a socket was refused, so only the log can."""
+        if origin not in self._refused and len(self._refused) < _ORIGINS_LOGGED:
+            self._refused.add(origin)
+            log.warning("Refused a page at %r. If it is yours, add it with --allow-origin.", origin)
 
     def _allows_host(self, name: str) -> bool:
         return self._any_host or name in self._hosts or _is_loopback(name)

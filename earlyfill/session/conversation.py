@@ -77,7 +77,7 @@ class Conversation:
                     context_tokens=self._services.backend.context_tokens,
                 ),
                 history=list(self._turns),
-                running=Running(id=running.id, text=running.text) if running else None,
+                running=Running.model_validate(running.model_dump()) if running else None,
             )
         )
 
@@ -94,6 +94,8 @@ class Conversation:
         if peer.preferences.mode != "off":
             if box != peer.box:
                 peer.rhythm.key(asyncio.get_running_loop().time())
+            if peer.box and not box and self._speculation:  # withdrawn, with all that came of it
+                self._speculation.forget()
             peer.box, peer.replaces, peer.typing = box, edit.replaces, True
             self._speculate()
 
@@ -192,6 +194,8 @@ class Conversation:
 
     def _report(self, status: Status) -> None:
         if self.peer and self._speculation:
+            if (status.prefilled_chars or 0) > len(self.peer.box):  # a guessed ending
+                status = status.model_copy(update={"prefilled_chars": len(self.peer.box)})
             self.peer.send(status)
 
     def _position(self, replaces: str | None) -> int | None:

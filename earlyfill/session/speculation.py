@@ -50,6 +50,11 @@ class Speculation:
             self._box = box
             self._edited.set()
 
+    def forget(self) -> None:
+        """Drop the work so far. What it cost stays spent."""
+        self._stop_working()
+        self._slot.forget_unsent()
+
     def stop(self) -> None:
         self._following.cancel()
         self._stop_working()

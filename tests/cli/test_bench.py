@@ -48,7 +48,7 @@ async def test_it_does_not_pass_off_one_mode_as_another(tiny, traces):
     async with serve(tiny, mode="off") as server:
         result = await bench("--url", server.http, "--traces", traces, "--modes=off,prefill")
     assert result.exit_code == 1
-    assert "doesn't allow mode prefill" in result.stderr
+    assert "doesn't allow prefill" in result.stderr
 
     gone = await bench("--url", server.http, "--traces", traces)
     assert gone.stderr.splitlines()[-1].startswith("Error: Can't reach earlyfill")

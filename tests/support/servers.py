@@ -57,10 +57,10 @@ class Wire:
 
 
 @asynccontextmanager
-async def serve(model, **settings):
+async def serve(model, demo=False, **settings):
     settings = Settings(**{"model": model, "port": 0, "device": "cpu", **settings})
     with listen(settings) as listener:
-        server = create_server(create_app(settings), settings)
+        server = create_server(create_app(settings, demo=demo), settings)
         running = asyncio.create_task(server.serve([listener]))
         await eventually(lambda: server.started)
         try:

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import EarlyfillError
-from ...protocol import Status
 from .jobs import Generation, Probe
 from .requests import Errand, Request, Submission
 from .runner import Chunk, Logits, Runner
 from .scheduler import PassSizes, Share, plan_pass
-from .sequence import Sequence
+from .sequence import Progress, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Engine:
         self._thread.join()
         self._runner.close()
 
-    def open(self, report: Callable[[Status], None]) -> Sequence:
+    def open(self, report: Callable[[Progress], None]) -> Sequence:
         return Sequence(None, list(self._opening), report)
 
     def call(self, command: Callable[..., None], *args: Any) -> None:
@@ -147,7 +146,7 @@ class Engine:
     def _review(self, sequence: Sequence, request: Request) -> None:
         """Finish a request that is complete; else send it to the back of the line."""
         if isinstance(request, Errand):
-            sequence.report(sequence.status())
+            sequence.report(sequence.progress())
         self._waiting.pop(sequence, None)
         if request.complete or not sequence.missing:
             self._finish(sequence)

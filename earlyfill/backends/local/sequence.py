@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...prompt.template import common_prefix
 from ...protocol import Status
 from .jobs import Generation, Prefill
 from .requests import Request, Submission
+
+
+class Progress(NamedTuple):
+    status: Status
+    cached: list[int]
 
 
 @dataclass(eq=False)
@@ -16,7 +21,7 @@ class Sequence:
 
     cache: Any
     cached: list[int]
-    report: Callable[[Status], None]
+    report: Callable[[Progress], None]
     request: Request | None = None
     drafts: tuple[Generation, ...] = ()  # sources of guesses, the newest first
     drafting_passes: int = 0  # ever; the event loop reads this
@@ -54,16 +59,17 @@ class Sequence:
         else:
             self.speculated += computed
 
-    def status(self) -> Status:
+    def progress(self) -> Progress:
         job = self.request.job if self.request else None
         prefilled, drafted = len(self.cached), 0
         if isinstance(job, Generation):
             prefilled, drafted = min(prefilled, job.prompt_length), job.output_length
-        return Status(
+        status = Status(
             prefilled_tokens=max(0, prefilled - self.sent),
             rolled_back_tokens=self.rolled_back,
             drafted_tokens=drafted,
         )
+        return Progress(status, self.cached[:prefilled])
 
     def _close_accounts(self, submission: Submission) -> None:
         job = submission.job

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ...errors import EarlyfillError
 from ...prompt.chat import Chat
+from ...prompt.template import common_prefix
 from ...protocol import Status
 from ..interface import Ending, Extent, Outcome, Sampling
 from .jobs import Generation, Job, Prefill, Probe
 from .requests import Errand, Request, Result, Submission
 from .runner import Logits
+from .sequence import Progress
 
 if TYPE_CHECKING:
     from .backend import LocalBackend
@@ -54,7 +56,9 @@ class LocalSlot:
         self._backend = backend
         self._engine = backend.engine
         self._loop = asyncio.get_running_loop()
-        self._sequence = self._engine.open(self._on_loop(report))
+        self._sequence = self._engine.open(self._on_loop(self._report_progress))
+        self._report = report
+        self._box: tuple[str, list[int]] = "", []  # the unsent text, and the prompt up to its end
         self._drafts: list[_Draft] = []  # the newest first
         self._probed: dict[tuple[int, ...], Logits] = {}
 
@@ -64,19 +68,20 @@ class LocalSlot:
 
     async def prefill(self, chat: Chat, extent: Extent) -> None:
         prompt = await self._backend.encode(chat, submitted=False)
-        typed = self._backend.template.open_length(prompt)
+        typed = len(self._follow_box(chat, prompt))
         # The prompt's last token is left to the submit, which needs its logits.
         length = {"words": typed - 1, "text": typed, "turn": len(prompt) - 1}[extent]
         self._begin(Errand(Prefill(prompt[:length])))
 
     async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
         prompt = await self._backend.encode(chat, submitted=False)
-        typed = prompt[: self._backend.template.open_length(prompt)]
+        typed = self._follow_box(chat, prompt)
         return await self._backend.forecaster.endings(typed, self._probe, guess)
 
     async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
         draft = await self._draft_for(chat, sampling, submitted=False)
         self._drafts = [draft, *(each for each in self._drafts if each is not draft)][:_DRAFTS_KEPT]
+        self._follow_box(chat, draft.prompt)
         await self._run_errand(draft.generation, chars, passes)
 
     async def reply(
@@ -89,7 +94,7 @@ class LocalSlot:
         results: asyncio.Queue[Result] = asyncio.Queue()
         submission = Submission(draft.generation, self._on_loop(results.put_nowait), submitted)
         self._begin(submission)
-        self._drafts, self._probed = [], {}
+        self._drop_speculation()
 
         cancelled = asyncio.ensure_future(cancel.wait())
         cancelled.add_done_callback(lambda _: self._stop(submission))
@@ -103,12 +108,26 @@ class LocalSlot:
         return result
 
     def forget_unsent(self) -> None:
-        self._drafts, self._probed = [], {}
+        self._drop_speculation()
         self._engine.call(self._engine.forget_unsent, self._sequence)
 
     def close(self) -> None:
-        self._drafts, self._probed = [], {}
+        self._drop_speculation()
         self._engine.call(self._engine.reset, self._sequence)
+
+    def _drop_speculation(self) -> None:
+        self._drafts, self._probed, self._box = [], {}, ("", [])
+
+    def _follow_box(self, chat: Chat, prompt: list[int]) -> list[int]:
+        typed = prompt[: self._backend.template.open_length(prompt)]
+        self._box = chat[-1].content, typed
+        return typed
+
+    def _report_progress(self, progress: Progress) -> None:
+        text, typed = self._box
+        uncached = self._backend.template.decode(typed[common_prefix(typed, progress.cached) :])
+        chars = max(0, len(text) - len(uncached))
+        self._report(progress.status.model_copy(update={"prefilled_chars": chars}))
 
     async def _draft_for(self, chat: Chat, sampling: Sampling, submitted: bool) -> _Draft:
         """The one place where a draft is matched, and only on its whole prompt and sampling."""

@@ -44,7 +44,7 @@ class Rig:
 class User:
     def __init__(self, rig, sampler=GREEDY):
         self.rig, self.sampler, self.history, self.statuses = rig, sampler, [], []
-        self.sequence = rig.engine.open(self.statuses.append)
+        self.sequence = rig.engine.open(lambda progress: self.statuses.append(progress.status))
         self.drafts = {}
 
     def prompt(self, text):

@@ -1,0 +1,1 @@
+"""The chat in a terminal. Like the benchmark, it is an ordinary client."""

@@ -1,0 +1,165 @@
+/** `<earlyfill-chat>`: its attributes, events and life cycle. */
+
+import { Chat, type ChatEvents, type ChatOptions } from "../client/chat.js";
+import { MODES } from "../client/protocol.js";
+import { consent, onConsent, setConsent } from "./consent.js";
+import { Labels } from "./labels.js";
+import { Panel } from "./panel.js";
+import type { Strings } from "./strings.js";
+import styles from "./styles.css";
+
+const RELAYED = ["ready", "status", "submit", "turn", "error"] as const;
+const SCRIPT = import.meta.url;
+
+type RelayedEvents = {
+  [Type in (typeof RELAYED)[number] as `earlyfill-${Type}`]: CustomEvent<ChatEvents[Type]>;
+};
+
+declare global {
+  interface HTMLElementTagNameMap {
+    "earlyfill-chat": EarlyfillChat;
+  }
+  interface GlobalEventHandlersEventMap extends RelayedEvents {}
+}
+
+export class EarlyfillChat extends HTMLElement {
+  static readonly observedAttributes = [
+    "url",
+    "mode",
+    "token",
+    "placeholder",
+    "strings",
+    "share-typing",
+    "launcher",
+    "open",
+  ];
+
+  readonly #root = this.attachShadow({ mode: "open" });
+  readonly #labels = new Labels();
+  readonly #panel = new Panel(this.#labels, {
+    close: () => this.#setOpen(false),
+    shareTyping: setConsent,
+  });
+  readonly #launcher = this.#labels.button("open", () => this.#setOpen(true), "launcher");
+  #strings: Partial<Strings> = {};
+  #getToken: ChatOptions["getToken"];
+  #chat?: Chat;
+  #stops: (() => void)[] = [];
+  #mounted = false;
+
+  constructor() {
+    super();
+    const sheet = new CSSStyleSheet(); // unlike a <style>, this passes a strict CSP
+    sheet.replaceSync(styles);
+    this.#root.adoptedStyleSheets = [sheet];
+    this.#root.append(this.#launcher, this.#panel.element);
+    this.#relabel();
+    // A page may have set these before this script loaded, which would hide the accessors.
+    for (const name of ["strings", "getToken"] as const) {
+      if (!Object.hasOwn(this, name)) continue;
+      const value = this[name];
+      Reflect.deleteProperty(this, name);
+      Reflect.set(this, name, value);
+    }
+  }
+
+  /** The headless client. Absent until a launcher is opened, and new when `url` or `mode` changes. */
+  get chat(): Chat | undefined {
+    return this.#chat;
+  }
+
+  get strings(): Partial<Strings> {
+    return this.#strings;
+  }
+
+  set strings(strings: Partial<Strings>) {
+    this.#strings = strings ?? {};
+    this.#relabel();
+  }
+
+  /** Supplies a fresh token for each connection, instead of the `token` attribute. */
+  get getToken(): ChatOptions["getToken"] {
+    return this.#getToken;
+  }
+
+  set getToken(getToken: ChatOptions["getToken"]) {
+    const cameLate = !this.#getToken && this.#chat?.state === "closed";
+    this.#getToken = getToken;
+    if (cameLate) this.#chat?.reconnect();
+  }
+
+  connectedCallback(): void {
+    this.#mounted = true;
+    this.#start();
+  }
+
+  disconnectedCallback(): void {
+    this.#mounted = false;
+    this.#stop();
+  }
+
+  attributeChangedCallback(name: string, old: string | null, value: string | null): void {
+    if (old === value) return;
+    if (name === "url" || name === "mode") this.#stop();
+    else if (name === "token") this.#chat?.reconnect();
+    else if (name === "placeholder") this.#relabel();
+    else if (name === "strings") this.strings = JSON.parse(value ?? "{}");
+    else if (name === "share-typing") this.#applyConsent();
+    this.#start();
+  }
+
+  override focus(options?: FocusOptions): void {
+    (this.#isShown() ? this.#panel.textarea : this.#launcher).focus(options);
+  }
+
+  #start(): void {
+    if (this.#chat || !this.#mounted || !this.#isShown()) return;
+    const url = this.getAttribute("url") ?? new URL("ws", SCRIPT).href;
+    const asked = this.getAttribute("mode");
+    const place = [...document.querySelectorAll(this.localName)].indexOf(this);
+    const chat = new Chat({
+      url,
+      // A misspelt mode must not mean more sharing than the page asked for.
+      mode: asked === null ? undefined : (MODES.find((mode) => mode === asked) ?? "off"),
+      getToken: () => this.#getToken?.() ?? this.getAttribute("token") ?? undefined,
+      storageKey: `earlyfill:${url}#${this.id || place}`,
+      shareTyping: false,
+    });
+    const relays = RELAYED.map((type) =>
+      chat.on(type, (detail) => {
+        const init = { detail, bubbles: true, composed: true };
+        this.dispatchEvent(new CustomEvent(`earlyfill-${type}`, init));
+      }),
+    );
+    this.#chat = chat;
+    this.#applyConsent();
+    this.#stops = [this.#panel.show(chat), onConsent(() => this.#applyConsent()), ...relays];
+  }
+
+  #stop(): void {
+    for (const stop of this.#stops.splice(0)) stop();
+    this.#chat?.close();
+    this.#chat = undefined;
+  }
+
+  #applyConsent(): void {
+    const byDefault = this.getAttribute("share-typing") !== "off";
+    if (this.#chat) this.#chat.shareTyping = consent() ?? byDefault;
+  }
+
+  #isShown(): boolean {
+    return !this.hasAttribute("launcher") || this.hasAttribute("open");
+  }
+
+  #setOpen(open: boolean): void {
+    if (!this.hasAttribute("launcher")) return;
+    this.toggleAttribute("open", open);
+    this.focus();
+  }
+
+  #relabel(): void {
+    this.#labels.replace(this.#strings, this.#root);
+    const { textarea } = this.#panel;
+    textarea.placeholder = this.getAttribute("placeholder") ?? this.#labels.strings.placeholder;
+  }
+}

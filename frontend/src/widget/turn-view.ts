@@ -1,0 +1,71 @@
+/** One message and its reply, with their buttons. */
+
+import type { Turn } from "../client/turn.js";
+import { html, patch } from "./dom.js";
+import type { Labels } from "./labels.js";
+import { renderMarkdown } from "./markdown.js";
+
+export interface TurnActions {
+  edit(id: string): void;
+  retry(id: string): void;
+}
+
+export class TurnView {
+  readonly element: HTMLElement;
+  readonly reply = html("div", { class: "reply", part: "message reply" });
+  readonly #labels: Labels;
+  readonly #thoughts = html("div", { dir: "auto" });
+  readonly #reasoning: HTMLElement;
+  readonly #waiting: HTMLElement;
+  readonly #note = html("span");
+  readonly #edit: HTMLButtonElement;
+  readonly #retry: HTMLButtonElement;
+  readonly #footer: HTMLElement;
+  #turn?: Turn;
+
+  constructor({ id, text }: Turn, labels: Labels, actions: TurnActions) {
+    const speaker = (key: "you" | "assistant") => labels.text(html("p", { class: "unseen" }), key);
+    const summary = labels.text(html("summary"), "reasoning");
+    const dots = [html("i"), html("i"), html("i")];
+    const copy = labels.copyButton("copy", () => this.#turn?.reply ?? "");
+    const message = html("div", { class: "user", part: "message user", dir: "auto" }, text);
+    this.#labels = labels;
+    this.#edit = labels.button("edit", () => actions.edit(id));
+    this.#retry = labels.button("retry", () => actions.retry(id));
+    this.#reasoning = html("details", { part: "reasoning" }, summary, this.#thoughts);
+    this.#waiting = labels.name(html("div", { class: "dots", role: "img" }, ...dots), "writing");
+    this.#footer = html(
+      "div",
+      { class: "actions", part: "actions" },
+      copy,
+      this.#retry,
+      this.#note,
+    );
+    this.element = html(
+      "div",
+      { class: "turn", part: "turn" },
+      speaker("you"),
+      html("div", { class: "asked" }, message, this.#edit),
+      speaker("assistant"),
+      this.#reasoning,
+      this.reply,
+      this.#waiting,
+      this.#footer,
+    );
+  }
+
+  update(turn: Turn, state: { last: boolean; busy: boolean; editing: boolean }): void {
+    this.#edit.disabled = state.busy;
+    this.#retry.hidden = !state.last;
+    this.element.classList.toggle("editing", state.editing);
+    if (turn === this.#turn) return;
+    this.#turn = turn;
+    patch(this.reply, renderMarkdown(turn.reply, this.#labels));
+    patch(this.#thoughts, html("div", {}, turn.reasoning?.trim() ?? ""));
+    this.#reasoning.hidden = !turn.reasoning;
+    this.#waiting.hidden = Boolean(turn.reply || turn.reason);
+    this.#footer.hidden = !turn.reason;
+    this.#note.hidden = turn.reason === "stop";
+    this.#labels.text(this.#note, turn.reason === "length" ? "cutOff" : "stopped");
+  }
+}

@@ -1,0 +1,116 @@
+import pytest
+from playwright.async_api import expect
+
+from earlyfill.server import pages
+from tests.support.widget import Widget, axe_violations
+
+RICH = """### A *title*
+
+Some **bold**, `a < b`, ~~gone~~, AT&amp;T and [a link](https://example.com/?a=1&amp;b=2).
+
+3. three
+   - [x] nested
+4. four
+
+> quoted
+
+| name | count |
+| --- | --: |
+| one | 1 |
+
+```python
+print("<b>" * 200)  # a line that is long enough to need a scroll bar in a narrow widget, or a wide one
+```
+"""
+
+HOSTILE = [
+    "<script>window.ran = 1</script>",
+    "<img src=/leak onerror='window.ran = 1'> and <svg onload='window.ran = 1'>",
+    "<iframe src=/leak></iframe><link rel=stylesheet href=/leak><style>@import '/leak'</style>",
+    "<meta http-equiv=refresh content='0;/leak'><base href=/leak><form action=/leak>",
+    "![x](http://127.0.0.1:9/leak) ![y](/leak) ![z][r]\n\n[r]: /leak",
+    "[a](javascript:window.ran=1) [b](JaVa&#x09;Script:window.ran=1) <javascript:window.ran=1>",
+    "[c](data:text/html,x) [d](//127.0.0.1:9/leak) [e](/leak) [f](vbscript:x)",
+    '[g](https://example.com "x\\" onclick=\\"window.ran=1")',
+    '```"><img src=/leak>\n</code><img src=/leak>\n```',
+    "| <img src=/leak> |\n| - |\n| <img src=/leak> |",
+    "> " * 3000 + "deep",
+]
+
+
+async def test_markdown_is_the_same_whole_and_by_the_character(widget, puppet):
+    puppet.say(RICH)
+    await widget.turn("whole")
+    await widget.send("by the character")
+    for length, character in enumerate(RICH, 1):
+        puppet.say(character, end=False)
+        await widget.until(f"chat.turns[1]?.reply.length == {length}")
+    whole, streamed = await widget.replies.all()
+    assert await streamed.inner_html() == await whole.inner_html()
+
+    await expect(whole.get_by_role("heading")).to_have_text("A title")
+    await expect(whole.get_by_role("cell")).to_have_text(["one", "1"])
+    await expect(whole.locator("ol")).to_have_attribute("start", "3")
+    await expect(whole.get_by_role("link")).to_have_attribute(
+        "href", "https://example.com/?a=1&b=2"
+    )
+    await expect(whole).to_contain_text("a < b, gone, AT&T")
+
+
+async def test_a_selection_survives_streaming(widget, puppet):
+    await widget.send("why")
+    puppet.say("Select me", end=False)
+    await widget.replies.get_by_text("Select me").dblclick(position={"x": 10, "y": 10})
+    puppet.say(" and **go** on.\n\nMore")
+    await expect(widget.replies).to_contain_text("More")
+    assert await widget.page.evaluate("String(getSelection())") == "Select"
+
+
+async def test_a_reply_and_its_code_can_be_copied(widget, puppet):
+    puppet.say("Run:\n\n```sh\necho <hi>\n```")
+    await widget.turn("how")
+    for button, text in {"Copy code": "echo <hi>", "Copy": "Run:\n\n```sh\necho <hi>\n```"}.items():
+        await widget.button(button).click()
+        await expect(widget.button(button)).to_have_count(0)  # it now says "Copied"
+        assert await widget.page.evaluate("navigator.clipboard.readText()") == text
+
+
+async def test_hostile_markdown_runs_nothing_and_loads_nothing(page, server, puppet, monkeypatch):
+    monkeypatch.delitem(pages._HEADERS, "Content-Security-Policy")  # it would hide a fault
+    widget = await Widget(page).open(server.http)
+    requests = []
+    widget.page.on("request", lambda request: requests.append(request.url))
+    for text in HOSTILE:
+        puppet.say(text)
+        await widget.turn(text[:1000])
+
+    found = await widget.page.locator("[part~=message] *").evaluate_all(
+        "all => all.map(each => [each.localName, each.getAttributeNames(), each.href])"
+    )
+    harmless = {"p", "a", "br", "div", "span", "pre", "code", "button", "svg", "path", "blockquote"}
+    assert {tag for tag, _, _ in found} <= harmless | {"table", "thead", "tbody", "tr", "th", "td"}
+    assert not [name for _, names, _ in found for name in names if name.startswith(("on", "src"))]
+    assert {link for _, _, link in found if link} == {
+        "http://127.0.0.1:9/leak",
+        "https://example.com/",
+    }
+    assert [url for url in requests if "icon.svg" not in url] == []
+    assert await widget.page.evaluate("window.ran") is None
+    await expect(widget.replies.first).to_have_text(HOSTILE[0])
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1100), ("dark", 340)])
+async def test_axe_finds_nothing_in_any_state(widget, puppet, scheme, width):
+    await widget.page.emulate_media(color_scheme=scheme)
+    await widget.page.set_viewport_size({"width": width, "height": 900})
+    assert await axe_violations(widget.page) == []
+    puppet.say(RICH)
+    await widget.turn("why")
+    await widget.send("running")
+    assert await axe_violations(widget.page) == []
+    await widget.button("Stop").click()
+    await widget.button("Edit").first.click()
+    await widget.send("x" * 1001)
+    await expect(widget.problem).to_be_visible()
+    assert await axe_violations(widget.page) == []
+    assert await widget.page.evaluate("document.documentElement.scrollWidth") == width
