@@ -1,8 +1,21 @@
 """The two kinds of failure that are explained to a person instead of raised as a crash."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SetupError(Exception):
     """Something can't start. The message is one line, and says what to change."""
+
+
+@contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """Hubs, files and templates fail in too many ways to list. Keep the first line of the cause."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(f"{problem}. ({cause})") from error
 
 
 class EarlyfillError(Exception):

@@ -9,7 +9,6 @@ import click
 from ..bench.target import Target, reaching, start_server
 from ..errors import EarlyfillError, SetupError
 from ..protocol import MODES, Mode
-from ..terminal.chat import chat_in_terminal
 
 
 @click.command()
@@ -21,6 +20,8 @@ def chat(url: str | None, model: str | None, mode: Mode | None) -> None:
 
     A server that it starts takes its other settings from EARLYFILL_ variables.
     """
+    from ..terminal.chat import chat_in_terminal  # `serve` has no use for its 10 MB
+
     if url and model:
         raise click.UsageError("A running server has its own model: give --url or --model.")
     if not sys.stdin.isatty():

@@ -20,14 +20,10 @@ _SENTENCE_ENDS = ("?", ".", "!", "\n", "。", "？")
 class Forecaster:
     def __init__(self, tokenizer: Any, end_tokens: Collection[int], size: int) -> None:
         """`size` is the number of logits, which need not be the tokenizer's size."""
-        added = tokenizer.get_added_vocab()
-        self._spelling = {
-            token: text
-            for text, token in tokenizer.get_vocab().items()
-            if text not in added and token < size
-        }
-        self._sorted = np.array(sorted(self._spelling, key=self._spelling.__getitem__))
-        self._sorted_spellings = sorted(self._spelling.values())
+        self._added = set(tokenizer.get_added_vocab().values())
+        self._spell = tokenizer.convert_ids_to_tokens
+        ordinary = (token for token in range(size) if token not in self._added)
+        self._sorted = np.array(sorted(filter(self._spell, ordinary), key=self._spell))
         self._decode = tokenizer.decode
         self._ends = [token for token in end_tokens if token < size]
         after_word = {
@@ -66,13 +62,15 @@ class Forecaster:
     def _last_word(self, typed: list[int]) -> tuple[int, np.ndarray[Any, Any]]:
         """The longest tail that begins some token: where it starts, and those tokens."""
         for start in range(max(1, len(typed) - _WORD_TOKENS), len(typed)):
-            if all(token in self._spelling for token in typed[start:]):
-                letters = "".join(self._spelling[token] for token in typed[start:])
-                first = bisect_left(self._sorted_spellings, letters)
-                end = bisect_left(self._sorted_spellings, letters + "\U0010ffff")
+            if self._added.isdisjoint(typed[start:]):
+                letters = "".join(self._spell(typed[start:]))
+                first, end = self._rank(letters), self._rank(letters + "\U0010ffff")
                 if first < end:
                     return start, self._sorted[first:end]
         return len(typed), self._sorted[:0]
+
+    def _rank(self, letters: str) -> int:
+        return bisect_left(self._sorted, letters, key=lambda token: self._spell(int(token)))
 
 
 def _softmax(logits: Logits) -> Logits:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from .kernels.attention import page_floats
+from .kernels.compiling import prepare_forward
 from .kernels.forward import forward, plan_stages
-from .kernels.layout import PAGE_TOKENS, TILE_ROWS, Activations, Batch, Matrix
+from .kernels.layout import PAGE_TOKENS, TILE_ROWS, Activations, Batch, Matrix, Weights
 from .kernels.tickets import new_tickets
 from .kernels.vectors import Array
 from .packing import aligned_zeros, pack
@@ -32,6 +33,7 @@ class KernelRunner:
         self._vocabulary = model.config.vocab_size
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="earlyfill-kernel")
+        prepare_forward(*self._arguments([Chunk(self.new_cache(), 0, [0], [0])]), 0)
 
     def new_cache(self) -> PagedCache:
         return PagedCache()
@@ -44,12 +46,8 @@ class KernelRunner:
         cache.borrowed = min(cache.borrowed, len(cache.pages))
 
     def run(self, chunks: Sequence[Chunk[PagedCache]]) -> list[Logits]:
-        for chunk in chunks:
-            self._make_writable(chunk)
-        batch = _batch(chunks)
-        work = self._activations(batch)
-        plan = plan_stages(self._weights, batch, self._threads)
-        enter = partial(forward, self._weights, batch, work, plan, new_tickets())
+        weights, batch, work, plan, tickets = self._arguments(chunks)
+        enter = partial(forward, weights, batch, work, plan, tickets)
         for thread in range(1, self._threads):
             self._pool.submit(enter, thread)
         enter(0)
@@ -58,6 +56,15 @@ class KernelRunner:
 
     def close(self) -> None:
         self._pool.shutdown()
+
+    def _arguments(
+        self, chunks: Sequence[Chunk[PagedCache]]
+    ) -> tuple[Weights, Batch, Activations, Array, Array]:
+        for chunk in chunks:
+            self._make_writable(chunk)
+        batch = _batch(chunks)
+        plan = plan_stages(self._weights, batch, self._threads)
+        return self._weights, batch, self._activations(batch), plan, new_tickets()
 
     def _make_writable(self, chunk: Chunk[PagedCache]) -> None:
         cache = chunk.cache

@@ -10,7 +10,7 @@ import torch
 from .kernels.layout import Matrix, Weights
 from .kernels.vectors import WIDTH, Array
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 _STORAGE: dict[torch.dtype, type[np.generic]] = {
     torch.bfloat16: np.int16,
@@ -18,6 +18,7 @@ _STORAGE: dict[torch.dtype, type[np.generic]] = {
     torch.float32: np.float32,
 }
 _CACHE_LINE = 64
+_NO_WINDOW = 2**62
 
 
 def why_unsupported(config: Any) -> str | None:
@@ -25,8 +26,6 @@ def why_unsupported(config: Any) -> str | None:
         return f"its type is {config.model_type}"
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}"
-    if getattr(config, "sliding_window", None):
-        return "it has a sliding window"
     if getattr(config, "quantization_config", None) or config.dtype not in (None, *_STORAGE):
         return "its weights are not plain floats"
     if config.rope_parameters["rope_type"] not in _FIXED_ROPES:
@@ -62,6 +61,8 @@ def pack(model: Any) -> Weights:
         down=_matrix([[each.down_proj] for each in mlps]),
         final_norm=_gains([body.norm])[0],
         head=head,
+        windows=np.array([_window(config, layer) for layer in range(len(mlps))], np.int64),
+        rotates=np.array([getattr(each, "use_rope", True) for each in attentions], np.bool_),
         rope_frequencies=body.rotary_emb.inv_freq.float().numpy().copy(),
         rope_scale=float(body.rotary_emb.attention_scaling),
         norm_epsilon=float(config.rms_norm_eps),
@@ -69,6 +70,15 @@ def pack(model: Any) -> Weights:
         kv_heads=config.num_key_value_heads,
         head_size=attentions[0].head_dim,
     )
+
+
+def _window(config: Any, layer: int) -> int:
+    if config.model_type == "mistral":
+        slides = config.sliding_window is not None
+    else:
+        kinds = getattr(config, "layer_types", None)
+        slides = config.model_type != "llama" and bool(kinds and kinds[layer] != "full_attention")
+    return config.sliding_window if slides else _NO_WINDOW
 
 
 def _gains(norms: Sequence[Any]) -> Array:

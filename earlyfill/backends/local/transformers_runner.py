@@ -42,21 +42,3 @@ class TransformersRunner:
         ).logits
         rows: Logits = logits[0, from_end].float().cpu().numpy()
         return rows
-
-    @torch.no_grad()
-    def rolls_back_correctly(self) -> bool:
-        """A recurrent layer gives no error when cropped, only wrong logits. So try it."""
-        wanted, mistyped = list(range(10, 22)), list(range(30, 36))
-        whole = torch.tensor([wanted], device=self._model.device)
-        expected = self._model(input_ids=whole, use_cache=False).logits[0, 6:].float().cpu().numpy()
-        cache = self.new_cache()
-        try:
-            self._run_one(Chunk(cache, 0, wanted[:6] + mistyped))
-            actual = self._run_one(Chunk(cache, 6, wanted[6:], range(6)))
-        except Exception:  # each architecture has its own way to reject a plain cache
-            return False
-        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
-        return bool(
-            cache.get_seq_length() == len(wanted)
-            and abs(actual - expected).max() <= tolerance * abs(expected).max()
-        )

@@ -9,7 +9,7 @@ from tests.support.servers import ask, eventually, serve
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gpt2", {}), ("gemma2", {"sliding_window": 8}), ("mistral", {"sliding_window": 8})],
+    [("gpt2", {}), ("gemma2", {"sliding_window": 8}), ("llama", {"hidden_act": "gelu"})],
 )
 async def test_other_models_roll_back_through_transformers(tmp_path, family, changes):
     folder = save_tiny_model(tmp_path, family, **changes)

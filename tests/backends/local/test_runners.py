@@ -46,8 +46,13 @@ def expected_logits(model, tokens):
         ("llama", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 1}),
         ("llama", {"head_dim": 70, "rope_parameters": LLAMA3_ROPE}),
         ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 37}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("qwen2", {"rope_parameters": YARN_ROPE}),
         ("qwen3", {"head_dim": 32}),
+        ("qwen3", {"head_dim": 6, "attention_bias": True, "intermediate_size": 1}),
+        ("smollm3", {"no_rope_layer_interval": 2}),
+        ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9}),
     ],
 )
 def test_the_kernels_match_transformers_in_float32(family, changes):
@@ -59,7 +64,7 @@ def test_the_kernels_match_transformers_in_float32(family, changes):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_kernels_give_the_same_bits_however_the_work_is_cut(seed):
-    rng, model = random.Random(seed), tiny_model()
+    rng, model = random.Random(seed), tiny_model("mistral", sliding_window=[None, 37][seed % 2])
     expected = all_logits(KernelRunner(model, threads=1), TOKENS)
     runner = KernelRunner(model, threads=rng.randint(1, 5))
     cache, neighbour, done = runner.new_cache(), runner.new_cache(), 0

@@ -54,8 +54,10 @@ def write_cache(weights: Weights, batch: Batch, qkv: Array, layer: int, row: int
 
 
 @kernel
-def _exponentiate(scores: Array, visible: int, length: int, scale: float) -> float:
-    """Softmax without its division: returns the divisor. Later positions become exact zeros."""
+def _exponentiate(scores: Array, oldest: int, visible: int, length: int, scale: float) -> float:
+    """Softmax without its division: returns the divisor. Unseen positions become exact zeros."""
+    for position in range(oldest):
+        scores[position] = -np.inf
     for position in range(visible, length + -length % WIDTH):
         scores[position] = -np.inf
     peaks = load(scores, 0)
@@ -97,11 +99,12 @@ def attend(
     first_row, rows = batch.blocks[block, 0], batch.blocks[block, 1]
     group, size = weights.heads // weights.kv_heads, weights.head_size
     pages, scores = batch.pages[batch.sequences[first_row]], work.scores[thread]
-    end = (first_row + rows) * group
+    end, window = (first_row + rows) * group, weights.windows[layer]
 
     for first in range(first_row * group, end, TILE_ROWS):
         count = min(TILE_ROWS, end - first)
         length = batch.positions[(first + count - 1) // group] + 1
+        since = max(0, batch.positions[first // group] + 1 - window) // PAGE_TOKENS * PAGE_TOKENS
         a, b, c, d = row_starts(first, end, 1)
         queries = (
             _query_start(weights, work.qkv, head, a),
@@ -109,7 +112,7 @@ def attend(
             _query_start(weights, work.qkv, head, c),
             _query_start(weights, work.qkv, head, d),
         )
-        for at in range(0, length, WIDTH):
+        for at in range(since, length, WIDTH):
             page, slot = divmod(at, PAGE_TOKENS)
             keys = _panel(weights, pages[page], layer, head, _KEYS, slot // WIDTH)
             # A page's values follow its keys, and are needed next.
@@ -120,13 +123,14 @@ def attend(
 
         divisors = work.divisors[thread]
         for i in range(count):
-            visible = batch.positions[(first + i) // group] + 1
-            divisors[i] = _exponentiate(scores[i], visible, length, size**-0.5)
+            visible = batch.positions[(first + i) // group] + 1 - since
+            seen = scores[i, since:]
+            divisors[i] = _exponentiate(seen, visible - window, visible, length - since, size**-0.5)
 
         a, b, c, d = row_starts(0, count, scores.shape[1])
         for start in range(0, size, WIDTH):
             sums = filled(splat(0.0))
-            for at in range(0, length, PAGE_TOKENS):
+            for at in range(since, length, PAGE_TOKENS):
                 page = pages[at // PAGE_TOKENS]
                 values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
                 shares = (a + at, b + at, c + at, d + at)

@@ -73,7 +73,7 @@ def _rotate(weights: Weights, work: Activations, layer: int, row: int) -> None:
             gains = weights.query_norm if head < weights.heads else weights.key_norm
             _normalise(x, gains[layer], weights.norm_epsilon, x)
         y = x[half:]
-        for i in range(half):
+        for i in range(half if weights.rotates[layer] else 0):
             x[i], y[i] = x[i] * cos[i] - y[i] * sin[i], y[i] * cos[i] + x[i] * sin[i]
 
 
@@ -133,7 +133,10 @@ def _compile() -> Any:
             wait_for(tickets, first)
         return version
 
-    return njit(nogil=True, cache=True)(forward)
+    try:
+        return njit(nogil=True, cache=True)(forward)
+    except RuntimeError:  # no folder is writable, so every start compiles
+        return njit(nogil=True)(forward)
 
 
 forward = _compile()

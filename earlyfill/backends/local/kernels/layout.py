@@ -27,6 +27,8 @@ class Weights(NamedTuple):
     down: Matrix
     final_norm: Array
     head: Matrix
+    windows: Array  # [layer]: how many positions a token sees, with its own
+    rotates: Array  # [layer]: whether it has RoPE
     rope_frequencies: Array
     rope_scale: float
     norm_epsilon: float

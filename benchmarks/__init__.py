@@ -1,0 +1,1 @@
+"""Measurements for docs/benchmarks.md. Run each as `python -m benchmarks.NAME`."""
