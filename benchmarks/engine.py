@@ -86,7 +86,7 @@ def time_passes(name: str, reference: Any) -> None:
         for count in (1, 8):
             chunk = Chunk(cache, context, tokens[:count], range(count))
             work[f"a pass of {count}, at {context}"] = partial(runner.run, [chunk])
-    times = defaultdict(list)
+    times: dict[str, list[float]] = defaultdict(list)
     for _ in range(10):
         for label, each in work.items():
             time.sleep(0.05)
@@ -103,7 +103,7 @@ def time_passes(name: str, reference: Any) -> None:
 def main(name: str, program: str, rounds: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    flags = [f"--model={name}", "--device=cpu", "--store=memory"]
+    flags = [f"--model={name}", "--device=cpu"]
     with start_server(flags) as server, start_ollama(program) as ollama:
         process = next(each for each in psutil.Process().children() if flags[0] in each.cmdline())
         resident, weights = process.memory_info().rss / 1e6, model.num_parameters() * 2 / 1e6

@@ -152,6 +152,8 @@ class Client:
                     self._failure = error
                 elif not hasattr(self, "ready"):
                     self._readies.put_nowait(error)
+                else:
+                    self._box = ""  # an input was refused, so the next must carry the whole box
 
     def _fail_replies(self, error: Exception) -> None:
         while self._replies:
@@ -163,6 +165,7 @@ async def connect(
     url: str = "ws://127.0.0.1:8000/ws",
     *,
     session: str | None = None,
+    token: str | None = None,
     mode: Mode | None = None,
     options: Options | None = None,
     **socket_options: Any,
@@ -174,7 +177,7 @@ async def connect(
         reading = asyncio.create_task(client._read())
         try:
             await client._begin(
-                Hello(protocol=VERSION, session=session, mode=mode, options=options)
+                Hello(protocol=VERSION, session=session, token=token, mode=mode, options=options)
             )
             yield client
         finally:

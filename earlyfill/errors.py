@@ -1,4 +1,4 @@
-"""The two kinds of failure that are explained to a person instead of raised as a crash."""
+"""Failures that are explained to a person instead of raised as a crash."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,3 +26,7 @@ class EarlyfillError(Exception):
         self.code = code
         self.message = message
         self.id = id
+
+
+class ClosingError(EarlyfillError):
+    """One that ends the connection, though its code usually doesn't."""

@@ -1,10 +1,11 @@
 """Every setting of the service. Each is a field here, a flag, and an EARLYFILL_ variable."""
 
+import math
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .protocol import Mode, Temperature, TopP
@@ -12,7 +13,13 @@ from .textfile import read_text
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="EARLYFILL_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="EARLYFILL_",
+        env_ignore_empty=True,
+        frozen=True,
+        validate_default=True,
+        hide_input_in_errors=True,
+    )
 
     model: str = Field(
         "HuggingFaceTB/SmolLM2-360M-Instruct", description="A Hugging Face name, or a folder."
@@ -40,18 +47,48 @@ class Settings(BaseSettings):
         None, ge=2, description="The longest prompt plus reply, if less than the model's."
     )
     message_chars: int = Field(32_000, ge=1, description="The longest message.")
-    store: Literal["memory"] = Field("memory", description="Where conversations are kept.")
+    store: str | None = Field(
+        None, description="An SQLite file, or memory; by default a file in your data folder."
+    )
+    retention_days: float | None = Field(
+        None, gt=0, description="Delete a conversation this long after its last turn."
+    )
+    kv_memory: ByteSize = Field(cast(ByteSize, "2GiB"), description="The cap on cache memory.")
+    cache_dir: Path | None = Field(None, description="A folder for caches of submitted text.")
+    cache_dir_size: ByteSize = Field(cast(ByteSize, "10GiB"), description="The cap on that folder.")
+    max_connections: int = Field(4096, ge=1, description="The most connections, in all.")
+    user_connections: int = Field(32, ge=1, description="The most for one signed-in user.")
+    max_replies: int = Field(256, ge=1, description="The most replies, running and queued.")
+    messages_per_second: int = Field(200, ge=1, description="The most from one connection.")
+    hello_seconds: float = Field(10, gt=0, description="How long a connection has to say hello.")
+    reader_buffer: int = Field(
+        1_000_000, ge=1, description="The most characters that may wait for a slow reader."
+    )
+    shutdown_seconds: float = Field(
+        8, ge=0, description="How long running replies may go on after SIGTERM."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="At info, each turn is logged, without its text."
+    )
+    log_format: Literal["auto", "text", "json"] = Field(
+        "auto", description="auto is text at a terminal, and otherwise JSON."
+    )
     allow_origin: Annotated[tuple[str, ...], NoDecode] = Field(
         (), description="A page origin that may connect, besides the server's own. Repeatable."
     )
     allow_host: Annotated[tuple[str, ...], NoDecode] = Field(
         (), description="A Host that a reverse proxy forwards. Repeatable."
     )
-    threads: int | None = Field(None, ge=1, description="CPU threads; by default one to a core.")
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads; by default one to a usable core."
+    )
     device: str = Field("auto", description="cpu, cuda, mps or another torch device.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The type that the weights are loaded in."
     )
+    # These have no flags, since other users of a machine can read a command line.
+    auth_secret: SecretStr | None = None
+    metrics_key: SecretStr | None = None
 
     @field_validator("allow_origin", "allow_host", mode="before")
     @classmethod
@@ -72,6 +109,10 @@ class Settings(BaseSettings):
         if self.system is not None and self.system_file is not None:
             raise ValueError("give --system or --system-file, not both")
         return self
+
+    @property
+    def retention_seconds(self) -> float:
+        return self.retention_days * 86_400 if self.retention_days else math.inf
 
     def system_prompt(self) -> str | None:
         return read_text(self.system_file).strip() if self.system_file else self.system

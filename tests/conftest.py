@@ -14,10 +14,11 @@ from tests.support.servers import serve
 
 
 @pytest.fixture(autouse=True)
-def _no_settings_from_outside(monkeypatch):
+def _no_settings_from_outside(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith("EARLYFILL_"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("EARLYFILL_STORE", str(tmp_path / "store" / "chats.db"))
 
 
 @pytest.fixture(scope="session")

@@ -35,12 +35,24 @@ class Ending(NamedTuple):
     chance: float
 
 
+class Owner(NamedTuple):
+    """Whose a slot is. Without authentication, each conversation is its own user."""
+
+    conversation: str
+    user: str
+    tenant: str
+
+
 class Slot(Protocol):
     """One conversation's cache. It does one thing at a time: each call replaces the last."""
 
     @property
     def drafting_passes(self) -> int:
         """The forward passes that forecasts and drafts have taken so far."""
+
+    @property
+    def load(self) -> float:
+        """How busy other users are keeping the engine, from 0 to 1."""
 
     async def prefill(self, chat: Chat, extent: Extent) -> None:
         """Start to cache an unsent message."""
@@ -59,15 +71,15 @@ class Slot(Protocol):
     def forget_unsent(self) -> None:
         """Stop speculating, and drop all that came of it."""
 
-    def close(self) -> None:
-        """Drop everything."""
+    def close(self, erase: bool) -> None:
+        """Free its memory. With `erase`, also whatever it has written to disk."""
 
 
 class Backend(Protocol):
     @property
     def context_tokens(self) -> int: ...
 
-    def open(self, report: Callable[[Status], None]) -> Slot:
+    def open(self, owner: Owner, report: Callable[[Status], None]) -> Slot:
         """A new slot, which reports the progress of its speculation."""
 
-    def close(self) -> None: ...
+    async def close(self) -> None: ...

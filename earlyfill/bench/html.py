@@ -1,7 +1,8 @@
 """A report as one HTML page that needs no other file."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from html import escape
 
 import matplotlib as mpl
@@ -23,9 +24,11 @@ tr > :first-child { text-align: left }
 """
 
 
-def page(report: Report) -> str:
-    headings, *body = rows(report)
-    table = _row("th", headings) + "".join(_row("td", row) for row in body)
+def page(reports: Sequence[Report]) -> str:
+    """One report for each number of typists, the fewest first."""
+    crowds = f"""<h2>The wait against the number of typists</h2>
+<p>Solid lines are medians, and dashed ones the 95th percentile.
+{_chart(partial(_plot_crowds, reports))}"""
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -33,16 +36,25 @@ def page(report: Report) -> str:
 <title>earlyfill bench</title>
 <style>{_STYLE}</style>
 <h1>The wait after a submit</h1>
-<p>{escape(report.model)} on {escape(report.traces)}, replayed in real time.
-<h2>Every wait</h2>
-<p>The share of messages that waited no longer than this. Further left is better.
-{_chart(report, _plot_waits)}
-<h2>The wait against the cost</h2>
-<p>Each dot is a median, and its line reaches up to the 90th percentile. Lower left is better.
-{_chart(report, _plot_cost)}
-<h2>Figures</h2>
-<table>{table}</table>
+<p>{escape(reports[0].model)} on {escape(reports[0].traces)}, replayed in real time.
+{crowds if len(reports) > 1 else ""}
+{"".join(map(_section, reports))}
 </html>
+"""
+
+
+def _section(report: Report) -> str:
+    headings, *body = rows(report)
+    table = _row("th", headings) + "".join(_row("td", row) for row in body)
+    return f"""<h2>{"One typist" if report.users == 1 else f"{report.users} typists"}</h2>
+<h3>Every wait</h3>
+<p>The share of messages that waited no longer than this. Further left is better.
+{_chart(partial(_plot_waits, report))}
+<h3>The wait against the cost</h3>
+<p>Each dot is a median, and its line reaches up to the 90th percentile. Lower left is better.
+{_chart(partial(_plot_cost, report))}
+<h3>Figures</h3>
+<table>{table}</table>
 """
 
 
@@ -50,10 +62,10 @@ def _row(tag: str, cells: list[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
 
 
-def _chart(report: Report, plot: Callable[[Axes, Report, str], None]) -> str:
+def _chart(plot: Callable[[Axes, str], None]) -> str:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     for axes, (wait, title) in zip(figure.subplots(1, 2), _WAITS.items(), strict=True):
-        plot(axes, report, wait)
+        plot(axes, wait)
         axes.set_title(title)
         axes.grid(alpha=0.3)
         for axis in (axes.xaxis, axes.yaxis):
@@ -68,14 +80,23 @@ def _chart(report: Report, plot: Callable[[Axes, Report, str], None]) -> str:
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
-def _plot_waits(axes: Axes, report: Report, wait: str) -> None:
+def _plot_crowds(reports: Sequence[Report], axes: Axes, wait: str) -> None:
+    users = [report.users for report in reports]
+    for name in reports[0].modes:
+        waits = [getattr(report.modes[name], wait) for report in reports]
+        (line,) = axes.plot(users, [each.p50 for each in waits], "o-", label=name)
+        axes.plot(users, [each.p95 for each in waits], "--", color=line.get_color())
+    axes.set(yscale="log", ylabel="wait, ms", xlabel="typists", xticks=users)
+
+
+def _plot_waits(report: Report, axes: Axes, wait: str) -> None:
     for name, summary in report.modes.items():
         axes.ecdf([getattr(turn, wait) for turn in summary.turns], label=name)
     axes.set(xscale="log", xlabel="wait, ms")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _plot_cost(axes: Axes, report: Report, wait: str) -> None:
+def _plot_cost(report: Report, axes: Axes, wait: str) -> None:
     has_cpu = all(summary.cpu_seconds is not None for summary in report.modes.values())
     for name, summary in report.modes.items():
         total = summary.cpu_seconds if has_cpu else summary.speculative_tokens

@@ -1,11 +1,13 @@
 """Types a trace into a server in real time, and times the reply."""
 
 import asyncio
+import random
+import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..client import Client, connect
+from ..client import Client
 from ..errors import EarlyfillError, SetupError
 from ..protocol import Mode, Options, Stats
 from .target import Target, reaching
@@ -13,6 +15,7 @@ from .traces import Event, Trace
 
 LINE_CHARS = 60  # about a line: enough to start reading
 
+_TURNS_EACH = 3  # at least, so that a crowd is at full strength for most of its run
 _WARM_UP = Trace(id="warm-up", events=[Event(0, 0, 0, "Hello!")], submit_ms=200, text="Hello!")
 
 
@@ -25,8 +28,8 @@ class Measurement:
     first_text_ms: float
     first_60_chars_ms: float  # or the whole reply, if it is shorter
     whole_reply_ms: float
-    cpu_seconds: float | None
     stats: Stats
+    cpu_seconds: float | None = None  # in a crowd, an equal share of the total
 
 
 @dataclass(frozen=True)
@@ -38,45 +41,79 @@ class Contender:
     target: Target
 
 
+def replays(traces: int, users: int) -> int:
+    return traces if users == 1 else max(traces, _TURNS_EACH * users)
+
+
 async def replay_all(
     contenders: Sequence[Contender],
     traces: Sequence[Trace],
     options: Options,
     advance: Callable[[], None],
+    users: int = 1,
 ) -> dict[str, list[Measurement]]:
-    """Contenders take turns on each trace, so that a machine's slow spell falls on all of them."""
     for each in contenders:
-        await replay(each.target, _WARM_UP, each.mode, options)
+        await _replay(each, _WARM_UP, options)
+    if users > 1:
+        return {
+            each.name: await _crowd(each, traces, options, advance, users) for each in contenders
+        }
+    # Contenders take turns on each trace, so that a machine's slow spell falls on all of them.
     results: dict[str, list[Measurement]] = {each.name: [] for each in contenders}
     for trace in traces:
         for each in contenders:
-            results[each.name].append(await replay(each.target, trace, each.mode, options))
-            advance()
+            results[each.name] += await _crowd(each, [trace], options, advance, 1)
     return results
 
 
-async def replay(target: Target, trace: Trace, mode: Mode, options: Options) -> Measurement:
+async def _crowd(
+    contender: Contender,
+    traces: Sequence[Trace],
+    options: Options,
+    advance: Callable[[], None],
+    users: int,
+) -> list[Measurement]:
+    """Each user takes the next trace when their reply has ended. They don't start in step."""
+    turns: dict[int, Measurement] = {}
+    numbers, rng = iter(range(replays(len(traces), users))), random.Random(0)
+    spread = statistics.median(trace.submit_ms for trace in traces) / 1000 if users > 1 else 0
+
+    async def user() -> None:
+        await asyncio.sleep(rng.uniform(0, spread))
+        for number in numbers:
+            trace = traces[number % len(traces)]
+            if users == 1 and contender.mode == "off":
+                # The typing changes nothing, but the server should be as idle as a user finds it.
+                trace = trace.model_copy(
+                    update={"events": [], "submit_ms": min(trace.submit_ms, 300)}
+                )
+            turns[number] = await _replay(contender, trace, options)
+            advance()
+
+    before = await contender.target.cpu_seconds()
+    await asyncio.gather(*(user() for _ in range(users)))
+    after = await contender.target.cpu_seconds()
+    cpu = None if before is None or after is None else (after - before) / len(turns)
+    return [replace(turns[number], cpu_seconds=cpu) for number in sorted(turns)]
+
+
+async def _replay(contender: Contender, trace: Trace, options: Options) -> Measurement:
     """Each replay is a conversation of its own, so none finds another's cache."""
+    mode, target = contender.mode, contender.target
     try:
         with reaching(target):
-            async with connect(target.socket_url, mode=mode, options=options, proxy=None) as client:
+            async with target.connect(mode, options) as client:
                 if client.ready.mode != mode:
                     raise SetupError(f"The server doesn't allow {mode}. Leave it out of --modes.")
-                measurement = await _measure(target, client, trace)
+                await _type(client, trace)
+                measurement = await _measure(client, trace)
                 await client.delete()
                 return measurement
     except EarlyfillError as error:
         raise SetupError(f"The server refused trace {trace.id}: {error.message}") from None
 
 
-async def _measure(target: Target, client: Client, trace: Trace) -> Measurement:
-    cpu_before = await target.cpu_seconds()
-    if client.ready.mode == "off":
-        # The typing changes nothing, but the server should be as idle as a real user finds it.
-        await asyncio.sleep(min(trace.submit_ms / 1000, 0.3))
-    else:
-        await _type(client, trace)
-
+async def _measure(client: Client, trace: Trace) -> Measurement:
     submitted = time.perf_counter()
     reply = await client.submit(trace.text)
     arrivals, length = [], 0
@@ -84,7 +121,7 @@ async def _measure(target: Target, client: Client, trace: Trace) -> Measurement:
         length += len(piece)
         arrivals.append((length, (time.perf_counter() - submitted) * 1000))
     whole = (time.perf_counter() - submitted) * 1000
-    done, cpu_after = await reply.done(), await target.cpu_seconds()
+    done = await reply.done()
 
     def wait_for(chars: int) -> float:
         return round(next((ms for length, ms in arrivals if length >= chars), whole), 2)
@@ -97,7 +134,6 @@ async def _measure(target: Target, client: Client, trace: Trace) -> Measurement:
         first_text_ms=wait_for(1),
         first_60_chars_ms=wait_for(LINE_CHARS),
         whole_reply_ms=round(whole, 2),
-        cpu_seconds=None if cpu_before is None or cpu_after is None else cpu_after - cpu_before,
         stats=done.stats,
     )
 

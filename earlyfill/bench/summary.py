@@ -40,14 +40,15 @@ class Summary:
 class Report:
     traces: str
     model: str
+    users: int
     modes: Mapping[str, Summary]
     version: int = 1
 
 
-def summarise(traces: str, results: Mapping[str, Sequence[Measurement]]) -> Report:
+def summarise(traces: str, results: Mapping[str, Sequence[Measurement]], users: int = 1) -> Report:
     baseline = next(iter(results.values()))
     modes = {name: _summary(turns, baseline) for name, turns in results.items()}
-    return Report(traces, baseline[0].model, modes)
+    return Report(traces, baseline[0].model, users, modes)
 
 
 def _summary(turns: Sequence[Measurement], baseline: Sequence[Measurement]) -> Summary:

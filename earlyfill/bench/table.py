@@ -17,7 +17,8 @@ def rows(report: Report) -> list[list[str]]:
 
 def table(report: Report) -> Table:
     headings, *body = rows(report)
-    result = Table(title=Text(f"{report.traces}\n{report.model}"), box=box.SIMPLE_HEAD)
+    crowd = f", {report.users} typists" if report.users > 1 else ""
+    result = Table(title=Text(f"{report.traces}{crowd}\n{report.model}"), box=box.SIMPLE_HEAD)
     for index, heading in enumerate(headings):
         result.add_column(heading, justify="right" if index else "left", no_wrap=not index)
     for row in body:
@@ -30,6 +31,7 @@ def _figures(summary: Summary, baseline: Summary, baseline_name: str) -> dict[st
     for label, waits, base in (
         ("first text", summary.first_text_ms, baseline.first_text_ms),
         ("first 60 characters", summary.first_60_chars_ms, baseline.first_60_chars_ms),
+        ("whole reply", summary.whole_reply_ms, baseline.whole_reply_ms),
     ):
         figures |= {f"{label}, {name}": f"{ms:.1f} ms" for name, ms in vars(waits).items()}
         figures[f"{label}, p50 shorter by"] = _ratio(base.p50, waits.p50)

@@ -1,17 +1,19 @@
 """The server under test: one that is already running, or one started for the run."""
 
-import signal
+import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 
 import httpx
 import websockets
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..client import Client, connect
 from ..errors import SetupError
+from ..protocol import Mode, Options
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,20 @@ class Target:
     def socket_url(self) -> str:
         return f"ws{self.base.removeprefix('http')}/ws"
 
+    def connect(
+        self, mode: Mode | None, options: Options | None = None, session: str | None = None
+    ) -> AbstractAsyncContextManager[Client]:
+        token = os.environ.get("EARLYFILL_TOKEN")
+        return connect(
+            self.socket_url, session=session, token=token, mode=mode, options=options, proxy=None
+        )
+
     async def cpu_seconds(self) -> float | None:
         """None if the server doesn't tell us."""
+        key = os.environ.get("EARLYFILL_METRICS_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            async with httpx.AsyncClient(trust_env=False) as http:
+            async with httpx.AsyncClient(trust_env=False, headers=headers) as http:
                 text = (await http.get(f"{self.base}/metrics")).raise_for_status().text
             families = {family.name: family for family in text_string_to_metric_families(text)}
             return families["process_cpu_seconds"].samples[0].value
@@ -52,10 +64,16 @@ def reaching(target: Target) -> Iterator[None]:
 @contextmanager
 def start_server(flags: Sequence[str]) -> Iterator[Target]:
     """Run `earlyfill serve` in a process of its own, on a free loopback port."""
-    command = [sys.executable, "-m", "earlyfill", "serve", "--host=127.0.0.1", "--port=0", *flags]
-    # SIGTERM would otherwise skip the clean-up below, and leave the server running.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    command = [sys.executable, "-m", "earlyfill", "serve", "--host=127.0.0.1", "--port=0"]
+    command += [
+        "--store=memory",
+        "--log-level=warning",
+        "--log-format=text",
+        "--shutdown-seconds=0",
+        *flags,
+    ]
+    environment = {**os.environ, "EARLYFILL_AUTH_SECRET": ""}  # we have no token for it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             assert server.stdout
             announcement = next((line for line in server.stdout if line.startswith("Serving")), "")
@@ -64,4 +82,3 @@ def start_server(flags: Sequence[str]) -> Iterator[Target]:
             yield Target.at(announcement.split()[-1])
         finally:
             server.terminate()
-            signal.signal(signal.SIGTERM, previous)

@@ -1,5 +1,7 @@
 """The `earlyfill` command."""
 
+import signal
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -24,3 +26,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="earlyfill")
 def main() -> None:
     """A chat service that computes the prompt while the user is still typing it."""
+    # As Ctrl-C does, SIGTERM then runs the clean-ups, such as stopping a server that we started.
+    with suppress(ValueError):  # not on the main thread
+        signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..bench.replay import Contender, replay_all
+from ..bench.replay import Contender, replay_all, replays
 from ..bench.summary import summarise
 from ..bench.table import table
 from ..bench.target import Target, start_server
@@ -30,10 +30,17 @@ def _budgets(_context: click.Context, _flag: click.Parameter, value: str | None)
     return [click.FloatRange(0, 100)(budget) for budget in (value or "").replace(",", " ").split()]
 
 
+def _users(_context: click.Context, _flag: click.Parameter, value: str) -> list[int]:
+    return sorted(
+        {click.IntRange(1, 1000)(each) for each in value.replace(",", " ").split() or [""]}
+    )
+
+
 @click.command()
 @click.option("--traces", type=Path, metavar="FILE", help="Typing traces; else it makes some up.")
 @click.option("--limit", type=click.IntRange(1), help="Replay only the first so many.")
 @click.option("--modes", default=",".join(MODES), callback=_modes, help="The modes to compare.")
+@click.option("--users", default="1", callback=_users, help="Typists at once; 1,8,24 tries each.")
 @click.option("--budgets", callback=_budgets, help="Also try these draft budgets, such as 0.25,4.")
 @click.option("--compare-guessing", is_flag=True, help="Also try drafts without guessed endings.")
 @click.option("--url", help="A server that is already running; else it starts one.")
@@ -61,6 +68,7 @@ def bench(
     traces: Path | None,
     limit: int | None,
     modes: list[Mode],
+    users: list[int],
     budgets: list[float],
     compare_guessing: bool,
     url: str | None,
@@ -89,7 +97,7 @@ def bench(
         messages.print("No --traces given, so this replays generated typing.")
         typing = generate_traces(limit) if limit else generate_traces()
     options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    flags = ["--mode=draft", f"--max-tokens={max_tokens}", "--store=memory"]
+    flags = ["--mode=draft", f"--max-tokens={max_tokens}"]
     flags += [f"--model={model}"] if model else []
 
     with ExitStack() as stack:
@@ -102,16 +110,21 @@ def bench(
         # The bar is redrawn only between replays, so that it takes no time from one.
         columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
         progress = stack.enter_context(Progress(*columns, console=messages, auto_refresh=False))
-        bar = progress.add_task("Replaying", total=len(typing) * len(contenders))
+        turns = sum(replays(len(typing), each) for each in users)
+        bar = progress.add_task("Replaying", total=turns * len(contenders))
         advance = partial(progress.update, bar, advance=1, refresh=True)
-        results = asyncio.run(replay_all(contenders, typing, options, advance))
+        source = traces.name if traces else "generated typing"
+        reports = [
+            summarise(source, asyncio.run(replay_all(contenders, typing, options, advance, n)), n)
+            for n in users
+        ]
 
-    report = summarise(traces.name if traces else "generated typing", results)
     json_on_stdout = json_file is not None and json_file.name == "<stdout>"
-    (messages if json_on_stdout else Console()).print(table(report))
+    (messages if json_on_stdout else Console()).print(*map(table, reports))
     if json_file:
-        click.echo(to_json(report, indent=2).decode(), json_file)
+        figures = reports[0] if len(reports) == 1 else {"version": 1, "runs": reports}
+        click.echo(to_json(figures, indent=2).decode(), json_file)
     if html_file:
         from ..bench.html import page  # matplotlib is slow to import, and `serve` shouldn't pay
 
-        html_file.write(page(report))
+        html_file.write(page(reports))

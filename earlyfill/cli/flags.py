@@ -3,7 +3,7 @@
 from typing import Any, Literal, get_args, get_origin
 
 import click
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 
 from ..errors import SetupError
 from ..settings import Settings
@@ -17,6 +17,8 @@ def settings_flags() -> list[click.Parameter]:
     """Flags have no defaults of their own, so one that is left out leaves room for its variable."""
     flags: list[click.Parameter] = []
     for name, field in Settings.model_fields.items():
+        if SecretStr in get_args(field.annotation):
+            continue
         kind = get_origin(field.annotation)
         default = "" if field.default in (None, ()) else f"  [default: {field.default}]"
         flags.append(

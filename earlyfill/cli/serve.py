@@ -1,7 +1,6 @@
 """`earlyfill serve` and `earlyfill demo`."""
 
 import gc
-import logging
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..server.app import create_app
 from ..server.listener import address, create_server, listen
 from ..settings import Settings
 from .flags import read_settings, settings_flags
+from .logs import start_logging
 
 
 @click.command(params=settings_flags())
@@ -29,9 +29,7 @@ def demo(**flags: Any) -> None:
 
 
 def _run(settings: Settings, demo: bool) -> None:
-    log = logging.getLogger("earlyfill")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
+    start_logging(settings)
     with listen(settings) as listener:
         server = create_server(create_app(settings, demo=demo), settings)
         # A full collection over all that torch imported would pause a reply for a long time.

@@ -1,12 +1,11 @@
 """The service's routes, as an ASGI app."""
 
-import time
+import logging
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -15,53 +14,63 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
 from ..backends.registry import start_backend
-from ..session.conversation import Services
+from ..metrics import Metrics
 from ..session.directory import Directory
+from ..session.services import Services
 from ..settings import Settings
-from ..store.memory import MemoryStore
-from .connection import Connection
-from .guard import Guard
+from ..store.registry import open_store
+from .connection import Connection, Door
+from .guard import Guard, is_loopback
 from .pages import page_routes
 
-
-class _CpuTime(Collector):
-    """The library's own process collector works only on Linux, and counts in 10 ms ticks."""
-
-    def collect(self) -> list[Metric]:
-        seconds = time.process_time()
-        return [CounterMetricFamily("process_cpu_seconds", "CPU time of all threads.", seconds)]
+log = logging.getLogger(__name__)
 
 
 def create_app(settings: Settings, *, demo: bool = False) -> Starlette:
     """Load the model and return the app. Raises SetupError if the settings can't be served."""
-    pages = page_routes(demo)
-    backend = start_backend(settings)
-    directory = Directory(Services(settings, settings.system_prompt(), backend, MemoryStore()))
-    registry = CollectorRegistry()
-    registry.register(_CpuTime())
+    if not settings.auth_secret and not is_loopback(settings.host):
+        log.warning(
+            "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
+            settings.host,
+        )
+    pages, system, store = page_routes(demo), settings.system_prompt(), open_store(settings)
+    metrics = Metrics()
+    services = Services(settings, system, start_backend(settings, metrics), store, metrics)
+    directory = Directory(services)
+    door = Door(directory)
 
     async def health(_: Request) -> Response:
-        return PlainTextResponse("ok")
+        return PlainTextResponse(*(("shutting down", 503) if services.draining else ("ok", 200)))
 
-    async def metrics(_: Request) -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    async def report(request: Request) -> Response:
+        if settings.metrics_key:
+            expected = f"Bearer {settings.metrics_key.get_secret_value()}".encode()
+            given = request.headers.get("authorization", "").encode("latin-1")
+            if not secrets.compare_digest(given, expected):
+                advice = "Send EARLYFILL_METRICS_KEY as a bearer token."
+                return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def chat(socket: WebSocket) -> None:
-        await Connection(socket, directory).serve()
+        await Connection(socket, door).serve()
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        directory.start()
         yield
         await directory.close()
-        backend.close()
+        await services.backend.close()
+        await store.close()
 
-    return Starlette(
+    app = Starlette(
         routes=[
             *pages,
             Route("/healthz", health),
-            Route("/metrics", metrics),
+            Route("/metrics", report),
             WebSocketRoute("/ws", chat),
         ],
         middleware=[Middleware(Guard, settings=settings)],
         lifespan=lifespan,
     )
+    app.state.directory = directory
+    return app

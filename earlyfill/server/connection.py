@@ -1,11 +1,12 @@
 """One WebSocket: frames in, calls on a conversation, frames out."""
 
 import asyncio
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
 
-from ..errors import EarlyfillError
+from ..errors import ClosingError, EarlyfillError
 from ..protocol import (
     CLOSING_ERRORS,
     Cancel,
@@ -14,70 +15,137 @@ from ..protocol import (
     Error,
     Hello,
     Input,
+    ServerMessage,
     Submit,
     parse_client_message,
 )
 from ..session.conversation import Conversation, Peer
 from ..session.directory import Directory
 from ..session.preferences import Preferences
+from ..session.user import User, owner_of
+from .auth import expired, read_token
+from .limits import Headcount, RateLimit
 from .outbox import Outbox
 
-_POLICY_VIOLATION = 1008
+_POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
+_FAREWELL_SECONDS = 2  # for the last error to reach a client that may not be reading
+
+
+class Door:
+    """What all connections share."""
+
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self.settings = settings = directory.services.settings
+        self.metrics = directory.services.metrics
+        self.everyone = Headcount(
+            settings.max_connections, "overloaded", "The server is full. Try again soon."
+        )
+        self.by_user = Headcount(
+            settings.user_connections, "rate_limited", "Close one of your other chats."
+        )
+        self.metrics.connections.set_function(lambda: self.everyone.open.total())
+
+    async def identify(self, hello: Hello) -> User | None:
+        secret = self.settings.auth_secret
+        return read_token(hello.token, secret) if secret else None
 
 
 class Connection:
-    def __init__(self, socket: WebSocket, directory: Directory) -> None:
+    def __init__(self, socket: WebSocket, door: Door) -> None:
         self._socket = socket
-        self._directory = directory
-        self._outbox = Outbox()
+        self._door = door
+        self._outbox = Outbox(door.settings.reader_buffer)
         self._joined: tuple[Peer, Conversation] | None = None
-        self._refused = False
+        self._held = ExitStack()
+        # Keys have a limit of their own, so that a flood of them can't get a submit refused.
+        self._keys = RateLimit(door.settings.messages_per_second)
+        self._commands = RateLimit(door.settings.messages_per_second)
+        self._complaints = RateLimit(1, burst_seconds=1)
 
     async def serve(self) -> None:
         await self._socket.accept()
-        halves = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
+        writing = asyncio.create_task(self._write())
+        tasks = [writing, *map(asyncio.create_task, (self._read(), self._outbox.ended.wait()))]
         try:
-            ended, _ = await asyncio.wait(halves, return_when=asyncio.FIRST_COMPLETED)
-            with suppress(WebSocketDisconnect, WebSocketDisconnected):
-                await asyncio.gather(*ended)
+            with self._held:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if self._outbox.ended.is_set():
+                await asyncio.wait([writing], timeout=_FAREWELL_SECONDS)
+            await asyncio.gather(*done)
         finally:
-            for half in halves:
-                half.cancel()
+            for task in tasks:
+                task.cancel()
             if self._joined:
-                self._directory.leave(*self._joined)
+                self._door.directory.leave(*self._joined)
 
-    async def _read(self) -> None:
-        while (event := await self._socket.receive())["type"] == "websocket.receive":
-            message = None
-            try:
-                if event.get("text") is None:
-                    raise EarlyfillError("bad_message", "Send JSON in a text frame, not binary.")
-                message = parse_client_message(event["text"])
-                if not self._refused:
-                    await self._handle(message)
-            except EarlyfillError as error:
-                self._refused |= error.code in CLOSING_ERRORS
-                self._outbox.put(Error.of(error, message.id if type(message) is Submit else None))
-            await self._outbox.wait_for_room()
+    def _send(self, message: ServerMessage) -> None:
+        if isinstance(message, Error) and message.code in CLOSING_ERRORS:
+            self._outbox.end(message)
+        else:
+            self._outbox.put(message)
 
     async def _write(self) -> None:
-        while True:
-            message = await self._outbox.get()
-            await self._socket.send_text(message.model_dump_json())
-            if isinstance(message, Error) and message.code in CLOSING_ERRORS:
-                await self._socket.close(_POLICY_VIOLATION, message.code)
-                return
+        code = ""
+        with suppress(WebSocketDisconnect, WebSocketDisconnected):
+            while message := await self._outbox.get():
+                if isinstance(message, Error):
+                    code = message.code
+                    self._door.metrics.errors.labels(code).inc()
+                await self._socket.send_text(message.model_dump_json())
+            is_passing = code in ("overloaded", "rate_limited")
+            await self._socket.close(_TRY_AGAIN_LATER if is_passing else _POLICY_VIOLATION, code)
+
+    async def _read(self) -> None:
+        try:
+            self._held.enter_context(self._door.everyone.counting())
+            async with asyncio.timeout(self._door.settings.hello_seconds):
+                while not self._joined:
+                    await self._read_one()
+            while True:
+                await self._read_one()
+        except TimeoutError:
+            self._outbox.end(Error(code="bad_message", message="Send hello as you connect."))
+        except ClosingError as error:
+            self._outbox.end(Error.of(error))
+        except (WebSocketDisconnect, WebSocketDisconnected):
+            pass
+
+    async def _read_one(self) -> None:
+        await asyncio.sleep(0)  # frames that are already here would never let others run
+        event = await self._socket.receive()
+        if event["type"] != "websocket.receive" or self._outbox.ended.is_set():
+            raise WebSocketDisconnect
+        message = None
+        try:
+            if event.get("text") is None:
+                raise EarlyfillError("bad_message", "Send JSON in a text frame, not binary.")
+            message = parse_client_message(event["text"])
+            if self._is_within_rate(message):
+                await self._handle(message)
+        except ClosingError:
+            raise
+        except EarlyfillError as error:
+            self._send(Error.of(error, message.id if type(message) is Submit else None))
+
+    def _is_within_rate(self, message: ClientMessage) -> bool:
+        is_key = isinstance(message, Input)
+        if (self._keys if is_key else self._commands).allows():
+            return True
+        if is_key and not self._complaints.allows():
+            return False
+        limit = self._door.settings.messages_per_second
+        raise EarlyfillError("rate_limited", f"Send at most {limit} messages a second.")
 
     async def _handle(self, message: ClientMessage) -> None:
         if not self._joined:
             if not isinstance(message, Hello):
                 raise EarlyfillError("bad_message", "Send hello first.")
-            preferences = Preferences.negotiate(message, self._directory.services.settings)
-            await self._join(preferences, message.session)
+            await self._greet(message)
             return
         peer, conversation = self._joined
-        if conversation.peer is not peer:
-            return  # superseded, and about to be closed
+        if peer.user and peer.user.expires is not None and time.time() >= peer.user.expires:
+            raise expired()
         match message:
             case Input():
                 conversation.edit(peer, message)
@@ -86,11 +154,25 @@ class Connection:
             case Cancel():
                 conversation.cancel(peer, message.id)
             case Delete():
-                await asyncio.shield(self._directory.delete(conversation))
-                await self._join(peer.preferences, None)
+                await self._delete(peer, conversation)
             case Hello():
                 raise EarlyfillError("bad_message", "Send hello once. For a new chat, reconnect.")
 
-    async def _join(self, preferences: Preferences, session: str | None) -> None:
-        peer = Peer(self._outbox.put, preferences)
-        self._joined = peer, await self._directory.join(peer, session)
+    async def _greet(self, hello: Hello) -> None:
+        user = await self._door.identify(hello)
+        with ExitStack() as counted:
+            if user:
+                counted.enter_context(self._door.by_user.counting(owner_of(user)))
+            await self._join(Preferences.negotiate(hello, self._door.settings), user, hello.session)
+            self._held.push(counted.pop_all())
+
+    async def _delete(self, peer: Peer, conversation: Conversation) -> None:
+        try:
+            await asyncio.shield(self._door.directory.delete(conversation))
+        except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
+            raise ClosingError(error.code, error.message) from None
+        await self._join(peer.preferences, peer.user, None)
+
+    async def _join(self, preferences: Preferences, user: User | None, session: str | None) -> None:
+        peer = Peer(self._send, preferences, user)
+        self._joined = peer, await self._door.directory.join(peer, session)

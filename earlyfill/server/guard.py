@@ -26,7 +26,7 @@ class Guard:
         self._origins = {_normal(origin) for origin in settings.allow_origin}
         self._hosts = {_host_name(host) for host in settings.allow_host}
         self._refused: set[str] = set()
-        self._any_host = "*" in self._hosts or not (self._hosts or _is_loopback(settings.host))
+        self._any_host = "*" in self._hosts or not (self._hosts or is_loopback(settings.host))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -48,7 +48,7 @@ class Guard:
             log.warning("Refused a page at %r. If it is yours, add it with --allow-origin.", origin)
 
     def _allows_host(self, name: str) -> bool:
-        return self._any_host or name in self._hosts or _is_loopback(name)
+        return self._any_host or name in self._hosts or is_loopback(name)
 
     def _allows_origin(self, origin: str | None, host: str) -> bool:
         if origin is None or "*" in self._origins:  # only browsers send one
@@ -68,7 +68,7 @@ def _host_name(host: str) -> str:
     return ""
 
 
-def _is_loopback(name: str) -> bool:
+def is_loopback(name: str) -> bool:
     with suppress(ValueError):
         return ip_address(name).is_loopback
     return name == "localhost"

@@ -1,9 +1,11 @@
 """Runs the app on uvicorn."""
 
+import asyncio
 import socket
+from contextlib import suppress
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.applications import Starlette
 
 from ..errors import SetupError
 from ..settings import Settings
@@ -34,12 +36,32 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def create_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
+def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
+        log_config=None,
         log_level="warning",  # uvicorn's debug log would show frames, and so unsent text
         ws_max_size=max(_FRAME_BYTES, 2 * _JSON_BYTES_PER_CHAR * settings.message_chars),
         ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content
         timeout_graceful_shutdown=5,
     )
-    return uvicorn.Server(config)
+
+    class DrainingServer(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # uvicorn closes WebSockets first, which would cut off replies that are nearly done.
+            await app.state.directory.drain(settings.shutdown_seconds)
+            await asyncio.sleep(0.01)  # for the last `done` to be written
+            await super().shutdown(sockets)
+
+    _allow_more_files()
+    return DrainingServer(config)
+
+
+def _allow_more_files() -> None:
+    """The usual soft limit of 1,024 is below --max-connections."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        ceiling = 2**16 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))

@@ -3,37 +3,56 @@
 import asyncio
 from collections import deque
 
-from ..protocol import Delta, ServerMessage, Status
+from ..protocol import Delta, Error, ServerMessage, Status
 
-_ROOM = 64  # with this many unsent, the client's next message isn't read until it catches up
+_FRAME_CHARS = 100  # what a message counts for, besides its text
+_TOO_SLOW = Error(code="overloaded", message="Read faster. Reconnect to resume the chat.")
 
 
 class Outbox:
     """Putting never waits, so a slow reader can't stall the engine. Merging keeps it short."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self.ended = asyncio.Event()
+        self._limit = limit
+        self._chars = 0
         self._messages: deque[ServerMessage] = deque()
         self._has_messages = asyncio.Event()
-        self._has_room = asyncio.Event()
 
     def put(self, message: ServerMessage) -> None:
+        if self.ended.is_set():
+            return
+        if self._chars > self._limit:
+            self._messages.clear()
+            self.end(_TOO_SLOW)
+            return
         last = self._messages[-1] if self._messages else None
         if isinstance(message, Delta) and isinstance(last, Delta) and last.id == message.id:
-            self._messages[-1] = Delta(id=last.id, text=last.text + message.text)
+            message = Delta(id=last.id, text=last.text + message.text)
+            self._chars -= _size(self._messages.pop())
         elif isinstance(message, Status) and isinstance(last, Status):
-            self._messages[-1] = message
-        else:
-            self._messages.append(message)
+            self._chars -= _size(self._messages.pop())
+        self._chars += _size(message)
+        self._messages.append(message)
         self._has_messages.set()
 
-    async def get(self) -> ServerMessage:
-        while not self._messages:
+    def end(self, error: Error) -> None:
+        """Make this the last message."""
+        if not self.ended.is_set():
+            self._messages.append(error)
+            self._has_messages.set()
+            self.ended.set()
+
+    async def get(self) -> ServerMessage | None:
+        """None after the last."""
+        while not self._messages and not self.ended.is_set():
             self._has_messages.clear()
             await self._has_messages.wait()
-        self._has_room.set()
+        if not self._messages:
+            return None
+        self._chars -= _size(self._messages[0])
         return self._messages.popleft()
 
-    async def wait_for_room(self) -> None:
-        while len(self._messages) >= _ROOM:
-            self._has_room.clear()
-            await self._has_room.wait()
+
+def _size(message: ServerMessage) -> int:
+    return _FRAME_CHARS + len(getattr(message, "text", ""))

@@ -1,11 +1,12 @@
 """One conversation: its turns, its text box, and the reply in progress."""
 
 import asyncio
+import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..backends.interface import Backend, Sampling
+from ..backends.interface import Owner, Sampling
 from ..errors import EarlyfillError
 from ..prompt.chat import Chat, build_chat
 from ..protocol import (
@@ -20,22 +21,20 @@ from ..protocol import (
     Status,
     Submit,
 )
-from ..settings import Settings
-from ..store.interface import Store, StoredTurn
+from ..store.interface import Record, StaleRecordError, StoredTurn
 from .policy import Rhythm
 from .preferences import Preferences
 from .reply import Reply
+from .services import Services
 from .speculation import Box, Speculation
+from .user import User
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Services:
-    settings: Settings
-    system: str | None
-    backend: Backend
-    store: Store
+def public_id(session: str) -> str:
+    """Names a conversation in stores, logs and hooks, without giving access to it."""
+    return hashlib.sha256(session.encode()).hexdigest()[:32]
 
 
 @dataclass(eq=False)
@@ -44,6 +43,7 @@ class Peer:
 
     send: Callable[[ServerMessage], None]
     preferences: Preferences
+    user: User | None = None
     rhythm: Rhythm = field(default_factory=Rhythm)
     box: str = ""
     replaces: str | None = None
@@ -51,21 +51,26 @@ class Peer:
 
 
 class Conversation:
-    def __init__(self, session: str, turns: list[StoredTurn], services: Services) -> None:
+    def __init__(self, session: str, record: Record, user: User | None, services: Services) -> None:
         self.session = session
         self.peer: Peer | None = None
-        self._turns = turns
+        self.id = public_id(session)
+        self.record = record
+        self._user = user
         self._services = services
-        self._slot = services.backend.open(self._report)
+        owner = Owner(self.id, record.owner or self.id, (user and user.tenant) or "")
+        self._slot = services.backend.open(owner, self._report)
         self._speculation: Speculation | None = None
         self._reply: Reply | None = None
         self._writing: asyncio.Task[None] | None = None
 
+    @property
+    def busy(self) -> bool:
+        return self._reply is not None
+
     def attach(self, peer: Peer) -> None:
-        if self.peer:
-            self.peer.send(Error(code="superseded", message="This chat was opened elsewhere."))
-            self.detach()
-        self.peer = peer
+        self.supersede()
+        self.peer, self._user = peer, peer.user
         settings, running = self._services.settings, self._reply and self._reply.submit
         peer.send(
             Ready(
@@ -76,10 +81,15 @@ class Conversation:
                     message_chars=settings.message_chars,
                     context_tokens=self._services.backend.context_tokens,
                 ),
-                history=list(self._turns),
+                history=list(self.record.turns),
                 running=Running.model_validate(running.model_dump()) if running else None,
             )
         )
+
+    def supersede(self) -> None:
+        if self.peer:
+            self.peer.send(Error(code="superseded", message="This chat was opened elsewhere."))
+            self.detach()
 
     def detach(self) -> None:
         self.peer = None
@@ -112,14 +122,16 @@ class Conversation:
         position = self._position(submit.replaces)
         if position is None:
             raise EarlyfillError("bad_message", "replaces must be the id of a turn in this chat.")
+        self._services.admit_reply(self.record.owner)
 
         self._stop_speculating()
         peer.typing = False
         sampling = peer.preferences.sampling(position)
         peer.preferences.renew()
-        self._reply = Reply(submit)
+        self._reply = Reply(submit, peer.preferences.mode)
         self._reply.follow(peer.send)
         self._writing = asyncio.create_task(self._write(self._reply, position, sampling))
+        self._writing.add_done_callback(lambda _: self._services.release_reply(self.record.owner))
 
     def cancel(self, peer: Peer, id: str) -> None:
         if self._reply and self._reply.submit.id == id:  # if not, it crossed with its `done`
@@ -133,17 +145,17 @@ class Conversation:
                 self._reply.cancel.set()
             await asyncio.wait([self._writing])
 
-    def close(self) -> None:
+    def close(self, erase: bool) -> None:
         """Free the cache. A reply that is still running is abandoned, and never stored."""
         self.detach()
         if self._writing:
             self._writing.cancel()
-        self._slot.close()
+        self._slot.close(erase)
 
     def _replay(self, peer: Peer, submit: Submit) -> bool:
         """Stream again the reply to a submit that we already have. False if it is a new one."""
         running = self._reply if self._reply and self._reply.submit.id == submit.id else None
-        stored = next((turn for turn in self._turns if turn.id == submit.id), None)
+        stored = next((turn for turn in self.record.turns if turn.id == submit.id), None)
         known = running.submit if running else stored
         if known and known.text != submit.text:
             raise EarlyfillError("bad_message", "That id was used for other text. Pick a new one.")
@@ -160,7 +172,7 @@ class Conversation:
         try:
             outcome = await self._slot.reply(chat, sampling, reply.write, reply.cancel)
             turn = reply.as_turn(outcome)
-            await self._services.store.save(self.session, position, turn)
+            await self._store(turn, position)
         except EarlyfillError as error:
             reply.send(Error.of(error, reply.submit.id))
         except Exception:
@@ -168,10 +180,36 @@ class Conversation:
             message = "The server couldn't write a reply. Send the message again."
             reply.send(Error(code="backend_error", message=message, id=reply.submit.id))
         else:
-            self._turns[position:] = [turn]
             reply.send(_done(turn))
+            self._services.metrics.count_turn(reply.mode, turn.reason, turn.stats)
+            about = {"conversation": self.id, "mode": reply.mode, "reason": turn.reason}
+            log.info("Finished a turn", extra=about | turn.stats.model_dump(exclude_none=True))
         self._reply = self._writing = None
         self._speculate()  # on what was typed meanwhile
+
+    async def _store(self, turn: StoredTurn, position: int) -> None:
+        store, turns = self._services.store, [*self.record.turns[:position], turn]
+        record = self.record._replace(revision=self.record.revision + 1, turns=turns)
+        try:
+            try:
+                await store.save(self.id, record)
+            except StaleRecordError:
+                # The client moved here in mid-reply, and the replica it left finished that turn.
+                stored = await store.load(self.id)
+                if not (self.peer and stored and stored.turns[:-1] == turns[:-1]):
+                    raise
+                if stored.turns[-1].id != turn.id:
+                    raise
+                record = record._replace(revision=stored.revision + 1)
+                await store.save(self.id, record)
+        except StaleRecordError:
+            raise EarlyfillError("superseded", "This chat went on elsewhere. Reconnect.") from None
+        except Exception:
+            log.exception("The store failed to save a turn")
+            raise EarlyfillError(
+                "backend_error", "The reply wasn't saved. Send it again."
+            ) from None
+        self.record = record
 
     def _speculate(self) -> None:
         peer = self.peer
@@ -183,7 +221,9 @@ class Conversation:
         if not self._speculation:
             settings = self._services.settings
             budget = settings.draft_budget if peer.preferences.mode == "draft" else 0
-            self._speculation = Speculation(self._slot, peer.rhythm, budget, settings.guess_endings)
+            self._speculation = Speculation(
+                self._slot, peer.rhythm, budget, settings.guess_endings, self._services.metrics
+            )
         chat = self._chat(position, peer.box)
         self._speculation.edit(Box(chat, peer.preferences.sampling(position)))
 
@@ -201,11 +241,14 @@ class Conversation:
     def _position(self, replaces: str | None) -> int | None:
         """Where in the history a message would go; None if it replaces no turn that we have."""
         if replaces is None:
-            return len(self._turns)
-        return next((at for at, turn in enumerate(self._turns) if turn.id == replaces), None)
+            return len(self.record.turns)
+        return next((at for at, turn in enumerate(self.record.turns) if turn.id == replaces), None)
 
     def _chat(self, position: int, text: str) -> Chat:
-        return build_chat(self._services.system, self._turns[:position], text)
+        own = self._user.system if self._user else None
+        return build_chat(
+            self._services.system if own is None else own, self.record.turns[:position], text
+        )
 
     def _check_length(self, text: str) -> None:
         limit = self._services.settings.message_chars

@@ -24,6 +24,9 @@ _GUESS_DISCOUNT = 0.5  # a guess buys only a head start over drafting once the k
 _OPENING_KEYS = 32  # a message starts with this many keys' budget, as a paste is only one
 _RESERVE_KEYS = 16
 
+CROWDED = 0.5  # the load from other users at which speculation is cut to what pays best
+CROWDED_CHARS = 24  # then, text is prefilled in pieces of this size
+
 
 class Rhythm:
     """How fast one person types."""
@@ -81,6 +84,11 @@ def chance_from_punctuation(text: str) -> float:
 
 def is_likely(chance: float) -> bool:
     return chance >= _LIKELY
+
+
+def crowded_silence(text: str, gap: float) -> float:
+    """How long a pause must be, on a crowded engine, to be worth the first text of a reply."""
+    return 0 if text.endswith(_QUESTION_MARKS + _FULL_STOPS) else min(4 * gap, 1)
 
 
 def plan_drafts(text: str, endings: Iterable[Ending], gap: float, eagerness: float) -> list[Step]:

@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Callable
 
 from ..backends.interface import Outcome
-from ..protocol import Delta, ServerMessage, Submit
+from ..protocol import Delta, Mode, ServerMessage, Submit
 from ..store.interface import StoredTurn
 
 
 class Reply:
     """Outlives connections: whoever follows it gets it from the start."""
 
-    def __init__(self, submit: Submit) -> None:
+    def __init__(self, submit: Submit, mode: Mode) -> None:
         self.submit = submit
+        self.mode = mode
         self.cancel = asyncio.Event()
         self._pieces: list[str] = []
         self._follower: Callable[[ServerMessage], None] | None = None

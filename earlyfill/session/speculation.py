@@ -8,8 +8,19 @@ from asyncio_throttle.throttler import Throttler
 
 from ..backends.interface import Ending, Sampling, Slot
 from ..errors import EarlyfillError
+from ..metrics import Metrics
 from ..prompt.chat import Chat, Message
-from .policy import Budget, Rhythm, chance_from_punctuation, is_likely, plan_drafts, prefill_extent
+from .policy import (
+    CROWDED,
+    CROWDED_CHARS,
+    Budget,
+    Rhythm,
+    chance_from_punctuation,
+    crowded_silence,
+    is_likely,
+    plan_drafts,
+    prefill_extent,
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +44,15 @@ class Box:
 class Speculation:
     """The work done for one unsent message. With no budget, it only prefills."""
 
-    def __init__(self, slot: Slot, rhythm: Rhythm, budget: float, guess_endings: bool) -> None:
+    def __init__(
+        self, slot: Slot, rhythm: Rhythm, budget: float, guess_endings: bool, metrics: Metrics
+    ) -> None:
         self._slot = slot
         self._rhythm = rhythm
         self._budget = Budget(budget)
         self._guess_endings = guess_endings
+        self._metrics = metrics
+        self._handed_over = 0  # the length of the text that the backend last saw, under load
         self._passes_before = slot.drafting_passes
         self._pace = Throttler(rate_limit=PACE_UPDATES, period=PACE_SECONDS)
         self._box: Box | None = None
@@ -81,16 +96,36 @@ class Speculation:
             log.error("Speculation failed: %s", type(error).__name__)  # its text may be unsent
 
     async def _work_on(self, box: Box) -> None:
+        if self._slot.load > CROWDED:
+            await self._work_sparingly(box)
+            return
         if not (box.text.strip() and self._passes_left(with_reserve=True) > 0):
             await self._prefill(box)
             return
         endings = await self._forecast(box)
         for step in plan_drafts(box.text, endings, self._rhythm.gap, self._budget.passes_per_key):
-            now = asyncio.get_running_loop().time()
-            await asyncio.sleep(self._rhythm.last_key + step.silence - now)
+            await self._await_silence(step.silence)
             if (passes := self._passes_left(with_reserve=step.likely)) > 0:
                 chat = (*box.chat[:-1], Message("user", box.text + step.rest))
                 await self._slot.draft(chat, box.sampling, chars=step.chars, passes=passes)
+
+    async def _work_sparingly(self, box: Box) -> None:
+        """Most keys cost nothing, not even tokenising, and a draft stops at its first text."""
+        self._metrics.shed.labels("load").inc()
+        silence = crowded_silence(box.text, self._rhythm.gap)
+        if silence and abs(len(box.text) - self._handed_over) >= CROWDED_CHARS:
+            await self._slot.prefill(box.chat, "words")
+            self._handed_over = len(box.text)
+        await self._await_silence(silence)
+        self._handed_over = len(box.text)
+        passes = self._passes_left(with_reserve=True)
+        if box.text.strip() and not box.text.endswith(" ") and passes > 0:
+            await self._slot.draft(box.chat, box.sampling, chars=1, passes=passes)
+        else:
+            await self._slot.prefill(box.chat, prefill_extent(box.text))
+
+    async def _await_silence(self, seconds: float) -> None:
+        await asyncio.sleep(self._rhythm.last_key + seconds - asyncio.get_running_loop().time())
 
     async def _forecast(self, box: Box) -> list[Ending]:
         if is_likely(chance_from_punctuation(box.text)):

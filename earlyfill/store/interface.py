@@ -1,6 +1,6 @@
 """What a session needs of a store."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..protocol import Stats, Turn
 
@@ -9,11 +9,30 @@ class StoredTurn(Turn):
     stats: Stats
 
 
+class Record(NamedTuple):
+    owner: str
+    revision: int  # how many times it has been saved
+    turns: list[StoredTurn]
+
+
+class StaleRecordError(Exception):
+    """Another server has changed or deleted the conversation."""
+
+
 class Store(Protocol):
-    async def load(self, session: str) -> list[StoredTurn]:
-        """The conversation's turns, oldest first; none if the session is unknown."""
+    """Conversations go by their public id. A store never sees a session, which is their key."""
 
-    async def save(self, session: str, position: int, turn: StoredTurn) -> None:
-        """In one step, drop the turns from `position` on and put this one there."""
+    async def load(self, conversation: str) -> Record | None: ...
 
-    async def delete(self, session: str) -> None: ...
+    async def save(self, conversation: str, record: Record) -> None:
+        """Durably and in one step. Only the last turn is new, and it drops any after it.
+
+        Raises StaleRecordError unless the stored revision is the one before the record's.
+        """
+
+    async def delete(self, conversation: str) -> None: ...
+
+    async def expire(self) -> None:
+        """Delete the conversations whose last turn is older than the retention."""
+
+    async def close(self) -> None: ...

@@ -15,7 +15,7 @@ from ..bench.summary import summarise
 from ..bench.table import table
 from ..bench.target import Target
 from ..bench.traces import Recorder, Trace, generate_traces
-from ..client import Client, Reply, connect
+from ..client import Client, Reply
 from ..errors import EarlyfillError
 from ..protocol import MODES, Mode, Options, Stats
 from .keyboard import catching_interrupts
@@ -31,7 +31,7 @@ _RACE_OPTIONS = Options(temperature=0, max_tokens=48)
 
 
 async def chat_in_terminal(target: Target, mode: Mode | None) -> None:
-    async with connect(target.socket_url, mode=mode, proxy=None) as client:
+    async with target.connect(mode) as client:
         await _Terminal(target, client).run()
 
 

@@ -64,3 +64,13 @@ async def test_the_html_report_plots_each_budget(tiny, traces, tmp_path):
     page = html.read_text(encoding="utf-8")
     assert page.count("<svg") == 2
     assert page.count(">draft, budget 0<") == 3  # both legends, and the table
+
+
+async def test_crowds_are_plotted_against_their_size(server, traces, tmp_path):
+    html, figures = tmp_path / "report.html", tmp_path / "report.json"
+    flags = [f"--url={server.http}", f"--traces={traces}", f"--json={figures}", f"--html={html}"]
+    await bench(*flags, "--users=3,1", "--modes=off,draft")
+    alone, crowd = json.loads(figures.read_text())["runs"]
+    assert (alone["users"], crowd["users"]) == (1, 3)
+    assert crowd["modes"]["draft"]["same_replies"] == len(crowd["modes"]["off"]["turns"]) == 9
+    assert "against the number of typists" in html.read_text()

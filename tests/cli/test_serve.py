@@ -31,7 +31,9 @@ def test_a_port_in_use_gives_one_line():
     [
         (["--max-tokens=0"], "--max-tokens (EARLYFILL_MAX_TOKENS)"),
         (["--temperature=nan"], "--temperature"),
-        (["--store=chat.db"], "'memory'"),
+        (["--store=mysql://db"], "a file path"),
+        (["--store=/"], "Can't open the store /"),
+        (["--kv-memory=lots"], "--kv-memory"),
         (["--allow-origin=example.com"], "like https://example.com"),
         (["--system=a", "--system-file=b"], "not both"),
         (["--system-file=no-such-file"], "Can't read no-such-file"),

@@ -1,11 +1,9 @@
-import asyncio
-
 from earlyfill.protocol import Delta, Error, Status
 from earlyfill.server.outbox import Outbox
 
 
 async def test_a_slow_reader_gets_merged_deltas_and_the_latest_status():
-    outbox = Outbox()
+    outbox = Outbox(limit=2000)
     for count in range(1000):
         outbox.put(Status(prefilled_tokens=count))
     for id in "a" * 1000 + "b":
@@ -17,13 +15,9 @@ async def test_a_slow_reader_gets_merged_deltas_and_the_latest_status():
     ]
 
 
-async def test_a_full_outbox_holds_up_reading_until_it_drains():
-    outbox = Outbox()
+async def test_a_full_outbox_is_emptied_and_ends_with_the_reason():
+    outbox = Outbox(limit=2000)
     for _ in range(100):
         outbox.put(Error(code="bad_message", message=""))
-    waiting = asyncio.create_task(outbox.wait_for_room())
-    await asyncio.sleep(0)
-    assert not waiting.done()
-    for _ in range(100):
-        await outbox.get()
-    await waiting
+    assert (await outbox.get()).code == "overloaded"
+    assert await outbox.get() is None

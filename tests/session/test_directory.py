@@ -1,11 +1,14 @@
 import asyncio
+import math
 
 from earlyfill import Settings
 from earlyfill.backends.interface import Outcome
+from earlyfill.metrics import Metrics
 from earlyfill.protocol import Hello, Stats, Submit
-from earlyfill.session.conversation import Peer, Services
+from earlyfill.session.conversation import Peer
 from earlyfill.session.directory import LINGER_SECONDS, Directory
 from earlyfill.session.preferences import Preferences
+from earlyfill.session.services import Services
 from earlyfill.store.memory import MemoryStore
 from tests.support.clock import run_on_fake_clock
 
@@ -16,7 +19,7 @@ class SlowBackend:
     context_tokens = 100
     open_slots = 0
 
-    def open(self, report):
+    def open(self, owner, report):
         self.open_slots += 1
         return self
 
@@ -28,14 +31,14 @@ class SlowBackend:
     def forget_unsent(self):
         pass
 
-    def close(self):
+    def close(self, erase):
         self.open_slots -= 1
 
 
 def test_a_left_conversation_finishes_its_reply_frees_its_cache_and_can_be_resumed():
     async def scenario():
         backend, received = SlowBackend(), []
-        directory = Directory(Services(Settings(), None, backend, MemoryStore()))
+        directory = Directory(Services(Settings(), None, backend, MemoryStore(math.inf), Metrics()))
         peer = Peer(received.append, Preferences.negotiate(Hello(protocol=1), Settings()))
         conversation = await directory.join(peer, None)
         conversation.submit(peer, Submit(id="1", text="why"))

@@ -6,6 +6,7 @@ import pytest
 
 from earlyfill.backends.interface import Ending, Sampling
 from earlyfill.errors import EarlyfillError
+from earlyfill.metrics import Metrics
 from earlyfill.prompt.chat import build_chat
 from earlyfill.session.policy import Rhythm
 from earlyfill.session.speculation import PACE_SECONDS, PACE_UPDATES, Box, Speculation
@@ -18,7 +19,7 @@ CHARS_PER_PASS = 4
 class RecordingSlot:
     def __init__(self, forecasts):
         self.forecasts = forecasts
-        self.drafting_passes = 0
+        self.drafting_passes = self.load = 0
         self.prefills = []
         self.drafted = {}  # text: characters
         self.draft_began = {}  # text: time
@@ -43,10 +44,11 @@ class RecordingSlot:
             passes -= 1
 
 
-def type_out(boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600):
+def type_out(boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, load=0):
     async def run():
         slot, rhythm = RecordingSlot(forecasts or {}), Rhythm()
-        speculation = Speculation(slot, rhythm, budget, guess)
+        slot.load = load
+        speculation = Speculation(slot, rhythm, budget, guess, Metrics())
         for box in boxes:
             await asyncio.sleep(gap)
             slot.last_key = asyncio.get_running_loop().time()
@@ -133,3 +135,11 @@ def test_doubtful_drafts_leave_a_reserve_for_the_real_end():
 def test_an_abandoned_box_costs_nothing_more(text):
     soon, late = (type_out([text], 0, budget=100, stop_after=wait) for wait in (5, 3600))
     assert (soon.drafting_passes, soon.prefills) == (late.drafting_passes, late.prefills)
+
+
+@pytest.mark.parametrize("ending", ["?", ""])
+def test_on_a_crowded_engine_most_keys_cost_nothing_and_a_draft_is_one_pass(ending):
+    text = "what is the tallest building in the whole wide world" + ending
+    slot = type_out(keys(text), 0.16, budget=1, load=0.9)
+    assert len(slot.prefills) == 2
+    assert slot.drafted == {text: CHARS_PER_PASS}

@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import sys
+import time
 from contextlib import asynccontextmanager
+from subprocess import PIPE
 
+import jwt
 import websockets
 
 from earlyfill import Settings, connect, create_app
@@ -11,12 +15,16 @@ from earlyfill.server.listener import address, create_server, listen
 
 
 class Served:
-    def __init__(self, http):
+    def __init__(self, http, services=None):
+        self.services = services
         self.http = http
         self.url = http.replace("http", "ws") + "/ws"
 
     def connect(self, **arguments):
         return connect(self.url, proxy=None, **arguments)
+
+    def metric(self, name, **labels):
+        return self.services.metrics.registry.get_sample_value(f"earlyfill_{name}", labels) or 0
 
     @asynccontextmanager
     async def raw(self, greet=True, **hello):
@@ -58,13 +66,23 @@ class Wire:
 
 @asynccontextmanager
 async def serve(model, demo=False, **settings):
-    settings = Settings(**{"model": model, "port": 0, "device": "cpu", **settings})
+    settings = Settings(
+        **{
+            "model": model,
+            "port": 0,
+            "device": "cpu",
+            "store": "memory",
+            "shutdown_seconds": 0,
+            **settings,
+        }
+    )
     with listen(settings) as listener:
-        server = create_server(create_app(settings, demo=demo), settings)
+        app = create_app(settings, demo=demo)
+        server = create_server(app, settings)
         running = asyncio.create_task(server.serve([listener]))
         await eventually(lambda: server.started)
         try:
-            yield Served(address(listener))
+            yield Served(address(listener), app.state.directory.services)
         finally:
             server.should_exit = True
             await running
@@ -78,3 +96,30 @@ async def eventually(condition):
 
 async def ask(chat, text, **arguments):
     return await (await chat.submit(text, **arguments)).done()
+
+
+SECRET = "a secret of at least thirty-two bytes"
+
+
+def token(sub="ann", secret=SECRET, algorithm="HS256", **claims):
+    claims = {"sub": sub, "exp": time.time() + 600, **claims}
+    return jwt.encode({k: v for k, v in claims.items() if v is not None}, secret, algorithm)
+
+
+@asynccontextmanager
+async def serve_in_process(*flags):
+    """`earlyfill serve` itself, for tests that signal it or read its output."""
+    command = [sys.executable, "-m", "earlyfill", "serve", "--port=0", *flags]
+    process = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=PIPE)
+    log = asyncio.create_task(process.stderr.read())
+    try:
+        announcement = await process.stdout.readline()
+        assert announcement, await log
+        served = Served(announcement.decode().split()[-1])
+        served.process, served.log = process, log
+        yield served
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+        await log

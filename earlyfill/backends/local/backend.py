@@ -4,16 +4,19 @@ import asyncio
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from ...errors import EarlyfillError
 from ...prompt.chat import Chat
 from ...prompt.detokenizer import Detokenizer
 from ...prompt.template import Template
 from ...protocol import Status
-from ..interface import Sampling
+from ..interface import Owner, Sampling
+from .archive import Archive
 from .engine import Engine
 from .forecast import Forecaster
 from .jobs import Generation
+from .meter import Meter
 from .sampler import Sampler
 from .slot import LocalSlot
 
@@ -27,6 +30,7 @@ class LocalBackend:
     engine: Engine
     template: Template
     forecaster: Forecaster
+    archive: Archive | None
     context_tokens: int
     end_tokens: Collection[int]
     temperature: float
@@ -34,12 +38,18 @@ class LocalBackend:
     # Two threads, so that a submit isn't tokenised behind somebody's unsent paste.
     _typing_thread: ThreadPoolExecutor = field(default_factory=_tokenizer_thread)
     _submit_thread: ThreadPoolExecutor = field(default_factory=_tokenizer_thread)
+    _tenants: WeakValueDictionary[str, Meter] = field(default_factory=WeakValueDictionary)
+    _users: WeakValueDictionary[str, Meter] = field(default_factory=WeakValueDictionary)
 
-    def open(self, report: Callable[[Status], None]) -> LocalSlot:
-        return LocalSlot(self, report)
+    def open(self, owner: Owner, report: Callable[[Status], None]) -> LocalSlot:
+        tenant = self._tenants.setdefault(owner.tenant, Meter())
+        user = self._users.setdefault(owner.user, Meter())
+        return LocalSlot(self, owner.conversation, report, tenant, user)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self.engine.shut_down()
+        if self.archive:
+            self.archive.close()
         self._typing_thread.shutdown()
         self._submit_thread.shutdown()
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .kernels.attention import page_floats
+from .kernels.attention import page_floats, page_views
 from .kernels.compiling import prepare_forward
 from .kernels.forward import forward, plan_stages
 from .kernels.layout import PAGE_TOKENS, TILE_ROWS, Activations, Batch, Matrix, Weights
-from .kernels.tickets import new_tickets
-from .kernels.vectors import Array
+from .kernels.tickets import interrupt, new_tickets, was_interrupted
+from .kernels.vectors import WIDTH, Array
 from .packing import aligned_zeros, pack
-from .runner import Chunk, Logits
+from .runner import Chunk, Logits, PassInterruptedError
 
 
 @dataclass
@@ -24,7 +24,7 @@ class PagedCache:
     """Keys and values, written by position: nothing is copied to append or to roll back."""
 
     pages: list[Array] = field(default_factory=list)
-    borrowed: int = 0  # leading pages that belong to the cache this one was forked from
+    borrowed: int = 0  # leading pages that another cache has too, and that writing must copy
 
 
 class KernelRunner:
@@ -32,6 +32,7 @@ class KernelRunner:
         self._weights = pack(model)
         self._vocabulary = model.config.vocab_size
         self._threads = threads
+        self._tickets = new_tickets()
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="earlyfill-kernel")
         prepare_forward(*self._arguments([Chunk(self.new_cache(), 0, [0], [0])]), 0)
 
@@ -39,20 +40,42 @@ class KernelRunner:
         return PagedCache()
 
     def fork(self, cache: PagedCache) -> PagedCache:
-        return PagedCache(list(cache.pages), borrowed=len(cache.pages))
+        cache.borrowed = len(cache.pages)
+        return PagedCache(list(cache.pages), cache.borrowed)
 
     def truncate(self, cache: PagedCache, length: int) -> None:
         del cache.pages[_pages_for(length) :]
         cache.borrowed = min(cache.borrowed, len(cache.pages))
 
     def run(self, chunks: Sequence[Chunk[PagedCache]]) -> list[Logits]:
-        weights, batch, work, plan, tickets = self._arguments(chunks)
-        enter = partial(forward, weights, batch, work, plan, tickets)
+        weights, batch, work, plan, self._tickets = self._arguments(chunks)
+        enter = partial(forward, weights, batch, work, plan, self._tickets)
         for thread in range(1, self._threads):
             self._pool.submit(enter, thread)
         enter(0)
+        if was_interrupted(self._tickets):
+            raise PassInterruptedError
         ends = list(accumulate(len(chunk.logit_rows) for chunk in chunks))
         return np.split(work.logits[:, : self._vocabulary], ends[:-1])
+
+    def interrupt(self) -> None:
+        interrupt(self._tickets)
+
+    def size(self, length: int, shared: int) -> int:
+        return (_pages_for(length) - shared // PAGE_TOKENS) * page_floats(self._weights) * 4
+
+    def export(self, cache: PagedCache, length: int) -> Array:
+        pages = np.stack(cache.pages[: _pages_for(length)])
+        for half in page_views(self._weights, pages[-1]):
+            for slot in range((length - 1) % PAGE_TOKENS + 1, PAGE_TOKENS):
+                half[:, slot // WIDTH, slot % WIDTH] = 0
+        return pages
+
+    def restore(self, exported: Array) -> PagedCache:
+        cache = PagedCache([self._new_page() for _ in exported])
+        for page, contents in zip(cache.pages, exported, strict=True):
+            page[:] = contents
+        return cache
 
     def close(self) -> None:
         self._pool.shutdown()

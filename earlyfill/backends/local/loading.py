@@ -1,22 +1,29 @@
 """Loads a model and its tokenizer, and starts the engine."""
 
+import logging
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
 from ...errors import SetupError, explained
+from ...metrics import Metrics
 from ...prompt.template import Template
 from ...settings import Settings
+from .archive import Archive
 from .backend import LocalBackend
 from .choice import load_runner
 from .engine import Engine
 from .forecast import Forecaster
+from .kernel_runner import KernelRunner
+from .memory import longest_that_fits
 from .scheduler import PassSizes
+
+log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
 
 
-def load_backend(settings: Settings) -> LocalBackend:
+def load_backend(settings: Settings, metrics: Metrics) -> LocalBackend:
     name, system = settings.model, settings.system_prompt()
     with explained(f"Can't find the model {name}. Give a Hugging Face name or a folder"):
         config = AutoConfig.from_pretrained(name)
@@ -27,11 +34,23 @@ def load_backend(settings: Settings) -> LocalBackend:
     with explained(f"The chat template of {name} failed"):
         template = Template(tokenizer, system)
     context_tokens = _context_tokens(config, settings.context_tokens)
-    if len(template.opening) + len(template.closing) + 2 > context_tokens:
+    shortest = len(template.opening) + len(template.closing) + 2
+    if shortest > context_tokens:
         raise SetupError(f"The system prompt leaves no room in {context_tokens} tokens of context.")
 
     runner, defaults = load_runner(settings, config)
-    engine = Engine(runner, template.opening, PassSizes())
+    fitting = longest_that_fits(runner, len(template.opening), settings.kv_memory, context_tokens)
+    if fitting < shortest:
+        raise SetupError("--kv-memory has no room for the system prompt and one message. Raise it.")
+    if fitting < context_tokens:
+        log.warning("--kv-memory limits a conversation to %d tokens", fitting)
+    archive = None
+    if folder := settings.cache_dir:
+        archive = Archive(
+            folder, settings.cache_dir_size, settings.retention_seconds, runner, metrics
+        )
+    sizes = PassSizes() if isinstance(runner, KernelRunner) else PassSizes(tile=1)
+    engine = Engine(runner, template.opening, sizes, settings.kv_memory, metrics)
     engine.start()
     listed = defaults.eos_token_id
     ends = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
@@ -39,7 +58,8 @@ def load_backend(settings: Settings) -> LocalBackend:
         engine,
         template,
         Forecaster(tokenizer, ends, config.get_text_config().vocab_size),
-        context_tokens,
+        archive,
+        context_tokens=fitting,
         end_tokens=ends,
         temperature=(defaults.temperature or 1.0) if defaults.do_sample else 0.0,
         top_p=defaults.top_p or 1.0,

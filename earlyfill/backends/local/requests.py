@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from ...errors import EarlyfillError
 from ...protocol import Adoption, Stats
 from ..interface import Outcome
 from .jobs import Generation, Job, Probe
 
+Kind: TypeAlias = Literal["reply", "typing", "draft"]
 Result: TypeAlias = Outcome | EarlyfillError | None
 
 
@@ -22,6 +23,11 @@ class Errand:
     passes: int = 0
 
     @property
+    def kind(self) -> Kind:
+        """Up to its first token, a draft is only the prefill of what was typed."""
+        return "draft" if isinstance(self.job, Generation) and self.job.output_length else "typing"
+
+    @property
     def complete(self) -> bool:
         job = self.job
         if isinstance(job, Generation):
@@ -33,6 +39,7 @@ class Errand:
 class Submission:
     """A user waiting for a reply."""
 
+    kind: ClassVar[Kind] = "reply"
     job: Generation
     finish: Callable[[Result], None]
     submitted: float

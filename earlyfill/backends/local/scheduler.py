@@ -6,60 +6,87 @@ from typing import NamedTuple
 
 from .guesses import NO_GUESS, Guess
 from .jobs import Generation, Prefill
-from .requests import Request, Submission
+from .requests import Kind, Request
 from .sequence import Sequence
+
+_HEAVY_LOAD = 0.5  # a user who has had this much of the engine waits even for others' drafts
 
 
 @dataclass(frozen=True)
 class PassSizes:
-    """Tokens in one pass. A submit waits for the pass in flight, so all are short."""
+    """Tokens in one pass. Every running reply waits for the pass, so all are short."""
 
-    reply: int = 64  # larger passes are no faster by the token, and stall other replies
+    reply: int = 64  # of decoding, and again of prompts; larger passes are no faster by the token
+    beside_decoding: int = 16  # of long prompts, while others' replies are being read
     speculative: int = 16
     guessing: int = 8  # up to here a pass is bound by memory, so guesses ride almost free
-    tile: int = 4  # and so they do in the rest of the last tile of rows
+    tile: int = 4  # the kernels compute this many rows at once, used or not
 
 
 class Share(NamedTuple):
     sequence: Sequence
     request: Request
+    kind: Kind
     tokens: list[int]
     needs_logits: bool
     guess: Guess = NO_GUESS
 
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) + len(self.guess.tokens)
 
-def plan_pass(waiting: Iterable[Sequence], sizes: PassSizes) -> list[Share]:
-    """Replies, else typing, else drafts. `waiting` starts with the longest unserved."""
-    replies: list[Share] = []
-    typing: list[Share] = []
-    drafts: list[Share] = []
-    for sequence in waiting:
-        if (request := sequence.request) and (tokens := sequence.missing):
-            speculation = drafts if isinstance(request.job, Generation) else typing
-            kind = replies if isinstance(request, Submission) else speculation
-            kind.append(Share(sequence, request, tokens, not isinstance(request.job, Prefill)))
-    if replies:
-        decoding = [want for want in replies if len(want.tokens) == 1]
-        shares = decoding + _fill([want for want in replies if len(want.tokens) > 1], sizes.reply)
-    else:
-        shares = _fill(typing or drafts, sizes.speculative)
-    return _add_guesses(shares, sizes)
+    def cut_to(self, rows: int) -> "Share":
+        if len(self.tokens) <= rows:
+            return self
+        return self._replace(tokens=self.tokens[:rows], needs_logits=False)
+
+
+def plan_pass(waiting: Iterable[Sequence], sizes: PassSizes, now: float) -> list[Share]:
+    """Replies, and speculation in the rows left over. The longest unserved comes first."""
+    wants = [
+        Share(each, request, request.kind, tokens, not isinstance(request.job, Prefill))
+        for each in waiting
+        if (request := each.request) and (tokens := each.missing)
+    ]
+    replies = [want for want in wants if want.kind == "reply"]
+    speculation = sorted(
+        (want for want in wants if want.kind != "reply"), key=lambda want: _rank(want, now)
+    )
+    if not replies:
+        return _add_guesses(_fill(speculation, sizes.speculative), sizes)
+    shares = _add_guesses(_plan_replies(replies, sizes), sizes)
+    return shares + _fill(speculation, -sum(share.rows for share in shares) % sizes.tile)
+
+
+def _rank(want: Share, now: float) -> tuple[float, bool, bool, float]:
+    """The tenant that has had the least goes first. Within it, typing; then likewise by user."""
+    user = want.sequence.user.read(now)
+    return want.sequence.tenant.read(now), user > _HEAVY_LOAD, want.kind == "draft", user
+
+
+def _plan_replies(replies: list[Share], sizes: PassSizes) -> list[Share]:
+    """Short prompts go first, so that nobody waits behind a paste; long ones take turns."""
+    decoding = [want for want in replies if len(want.tokens) == 1][: sizes.reply]
+    short = [want for want in replies if 1 < len(want.tokens) <= sizes.reply]
+    long = [want for want in replies if len(want.tokens) > sizes.reply]
+    prompts = _fill(short, sizes.reply)
+    room = sizes.reply - sum(share.rows for share in prompts)
+    if decoding or prompts:
+        room = min(room, sizes.beside_decoding)
+    return decoding + prompts + _fill(long, room)
 
 
 def _fill(wants: list[Share], room: int) -> list[Share]:
-    """Short wants go first, so that nobody waits behind a paste; long ones take turns."""
     shares = []
-    for want in sorted(wants, key=lambda want: len(want.tokens) > room):
-        if len(want.tokens) <= room:
-            shares.append(want)
-        elif room > 0:
-            shares.append(want._replace(tokens=want.tokens[:room], needs_logits=False))
-        room -= len(want.tokens)
+    for want in wants:
+        if room > 0:
+            shares.append(want.cut_to(room))
+            room -= len(want.tokens)
     return shares
 
 
 def _add_guesses(shares: list[Share], sizes: PassSizes) -> list[Share]:
-    rows = sum(len(share.tokens) for share in shares)
+    rows = sum(share.rows for share in shares)
     room = max(sizes.guessing - rows, -rows % sizes.tile)
     for index, share in enumerate(shares):
         if room > 0 and share.needs_logits and isinstance(share.request.job, Generation):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ...prompt.template import common_prefix
 from ...protocol import Status
-from .jobs import Generation, Prefill
+from .jobs import Generation, Job, Prefill
+from .meter import Meter
 from .requests import Request, Submission
 
 
@@ -15,42 +16,68 @@ class Progress(NamedTuple):
     cached: list[int]
 
 
+class Snapshot(NamedTuple):
+    """A cache, of which only the positions of `tokens` may be used."""
+
+    tokens: list[int]
+    cache: Any
+
+
 @dataclass(eq=False)
 class Sequence:
     """Belongs to the engine's thread. During a request, `cached` is a prefix of its tokens."""
 
-    cache: Any
     cached: list[int]
     report: Callable[[Progress], None]
+    tenant: Meter
+    user: Meter
+    cache: Any = None  # None while it holds no more than the system prompt
     request: Request | None = None
     drafts: tuple[Generation, ...] = ()  # sources of guesses, the newest first
     drafting_passes: int = 0  # ever; the event loop reads this
-    sent: int = field(init=False)  # how much of `cached` is there without speculation
+    shared: int = field(init=False)  # how much of `cached` is the system prompt's own cache
+    sent: int = field(init=False)  # how much of it is there without speculation
+    draft_start: int = 0  # where the last draft's reply begins in it, if it is there
+    typing: bool = False  # whether its last request was for unsent text
+    touched: float = 0
     speculated: int = 0  # tokens computed, and rolled back, since the last submit
     rolled_back: int = 0
 
     def __post_init__(self) -> None:
-        self.sent = len(self.cached)
+        self.shared = self.sent = len(self.cached)
 
     @property
     def missing(self) -> list[int]:
         return self.request.job.tokens[len(self.cached) :] if self.request else []
 
+    @property
+    def holds_draft(self) -> bool:
+        return 0 < self.draft_start < len(self.cached)
+
     def assign(self, request: Request) -> None:
-        """Keep what the cache and the job have in common. Every kind of edit is just this."""
+        self.request, self.typing = request, not isinstance(request, Submission)
+        self._keep_common_prefix(request.job)
         job = request.job
-        keep = common_prefix(self.cached, job.tokens)
-        if not isinstance(job, Prefill):
-            keep = min(keep, len(job.tokens) - 1)  # the cache holds no logits, so redo one token
-        self.roll_back(keep)
-        self.request = request
+        self.draft_start = job.prompt_length if self.typing and isinstance(job, Generation) else 0
         if isinstance(request, Submission):
             self._close_accounts(request)
+
+    def restart(self, opening: list[int]) -> None:
+        """Back to the system prompt. A queued reply stays, and loses only its head start."""
+        self.cache, self.cached, self.draft_start = None, list(opening), 0
+        self.shared = self.sent = len(opening)
+        if isinstance(self.request, Submission):
+            self._keep_common_prefix(self.request.job)
+            self.request.reused_tokens = min(self.request.reused_tokens, len(self.cached))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.cached, self.cache = snapshot
+        self.shared, self.sent = 0, len(self.cached)
 
     def roll_back(self, length: int) -> None:
         self.rolled_back += len(self.cached) - length
         del self.cached[length:]
-        self.sent = min(self.sent, length)
+        self.shared, self.sent = min(self.shared, length), min(self.sent, length)
 
     def extend(self, kept: list[int], computed: int) -> None:
         self.cached += kept
@@ -70,6 +97,13 @@ class Sequence:
             drafted_tokens=drafted,
         )
         return Progress(status, self.cached[:prefilled])
+
+    def _keep_common_prefix(self, job: Job) -> None:
+        """Every kind of edit is just this."""
+        keep = common_prefix(self.cached, job.tokens)
+        if not isinstance(job, Prefill):
+            keep = min(keep, len(job.tokens) - 1)  # the cache holds no logits, so redo one token
+        self.roll_back(keep)
 
     def _close_accounts(self, submission: Submission) -> None:
         job = submission.job

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from ...errors import EarlyfillError
@@ -12,9 +13,10 @@ from ...prompt.template import common_prefix
 from ...protocol import Status
 from ..interface import Ending, Extent, Outcome, Sampling
 from .jobs import Generation, Job, Prefill, Probe
-from .requests import Errand, Request, Result, Submission
+from .meter import Meter
+from .requests import Errand, Kind, Request, Result, Submission
 from .runner import Logits
-from .sequence import Progress
+from .sequence import Progress, Snapshot
 
 if TYPE_CHECKING:
     from .backend import LocalBackend
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value")
 
 _DRAFTS_KEPT = 4
-_PROBES_KEPT = 6
+_PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memory doesn't count
 
 
 class _Draft:
@@ -52,11 +54,21 @@ def _key(chat: Chat, sampling: Sampling) -> object:
 
 
 class LocalSlot:
-    def __init__(self, backend: "LocalBackend", report: Callable[[Status], None]) -> None:
+    def __init__(
+        self,
+        backend: "LocalBackend",
+        conversation: str,
+        report: Callable[[Status], None],
+        tenant: Meter,
+        user: Meter,
+    ) -> None:
         self._backend = backend
         self._engine = backend.engine
         self._loop = asyncio.get_running_loop()
-        self._sequence = self._engine.open(self._on_loop(self._report_progress))
+        self._sequence = self._engine.open(self._on_loop(self._report_progress), tenant, user)
+        self._conversation = conversation
+        self._restoring: asyncio.Task[Snapshot | None] | None = None
+        self._forgetting: asyncio.TimerHandle | None = None
         self._report = report
         self._box: tuple[str, list[int]] = "", []  # the unsent text, and the prompt up to its end
         self._drafts: list[_Draft] = []  # the newest first
@@ -66,7 +78,13 @@ class LocalSlot:
     def drafting_passes(self) -> int:
         return self._sequence.drafting_passes
 
+    @property
+    def load(self) -> float:
+        now = self._engine.clock()
+        return self._engine.busy.read(now) - self._sequence.user.read(now)
+
     async def prefill(self, chat: Chat, extent: Extent) -> None:
+        await self._restore("typing")
         prompt = await self._backend.encode(chat, submitted=False)
         typed = len(self._follow_box(chat, prompt))
         # The prompt's last token is left to the submit, which needs its logits.
@@ -74,11 +92,13 @@ class LocalSlot:
         self._begin(Errand(Prefill(prompt[:length])))
 
     async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
+        await self._restore("typing")
         prompt = await self._backend.encode(chat, submitted=False)
         typed = self._follow_box(chat, prompt)
         return await self._backend.forecaster.endings(typed, self._probe, guess)
 
     async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
+        await self._restore("typing")
         draft = await self._draft_for(chat, sampling, submitted=False)
         self._drafts = [draft, *(each for each in self._drafts if each is not draft)][:_DRAFTS_KEPT]
         self._follow_box(chat, draft.prompt)
@@ -91,9 +111,11 @@ class LocalSlot:
         draft = await self._draft_for(chat, sampling, submitted=True)
         draft.adopt(write)
         await asyncio.sleep(0)  # let that text go out before the engine takes every core
+        await self._restore("reply")
         results: asyncio.Queue[Result] = asyncio.Queue()
         submission = Submission(draft.generation, self._on_loop(results.put_nowait), submitted)
         self._begin(submission)
+        self._engine.make_way(self._sequence)
         self._drop_speculation()
 
         cancelled = asyncio.ensure_future(cancel.wait())
@@ -105,18 +127,37 @@ class LocalSlot:
         if isinstance(result, EarlyfillError):
             raise result
         assert result
+        if archive := self._backend.archive:
+            save = partial(archive.save, self._conversation)
+            self._engine.call(self._engine.snapshot, self._sequence, save)
         return result
 
     def forget_unsent(self) -> None:
         self._drop_speculation()
         self._engine.call(self._engine.forget_unsent, self._sequence)
 
-    def close(self) -> None:
+    def close(self, erase: bool) -> None:
         self._drop_speculation()
-        self._engine.call(self._engine.reset, self._sequence)
+        self._engine.call(self._engine.close, self._sequence)
+        if erase and self._backend.archive:  # on the engine's thread, so after any last save
+            self._engine.call(self._backend.archive.erase, self._conversation)
+
+    async def _restore(self, kind: Kind) -> None:
+        """Bring an evicted cache back from its file. The reading outlasts a newer key."""
+        if self._backend.archive and self._sequence.cache is None:
+            if not self._restoring:
+                self._restoring = asyncio.create_task(
+                    self._backend.archive.load(self._conversation)
+                )
+            reading = self._restoring
+            await asyncio.shield(reading)
+            self._restoring = None
+            if snapshot := reading.result():
+                self._engine.call(self._engine.restore, self._sequence, snapshot, kind)
 
     def _drop_speculation(self) -> None:
-        self._drafts, self._probed, self._box = [], {}, ("", [])
+        self._drafts, self._box = [], ("", [])
+        self._probed.clear()
 
     def _follow_box(self, chat: Chat, prompt: list[int]) -> list[int]:
         typed = prompt[: self._backend.template.open_length(prompt)]
@@ -152,6 +193,9 @@ class LocalSlot:
         self._probed[tuple(tokens)] = logits
         if len(self._probed) > _PROBES_KEPT:
             del self._probed[next(iter(self._probed))]
+        if self._forgetting:
+            self._forgetting.cancel()
+        self._forgetting = self._loop.call_later(_PROBE_SECONDS, self._probed.clear)
         return logits
 
     async def _run_errand(self, job: Job, chars: int = 0, passes: int = 0) -> None:

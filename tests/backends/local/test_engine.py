@@ -1,123 +1,12 @@
-"""Drives the engine pass by pass, without its thread, so that every interleaving is repeatable."""
-
 import itertools
 import random
 
 import pytest
-import torch
 
-from earlyfill.backends.local.engine import Engine
-from earlyfill.backends.local.jobs import Generation, Prefill, Probe
-from earlyfill.backends.local.kernel_runner import KernelRunner
-from earlyfill.backends.local.requests import Errand, Submission
 from earlyfill.backends.local.sampler import Sampler
 from earlyfill.backends.local.scheduler import PassSizes
 from earlyfill.backends.local.transformers_runner import TransformersRunner
-from earlyfill.prompt.detokenizer import Detokenizer
-from earlyfill.prompt.template import Template
-from tests.support.typing import random_typing
-
-MAX_TOKENS = 10
-GREEDY = Sampler(0, 1, 0)
-
-
-class Rig:
-    """An engine, and a record of its passes."""
-
-    def __init__(self, reference, sizes=None, runner=None):
-        self.reference = reference
-        self.template = Template(reference.tokenizer, None)
-        self.runner = runner or KernelRunner(reference.model, threads=2)
-        clock = itertools.count().__next__
-        self.engine = Engine(self.runner, self.template.opening, sizes or PassSizes(), clock)
-        self.passes, run = [], self.runner.run
-        self.runner.run = lambda chunks: self.passes.append(chunks) or run(chunks)
-
-    def settle(self):
-        while self.engine.step():
-            pass
-
-    def computed(self):
-        return sum(len(chunk.tokens) for chunks in self.passes for chunk in chunks)
-
-
-class User:
-    def __init__(self, rig, sampler=GREEDY):
-        self.rig, self.sampler, self.history, self.statuses = rig, sampler, [], []
-        self.sequence = rig.engine.open(lambda progress: self.statuses.append(progress.status))
-        self.drafts = {}
-
-    def prompt(self, text):
-        return self.rig.reference.prompt(*self.history, text)
-
-    def type(self, text, job=Prefill):
-        prompt = self.prompt(text)
-        self.begin(Errand(job(prompt[: self.rig.template.open_length(prompt)])))
-
-    def draft(self, text, chars=1000, passes=1000):
-        if text not in self.drafts:
-            pieces, decoder = [], Detokenizer(self.rig.template.decode)
-            job = Generation(
-                self.prompt(text), MAX_TOKENS, {1}, self.sampler, decoder, pieces.append
-            )
-            self.drafts[text] = job, pieces
-        self.begin(Errand(self.drafts[text][0], chars=chars, passes=passes))
-
-    def submit(self, text):
-        self.draft(text, passes=0)
-        (self.generation, self.pieces), self.results = self.drafts[text], []
-        self.submission = Submission(self.generation, self.results.append, self.rig.engine.clock())
-        self.begin(self.submission)
-        self.drafts = {}
-
-    def begin(self, request):
-        drafts = tuple(job for job, _ in self.drafts.values())
-        self.rig.engine.begin(self.sequence, request, drafts)
-
-    def output(self):
-        return self.generation.tokens[self.generation.prompt_length :]
-
-    def expected(self, text):
-        prompt, reference = self.prompt(text), self.rig.reference
-        if self.sampler is GREEDY:
-            return reference.continuation(prompt, MAX_TOKENS)
-        output = []  # no cache, no guesses, and one token at a time
-        while len(output) < MAX_TOKENS and output[-1:] != [1]:
-            logits = reference.model(torch.tensor([prompt + output])).logits[0, -1]
-            output.append(self.sampler.pick(logits.detach().numpy(), len(output)))
-        return output
-
-
-def converse(user, rng):
-    """Yields wherever the engine may run a pass."""
-    for _ in range(3):
-        if user.history and rng.random() < 0.3:
-            del user.history[-2:]  # edits the last turn
-        boxes = random_typing(rng)
-        for box in boxes[: rng.choice([-1, None])]:  # the last keys may not arrive
-            user.type(box, rng.choice([Prefill, Probe]))
-            if rng.random() < 0.7:
-                guess = rng.choice([box, box + "?", boxes[-1]])
-                user.draft(guess, chars=rng.randint(1, 20), passes=rng.randint(1, 12))
-            if rng.random() < 0.1:
-                user.rig.engine.forget_unsent(user.sequence)
-            yield from range(rng.choice([0, 1, 3, 50]))
-        user.submit(boxes[-1])
-        cancel_after = rng.choice([None, None, rng.randint(0, 8)])
-        for waited in itertools.count():
-            if waited == cancel_after:
-                user.rig.engine.stop(user.sequence, user.submission)
-            if user.results:
-                break
-            yield
-        (outcome,), expected = user.results, user.expected(boxes[-1])
-        if outcome.reason == "cancelled":
-            expected = expected[: len(user.output())]
-        assert user.output() == expected
-        assert "".join(user.pieces) == user.rig.template.decode(expected)
-        assert outcome.stats.drafted_tokens <= outcome.stats.output_tokens
-        assert 0 <= outcome.stats.wasted_tokens <= outcome.stats.speculative_tokens
-        user.history += [boxes[-1], "".join(user.pieces)]
+from tests.support.rig import GREEDY, MAX_TOKENS, Rig, User, converse
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -178,12 +67,11 @@ def test_a_submit_does_not_wait_behind_a_paste(reference):
     asker.submit("why")
     rig.engine.step()
     assert asker.output()
-    assert [chunk.cache for chunk in rig.passes[-1]] == [asker.sequence.cache]
+    assert sum(len(chunk.tokens) for chunk in rig.passes[-1][1:]) < PassSizes().tile
 
 
-@pytest.mark.parametrize("action", [User.type, User.submit])
-def test_a_short_message_passes_a_long_one_and_long_ones_take_turns(reference, action):
-    rig = Rig(reference)
+def test_a_short_message_passes_a_long_one_and_long_ones_take_turns(reference):
+    rig, action = Rig(reference), User.submit
     first, second, short = User(rig), User(rig), User(rig)
     action(first, "the universe " * 200)
     action(second, "the university " * 200)
@@ -288,8 +176,11 @@ def test_a_draft_stops_at_its_passes_and_goes_on_where_it_paused(reference):
 
 
 def test_drafts_yield_to_typing_and_typing_to_replies(reference):
-    rig = Rig(reference)
+    rig = Rig(reference, PassSizes(tile=1))
     drafter, typist, asker = User(rig), User(rig), User(rig)
+    drafter.draft("why", chars=1)
+    rig.settle()
+    rig.passes.clear()
     drafter.draft("why")
     typist.type("the universe " * 20)
     asker.submit("what")

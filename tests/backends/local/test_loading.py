@@ -3,6 +3,7 @@ from transformers import GenerationConfig
 
 from earlyfill import Settings, SetupError
 from earlyfill.backends.local.loading import load_backend
+from earlyfill.metrics import Metrics
 from tests.support.models import Reference, save_tiny_model
 from tests.support.servers import ask, eventually, serve
 
@@ -30,20 +31,21 @@ async def test_other_models_roll_back_through_transformers(tmp_path, family, cha
         ({"template": "{{ raise_exception('no system role') }}"}, {}, "no system role"),
         ({}, {"context_tokens": 5000}, "only 2048"),
         ({}, {"context_tokens": 64, "system": "why " * 100}, "leaves no room"),
+        ({}, {"kv_memory": "1KiB"}, "--kv-memory has no room"),
         ({}, {"device": "abacus"}, "device abacus"),
     ],
 )
 def test_what_cannot_be_served_is_refused_in_one_line(tmp_path, changes, settings, message):
     folder = save_tiny_model(tmp_path, **changes)
     with pytest.raises(SetupError, match=message) as refusal:
-        load_backend(Settings(model=folder, **settings))
+        load_backend(Settings(model=folder, **settings), Metrics())
     assert "\n" not in str(refusal.value)
 
 
-def test_the_models_own_sampling_and_end_tokens_are_the_defaults(tmp_path):
+async def test_the_models_own_sampling_and_end_tokens_are_the_defaults(tmp_path):
     folder = save_tiny_model(tmp_path)
     defaults = GenerationConfig(do_sample=True, temperature=0.6, top_p=0.9, eos_token_id=[1, 7])
     defaults.save_pretrained(folder)
-    backend = load_backend(Settings(model=folder))
-    backend.close()
+    backend = load_backend(Settings(model=folder), Metrics())
+    await backend.close()
     assert (backend.temperature, backend.top_p, backend.end_tokens) == (0.6, 0.9, {1, 7})

@@ -22,6 +22,15 @@ def page_floats(weights: Weights) -> int:
     return len(weights.attention_norm) * weights.kv_heads * 2 * PAGE_TOKENS * padded_head
 
 
+def page_views(weights: Weights, page: Array) -> tuple[Array, Array]:
+    """Keys and values, each [layer and head, position // WIDTH, position % WIDTH, ...]."""
+    padded_head = weights.head_size + -weights.head_size % WIDTH
+    halves = page.reshape(-1, 2, PAGE_TOKENS * padded_head)
+    keys = halves[:, _KEYS].reshape(len(halves), -1, padded_head // WIDTH, WIDTH, WIDTH)
+    values = halves[:, _VALUES].reshape(len(halves), -1, PAGE_TOKENS // WIDTH, WIDTH, WIDTH)
+    return keys.transpose(0, 1, 4, 2, 3), values.transpose(0, 2, 3, 1, 4)
+
+
 @instruction(types.CPointer(types.float32))
 def _floats_at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, ir.FloatType().as_pointer())
@@ -115,9 +124,9 @@ def attend(
         for at in range(since, length, WIDTH):
             page, slot = divmod(at, PAGE_TOKENS)
             keys = _panel(weights, pages[page], layer, head, _KEYS, slot // WIDTH)
-            # A page's values follow its keys, and are needed next.
-            values_at = PAGE_TOKENS * size
-            sums = accumulate(filled(splat(0.0)), work.qkv, queries, keys, size, values_at, WIDTH)
+            # Pages lie apart, so the processor can't foresee the next one.
+            ahead = (pages[min(page + 1, len(pages) - 1)] - pages[page]) // 4
+            sums = accumulate(filled(splat(0.0)), work.qkv, queries, keys, size, ahead, WIDTH)
             for i in range(count):
                 store(scores[i], at, sums[i])
 
@@ -134,7 +143,9 @@ def attend(
                 page = pages[at // PAGE_TOKENS]
                 values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
                 shares = (a + at, b + at, c + at, d + at)
-                sums = accumulate(sums, scores, shares, values, min(PAGE_TOKENS, length - at), 0, 0)
+                ahead = (pages[min(at // PAGE_TOKENS + 1, len(pages) - 1)] - page) // 4
+                depth = min(PAGE_TOKENS, length - at)
+                sums = accumulate(sums, scores, shares, values, depth, ahead, WIDTH)
             for i in range(count):
                 row, column = _locate(weights, head, first + i)
                 mixed = sums[i] / splat(divisors[i])

@@ -11,7 +11,7 @@ from numba import njit
 from .attention import attend, write_cache
 from .layout import Activations, Batch, Weights
 from .matmul import project, project_gated, share
-from .tickets import finish, take, wait_for
+from .tickets import finish, goes_on, take, wait_for
 from .vectors import WIDTH, Array, kernel, lane, load_weights
 
 EMBED, ATTENTION_NORM, QKV, ROTATE, ATTEND, ATTENTION_OUT, MLP_NORM, GATE_UP, DOWN = range(9)
@@ -125,7 +125,8 @@ def _compile() -> Any:
             tasks = plan[index, 2]
             while ticket < first + tasks:
                 wait_for(tickets, first)
-                _run_task(weights, batch, work, plan[index], ticket - first, thread)
+                if goes_on(tickets):
+                    _run_task(weights, batch, work, plan[index], ticket - first, thread)
                 finish(tickets)
                 ticket = take(tickets)
             first += tasks

@@ -12,12 +12,21 @@ from numba import types
 
 from .vectors import Array, call, instruction, kernel
 
-_TAKEN, _FINISHED = 0, 16  # far enough apart to be on separate cache lines
+_TAKEN, _FINISHED, _INTERRUPTED = 0, 16, 32  # far enough apart to be on separate cache lines
 _SPINS_BEFORE_YIELDING = 4000
 
 
 def new_tickets() -> Array:
-    return np.zeros(_FINISHED + 1, np.int64)
+    return np.zeros(_INTERRUPTED + 1, np.int64)
+
+
+def interrupt(tickets: Array) -> None:
+    """The tasks that are left will be skipped."""
+    tickets[_INTERRUPTED] = 1
+
+
+def was_interrupted(tickets: Array) -> bool:
+    return bool(tickets[_INTERRUPTED])
 
 
 @instruction(types.int64)
@@ -39,6 +48,11 @@ def _yield_core(builder: Any) -> None:
 def take(tickets: Array) -> int:
     ticket: int = _increment(tickets, _TAKEN)
     return ticket
+
+
+@kernel
+def goes_on(tickets: Array) -> bool:
+    return not _read(tickets, _INTERRUPTED)
 
 
 @kernel

@@ -1,0 +1,34 @@
+"""What all conversations share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..backends.interface import Backend
+from ..errors import EarlyfillError
+from ..metrics import Metrics
+from ..settings import Settings
+from ..store.interface import Store
+
+
+@dataclass
+class Services:
+    settings: Settings
+    system: str | None
+    backend: Backend
+    store: Store
+    metrics: Metrics
+    draining: bool = False
+    _replies: Counter[str] = field(default_factory=Counter)  # running or queued, by owner
+
+    def admit_reply(self, owner: str) -> None:
+        if self.draining:
+            raise EarlyfillError("overloaded", "The server is shutting down. Try again soon.")
+        if self._replies.total() >= self.settings.max_replies:
+            raise EarlyfillError("overloaded", "Too many replies are queued. Try again soon.")
+        # A reply outlives its connection, so the limit on those doesn't cover this.
+        if owner and self._replies[owner] >= self.settings.user_connections:
+            raise EarlyfillError("rate_limited", "Wait for one of your other replies to end.")
+        self._replies[owner] += 1
+
+    def release_reply(self, owner: str) -> None:
+        self._replies -= Counter([owner])
