@@ -58,6 +58,12 @@ class Ollama:
             command = [self.program, "create", name]
             subprocess.run(command, cwd=copy, env=self.environment, check=True, capture_output=True)
 
+    def gguf(self, name: str) -> Path:
+        """The converted file, which llama-server can run too."""
+        shown = httpx.post(f"{self.url}/api/show", json={"model": name}, trust_env=False).json()
+        lines = shown["modelfile"].splitlines()
+        return Path(next(line for line in lines if line.startswith("FROM ")).removeprefix("FROM "))
+
 
 @contextmanager
 def start_ollama(program: str) -> Iterator[Ollama]:

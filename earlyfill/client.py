@@ -4,7 +4,6 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from os.path import commonprefix
 from typing import Any
 
 import websockets
@@ -29,6 +28,7 @@ from .protocol import (
     Submit,
     parse_server_message,
 )
+from .text import shared_length
 
 
 class Reply:
@@ -78,6 +78,7 @@ class Client:
         """The latest progress of the server's speculation."""
         self._socket = socket
         self._box = ""
+        self._waiting_input: asyncio.Task[None] | None = None
         self._replies: dict[str, Reply] = {}
         self._readies: asyncio.Queue[Ready | Exception] = asyncio.Queue()
         self._failure: Exception = ConnectionError("The connection to earlyfill has closed.")
@@ -86,9 +87,11 @@ class Client:
         """Tell the server that the box now holds `text`. Only what changed is sent."""
         if self.ready.mode == "off" or len(text) > self.ready.limits.message_chars:
             return
-        keep = len(commonprefix([self._box, text]))  # noqa: RUF071 - these are not paths
-        self._box = text
-        await self._send(Input(keep=keep, text=text[keep:], replaces=replaces))
+        self._cancel_input()
+        if self.status.debounce_ms:
+            self._waiting_input = asyncio.create_task(self._input_after_pause(text, replaces))
+        else:
+            await self._send_input(text, replaces)
 
     async def submit(
         self, text: str, *, id: str | None = None, replaces: str | None = None
@@ -98,7 +101,7 @@ class Client:
         if submit.id in self._replies:
             raise ValueError("This client is already receiving a reply with that id.")
         reply = self._replies[submit.id] = Reply(submit.id)
-        self._box, self.status = "", Status()
+        self._empty_box()
         await self._send(submit)
         return reply
 
@@ -110,8 +113,26 @@ class Client:
         """Erase the conversation, and go on in a new one."""
         await self._begin(Delete())
 
-    async def _begin(self, message: Hello | Delete) -> None:
+    async def _input_after_pause(self, text: str, replaces: str | None) -> None:
+        await asyncio.sleep(self.status.debounce_ms / 1000)
+        with suppress(ConnectionError, EarlyfillError):  # the next call will raise it
+            await self._send_input(text, replaces)
+
+    def _cancel_input(self) -> None:
+        if self._waiting_input:
+            self._waiting_input.cancel()
+
+    def _empty_box(self) -> None:
+        self._cancel_input()
         self._box, self.status = "", Status()
+
+    async def _send_input(self, text: str, replaces: str | None) -> None:
+        keep = shared_length(self._box, text)
+        self._box = text
+        await self._send(Input(keep=keep, text=text[keep:], replaces=replaces))
+
+    async def _begin(self, message: Hello | Delete) -> None:
+        self._empty_box()
         await self._send(message)
         answer = await self._readies.get()
         if isinstance(answer, Exception):
@@ -130,6 +151,7 @@ class Client:
                 async for frame in self._socket:
                     self._dispatch(parse_server_message(frame))
         finally:
+            self._cancel_input()
             self._readies.put_nowait(self._failure)
             self._fail_replies(self._failure)
 

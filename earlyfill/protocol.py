@@ -104,6 +104,7 @@ class Status(_Message):
     prefilled_chars: int | None = None
     rolled_back_tokens: int = 0
     drafted_tokens: int = 0
+    debounce_ms: int = 0
 
 
 class Delta(_Message):

@@ -1,5 +1,6 @@
 """Every setting of the service. Each is a field here, a flag, and an EARLYFILL_ variable."""
 
+import json
 import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
@@ -22,12 +23,33 @@ class Settings(BaseSettings):
     )
 
     model: str = Field(
-        "HuggingFaceTB/SmolLM2-360M-Instruct", description="A Hugging Face name, or a folder."
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        description="A Hugging Face name, a folder, or the backend's name.",
     )
-    backend: Literal["local"] = Field("local", description="The engine that runs the model.")
+    backend: Literal["local", "llama-server", "ollama", "vllm", "sglang", "openai"] = Field(
+        "local", description="The engine that runs the model."
+    )
+    backend_url: Annotated[tuple[str, ...], NoDecode] = Field(
+        (), description="The engine's base address. Repeat it for replicas."
+    )
+    backend_slots: int | None = Field(
+        None, ge=1, description="Requests that one engine serves at once; asked of it, else 1."
+    )
+    backend_options: Annotated[dict[str, Any], NoDecode] = Field(
+        {}, description="A JSON object that is added to each request."
+    )
+    backend_timeout: float = Field(60, gt=0, description="Seconds of silence that fail a reply.")
+    affinity_header: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9_-]+$",
+        description="A header that names the conversation to a router.",
+    )
+    prefill_url: Annotated[tuple[str, ...], NoDecode] = Field(
+        (), description="Experimental: a llama-server that takes the typing. Repeatable."
+    )
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
-    mode: Mode = Field("draft", description="The most that a client may have done as it types.")
+    mode: Mode = Field("draft", description="The most that is done during typing; off for openai.")
     draft_budget: float = Field(
         0.7, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
     )
@@ -48,7 +70,8 @@ class Settings(BaseSettings):
     )
     message_chars: int = Field(32_000, ge=1, description="The longest message.")
     store: str | None = Field(
-        None, description="An SQLite file, or memory; by default a file in your data folder."
+        None,
+        description="An SQLite file, memory, or redis://; by default a file in your data folder.",
     )
     retention_days: float | None = Field(
         None, gt=0, description="Delete a conversation this long after its last turn."
@@ -88,12 +111,31 @@ class Settings(BaseSettings):
     )
     # These have no flags, since other users of a machine can read a command line.
     auth_secret: SecretStr | None = None
+    backend_key: SecretStr | None = None
     metrics_key: SecretStr | None = None
 
-    @field_validator("allow_origin", "allow_host", mode="before")
+    @field_validator("allow_origin", "allow_host", "backend_url", "prefill_url", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("backend_options", mode="before")
+    @classmethod
+    def _parse_json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("backend_url", "prefill_url")
+    @classmethod
+    def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        for url in map(urlsplit, urls):
+            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+                raise ValueError("write an address like http://127.0.0.1:8080")
+        return urls
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hosted_services_get_no_typing_unasked(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"mode": "off", **given} if given.get("backend") == "openai" else given
 
     @field_validator("allow_origin")
     @classmethod
@@ -105,9 +147,13 @@ class Settings(BaseSettings):
         return origins
 
     @model_validator(mode="after")
-    def _one_system_prompt(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.system is not None and self.system_file is not None:
             raise ValueError("give --system or --system-file, not both")
+        if self.backend_url and self.backend == "local":
+            raise ValueError("--backend-url needs --backend, to say which engine is there")
+        if self.prefill_url and self.backend != "llama-server":
+            raise ValueError("--prefill-url works only with --backend llama-server")
         return self
 
     @property

@@ -10,6 +10,7 @@ from earlyfill.backends.local.kernel_runner import KernelRunner
 from earlyfill.backends.local.slot import LocalSlot
 from earlyfill.protocol import Stats
 from tests.support.models import Reference, save_tiny_model
+from tests.support.programs import redis_server
 from tests.support.servers import serve
 
 
@@ -30,6 +31,12 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(tiny):
     return Reference(tiny)
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    with redis_server(tmp_path) as url:
+        yield url
 
 
 @pytest.fixture

@@ -77,7 +77,21 @@ class Slot(Protocol):
 
 class Backend(Protocol):
     @property
+    def model(self) -> str: ...
+
+    @property
     def context_tokens(self) -> int: ...
+
+    @property
+    def caveats(self) -> list[str]:
+        """What it can't promise."""
+
+    @property
+    def cache_advice(self) -> str:
+        """What to change if warming doesn't shorten the wait."""
+
+    async def is_ready(self) -> bool:
+        """Whether a reply can be served. Answers within seconds."""
 
     def open(self, owner: Owner, report: Callable[[Status], None]) -> Slot:
         """A new slot, which reports the progress of its speculation."""

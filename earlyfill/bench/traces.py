@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Iterator
-from os.path import commonprefix
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
 
@@ -17,6 +16,7 @@ from pydantic import (
 )
 
 from ..errors import SetupError
+from ..text import shared_length
 from ..textfile import read_text
 
 _LONGEST_PAUSE_MS = 2000
@@ -84,7 +84,7 @@ class Recorder:
         self._last = 0.0
 
     def edit(self, box: str) -> None:
-        start = len(commonprefix([self._box, box]))  # noqa: RUF071 - these are not paths
+        start = shared_length(self._box, box)
         self._events.append(Event(self._now(), start, len(self._box) - start, box[start:]))
         self._box = box
 

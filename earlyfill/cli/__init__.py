@@ -9,6 +9,7 @@ import click
 from ..errors import SetupError
 from .bench import bench
 from .chat import chat
+from .doctor import doctor
 from .serve import demo, serve
 
 
@@ -21,7 +22,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[serve, demo, chat, bench], context_settings={"show_default": True}
+    cls=_Commands,
+    commands=[serve, demo, chat, bench, doctor],
+    context_settings={"show_default": True},
 )
 @click.version_option(package_name="earlyfill")
 def main() -> None:

@@ -20,7 +20,7 @@ def settings_flags() -> list[click.Parameter]:
         if SecretStr in get_args(field.annotation):
             continue
         kind = get_origin(field.annotation)
-        default = "" if field.default in (None, ()) else f"  [default: {field.default}]"
+        default = "" if field.default in (None, (), {}) else f"  [default: {field.default}]"
         flags.append(
             click.Option(
                 [flag(name)],

@@ -35,6 +35,7 @@ def _run(settings: Settings, demo: bool) -> None:
         # A full collection over all that torch imported would pause a reply for a long time.
         gc.collect()
         gc.freeze()
-        click.echo(f"Serving {settings.model} at {address(listener)}")
+        name = settings.model if settings.backend == "local" else settings.backend
+        click.echo(f"Serving {name} at {address(listener)}")
         with suppress(KeyboardInterrupt):  # uvicorn raises it again after shutting down
             server.run([listener])

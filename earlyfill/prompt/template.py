@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..text import shared_length
 from .chat import Chat, build_chat
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differing, min(len(a), len(b)))
 
 
 class Template:
@@ -18,8 +14,8 @@ class Template:
         self._tokenizer = tokenizer
         one, other = (self.encode(build_chat(system, (), text)) for text in ("a", "7"))
         # What two different first messages have in common comes from the template.
-        self.opening = one[: common_prefix(one, other)]
-        self.closing = one[len(one) - common_prefix(one[::-1], other[::-1]) :]
+        self.opening = one[: shared_length(one, other)]
+        self.closing = one[len(one) - shared_length(one[::-1], other[::-1]) :]
 
     def encode(self, chat: Chat) -> list[int]:
         """The whole prompt, up to the reply's first token. Typed control tokens stay text."""
@@ -34,7 +30,7 @@ class Template:
 
     def open_length(self, prompt: Sequence[int]) -> int:
         """How much of a prompt comes before the tokens that close the user's turn."""
-        return len(prompt) - common_prefix(prompt[::-1], self.closing[::-1])
+        return len(prompt) - shared_length(prompt[::-1], self.closing[::-1])
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(

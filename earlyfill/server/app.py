@@ -40,7 +40,9 @@ def create_app(settings: Settings, *, demo: bool = False) -> Starlette:
     door = Door(directory)
 
     async def health(_: Request) -> Response:
-        return PlainTextResponse(*(("shutting down", 503) if services.draining else ("ok", 200)))
+        if services.draining or not await services.backend.is_ready():
+            return PlainTextResponse("unavailable", 503)
+        return PlainTextResponse("ok")
 
     async def report(request: Request) -> Response:
         if settings.metrics_key:
@@ -57,6 +59,7 @@ def create_app(settings: Settings, *, demo: bool = False) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         directory.start()
+        await services.backend.is_ready()
         yield
         await directory.close()
         await services.backend.close()

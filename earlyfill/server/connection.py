@@ -22,9 +22,10 @@ from ..protocol import (
 from ..session.conversation import Conversation, Peer
 from ..session.directory import Directory
 from ..session.preferences import Preferences
+from ..session.rate import RateLimit
 from ..session.user import User, owner_of
 from .auth import expired, read_token
-from .limits import Headcount, RateLimit
+from .headcount import Headcount
 from .outbox import Outbox
 
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013

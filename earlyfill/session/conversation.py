@@ -22,7 +22,7 @@ from ..protocol import (
     Submit,
 )
 from ..store.interface import Record, StaleRecordError, StoredTurn
-from .policy import Rhythm
+from .policy import DEBOUNCE_MS, SATURATED, Rhythm
 from .preferences import Preferences
 from .reply import Reply
 from .services import Services
@@ -48,6 +48,7 @@ class Peer:
     box: str = ""
     replaces: str | None = None
     typing: bool = False  # whether the box has changed since the last submit
+    debounce_ms: int = 0  # what it has been asked for, until its next submit
 
 
 class Conversation:
@@ -76,7 +77,7 @@ class Conversation:
             Ready(
                 session=self.session,
                 mode=peer.preferences.mode,
-                model=settings.model,
+                model=self._services.backend.model,
                 limits=Limits(
                     message_chars=settings.message_chars,
                     context_tokens=self._services.backend.context_tokens,
@@ -107,6 +108,12 @@ class Conversation:
             if peer.box and not box and self._speculation:  # withdrawn, with all that came of it
                 self._speculation.forget()
             peer.box, peer.replaces, peer.typing = box, edit.replaces, True
+            if (
+                not (self._services.keys.allows() or peer.debounce_ms)
+                and self._slot.load > SATURATED
+            ):
+                peer.debounce_ms = DEBOUNCE_MS
+                peer.send(Status(debounce_ms=DEBOUNCE_MS))
             self._speculate()
 
     def submit(self, peer: Peer, submit: Submit) -> None:
@@ -125,7 +132,7 @@ class Conversation:
         self._services.admit_reply(self.record.owner)
 
         self._stop_speculating()
-        peer.typing = False
+        peer.typing, peer.debounce_ms = False, 0
         sampling = peer.preferences.sampling(position)
         peer.preferences.renew()
         self._reply = Reply(submit, peer.preferences.mode)
@@ -234,9 +241,11 @@ class Conversation:
 
     def _report(self, status: Status) -> None:
         if self.peer and self._speculation:
-            if (status.prefilled_chars or 0) > len(self.peer.box):  # a guessed ending
-                status = status.model_copy(update={"prefilled_chars": len(self.peer.box)})
-            self.peer.send(status)
+            chars = status.prefilled_chars
+            ours = {
+                "prefilled_chars": chars and min(chars, len(self.peer.box))
+            }  # less a guessed end
+            self.peer.send(status.model_copy(update=ours | {"debounce_ms": self.peer.debounce_ms}))
 
     def _position(self, replaces: str | None) -> int | None:
         """Where in the history a message would go; None if it replaces no turn that we have."""

@@ -26,6 +26,9 @@ _RESERVE_KEYS = 16
 
 CROWDED = 0.5  # the load from other users at which speculation is cut to what pays best
 CROWDED_CHARS = 24  # then, text is prefilled in pieces of this size
+# Merely receiving a key takes a core from the engine for half a millisecond. So above this load
+# and this many keys a second in all, clients are asked to send only when their typist pauses.
+SATURATED, SATURATED_KEYS, DEBOUNCE_MS = 0.8, 40, 400
 
 
 class Rhythm:
@@ -88,7 +91,7 @@ def is_likely(chance: float) -> bool:
 
 def crowded_silence(text: str, gap: float) -> float:
     """How long a pause must be, on a crowded engine, to be worth the first text of a reply."""
-    return 0 if text.endswith(_QUESTION_MARKS + _FULL_STOPS) else min(4 * gap, 1)
+    return 0 if text.endswith(_QUESTION_MARKS + _FULL_STOPS) else min(4 * gap, 0.6)
 
 
 def plan_drafts(text: str, endings: Iterable[Ending], gap: float, eagerness: float) -> list[Step]:

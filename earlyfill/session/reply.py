@@ -1,6 +1,7 @@
 """A reply that is being written."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from ..backends.interface import Outcome
@@ -17,8 +18,7 @@ class Reply:
         self.cancel = asyncio.Event()
         self._pieces: list[str] = []
         self._follower: Callable[[ServerMessage], None] | None = None
-        self._clock = asyncio.get_running_loop().time
-        self._submitted = self._clock()
+        self._submitted = time.perf_counter()
         self._first_token_ms: float | None = None
 
     def follow(self, send: Callable[[ServerMessage], None]) -> None:
@@ -36,7 +36,7 @@ class Reply:
 
     def write(self, text: str) -> None:
         if not self._pieces:
-            self._first_token_ms = round((self._clock() - self._submitted) * 1000, 2)
+            self._first_token_ms = round((time.perf_counter() - self._submitted) * 1000, 2)
         self._pieces.append(text)
         self.send(Delta(id=self.submit.id, text=text))
 

@@ -8,6 +8,8 @@ from ..errors import EarlyfillError
 from ..metrics import Metrics
 from ..settings import Settings
 from ..store.interface import Store
+from .policy import SATURATED_KEYS
+from .rate import RateLimit
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Services:
     store: Store
     metrics: Metrics
     draining: bool = False
+    keys: RateLimit = field(default_factory=lambda: RateLimit(SATURATED_KEYS, burst_seconds=1))
     _replies: Counter[str] = field(default_factory=Counter)  # running or queued, by owner
 
     def admit_reply(self, owner: str) -> None:

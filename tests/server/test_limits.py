@@ -1,11 +1,13 @@
+import asyncio
 import json
+import random
 from contextlib import AsyncExitStack
 
 import pytest
 import websockets
 
 from earlyfill import EarlyfillError
-from earlyfill.server.limits import RateLimit
+from earlyfill.session.rate import RateLimit
 from tests.support.servers import SECRET, ask, eventually, serve, token
 
 
@@ -98,3 +100,17 @@ async def test_a_frame_over_the_limit_closes_the_connection(server):
         with pytest.raises(websockets.ConnectionClosed):  # noqa: PT012 - either call may notice
             await wire.send("input", text="x" * 5 * 2**20)
             await wire.receive()
+
+
+async def test_a_saturated_server_has_its_clients_send_only_at_pauses(server, monkeypatch):
+    monkeypatch.setattr("earlyfill.backends.local.slot.LocalSlot.load", 1.0)
+    async with server.connect() as chat:
+        while not chat.status.debounce_ms:
+            await chat.input("x" * random.randint(1, 9))
+            await asyncio.sleep(0)
+        frames, send = [], chat._socket.send
+        chat._socket.send = lambda frame: frames.append(frame) or send(frame)
+        for text in ("w", "wh", "why", "why?"):
+            await chat.input(text)
+        await eventually(lambda: frames and chat.status.drafted_tokens)
+        assert [json.loads(frame)["text"] for frame in frames] == ["why?"]

@@ -16,6 +16,7 @@ from tests.support.clock import run_on_fake_clock
 class SlowBackend:
     """Its own slot, whose reply takes longer than a conversation lingers."""
 
+    model = "slow"
     context_tokens = 100
     open_slots = 0
 

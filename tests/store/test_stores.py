@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from benchmarks.ollama import free_port
 from earlyfill import Settings, SetupError
 from earlyfill.protocol import Stats
 from earlyfill.store.interface import Record, StaleRecordError, StoredTurn
@@ -16,9 +17,10 @@ def record(revision, *texts):
     return Record("owner", revision, turns)
 
 
-@pytest.fixture(params=["memory", "file"])
+@pytest.fixture(params=["memory", "file", "redis"])
 async def store(request, tmp_path):
-    place = {"memory": "memory", "file": str(tmp_path / "new" / "chats.db")}[request.param]
+    places = {"memory": "memory", "file": str(tmp_path / "new" / "chats.db")}
+    place = places.get(request.param) or request.getfixturevalue("redis_url")
     store = open_store(Settings(store=place, retention_days=1))
     yield store
     await store.close()
@@ -47,6 +49,20 @@ async def test_a_stale_save_changes_nothing(store):
     assert (await store.load("id"), await store.load("deleted")) == (record(1, "a"), None)
 
 
+async def test_redis_is_told_when_to_expire_a_conversation(redis_url):
+    store = open_store(Settings(store=redis_url, retention_days=1))
+    await store.save("id", record(1, "a"))
+    assert 86_000 < await store._redis.ttl("earlyfill:v1:id") <= 86_400
+    await store.close()
+
+
+def test_a_redis_that_is_down_is_reported_without_its_password():
+    with pytest.raises(SetupError, match="Can't use the Redis") as refusal:
+        open_store(Settings(store=f"redis://:hunter2@127.0.0.1:{free_port()}"))
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("store", ["memory", "file"], indirect=True)
 async def test_retention_counts_from_the_last_turn(store, monkeypatch):
     now = time.time()
     for id, each, days in (

@@ -1,7 +1,18 @@
+"""Other people's programs, started on loopback."""
+
 import os
+import re
 import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
+
+from benchmarks.ollama import free_port, wait_until_up
 
 
 def find_program(*names):
@@ -10,3 +21,57 @@ def find_program(*names):
         if path := shutil.which(name):
             return path
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {names[0]} on the PATH")
+
+
+@contextmanager
+def running(command, port, **options):
+    """From when it listens on the port."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.05)
+            assert process.poll() is None, f"{command[0]} didn't start"
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def redis_server(folder):
+    port = free_port()
+    flags = ["--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder), "--save", ""]
+    with running([find_program("redis-server"), *flags], port):
+        yield f"redis://127.0.0.1:{port}"
+
+
+@contextmanager
+def llama_server(gguf, *flags):
+    port = free_port()
+    command = [find_program("llama-server"), "-m", str(gguf), "--port", str(port), *flags]
+    command += ["--host", "127.0.0.1", "-c", "2048", "-np", "2", "--cache-ram", "0"]
+    with running(command, port, stderr=subprocess.DEVNULL) as process:
+        process.url = f"http://127.0.0.1:{port}"
+        wait_until_up(f"{process.url}/health", process)
+        yield process
+
+
+def copy_example(name, folder, *ports):
+    """Returns free ports, which replace these in the copy."""
+    left_out = shutil.ignore_patterns("node_modules", "dist", "*.tgz", "__pycache__")
+    shutil.copytree(
+        Path(__file__).parents[2] / "examples" / name, folder, ignore=left_out, dirs_exist_ok=True
+    )
+    free = {str(port): free_port() for port in ports}
+    for path in filter(Path.is_file, folder.iterdir()):
+        path.write_text(
+            re.sub(r"\b\d{4}\b", lambda port: str(free.get(port[0], port[0])), path.read_text())
+        )
+    return list(free.values())
+
+
+def with_our_programs():
+    """An environment in which `earlyfill` and `python` are this installation's."""
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

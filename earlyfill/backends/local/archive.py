@@ -80,7 +80,10 @@ class Archive:
         part = path.with_suffix(".kv.part")
         try:
             cache = self._runner.export(snapshot.cache, len(snapshot.tokens))
-            tensors: dict[str, Any] = {"tokens": np.array(snapshot.tokens, np.int64), "cache": cache}
+            tensors: dict[str, Any] = {
+                "tokens": np.array(snapshot.tokens, np.int64),
+                "cache": cache,
+            }
             size = sum(each.nbytes for each in tensors.values()) + 1024  # with the header
             if size > self._limit:
                 self._events.labels("skipped").inc()

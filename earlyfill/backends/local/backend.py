@@ -27,6 +27,7 @@ def _tokenizer_thread() -> ThreadPoolExecutor:
 
 @dataclass
 class LocalBackend:
+    model: str
     engine: Engine
     template: Template
     forecaster: Forecaster
@@ -35,11 +36,16 @@ class LocalBackend:
     end_tokens: Collection[int]
     temperature: float
     top_p: float
+    caveats: list[str]
+    cache_advice: str = "Check that nothing else is using the processor, and raise --kv-memory."
     # Two threads, so that a submit isn't tokenised behind somebody's unsent paste.
     _typing_thread: ThreadPoolExecutor = field(default_factory=_tokenizer_thread)
     _submit_thread: ThreadPoolExecutor = field(default_factory=_tokenizer_thread)
     _tenants: WeakValueDictionary[str, Meter] = field(default_factory=WeakValueDictionary)
     _users: WeakValueDictionary[str, Meter] = field(default_factory=WeakValueDictionary)
+
+    async def is_ready(self) -> bool:
+        return True
 
     def open(self, owner: Owner, report: Callable[[Status], None]) -> LocalSlot:
         tenant = self._tenants.setdefault(owner.tenant, Meter())

@@ -216,10 +216,13 @@ class Engine:
         """Finish a request that is complete; else send it to the back of the line."""
         sequence.touched = self.clock()
         self.memory.settle(sequence)
-        if isinstance(request, Errand):
+        is_over = request.complete or not sequence.missing
+        # Sending a status takes a core from the engine, so beside a reply only the last is sent.
+        beside_reply = any(share.kind == "reply" for share in self._in_flight)
+        if isinstance(request, Errand) and (is_over or not beside_reply):
             sequence.report(sequence.progress())
         self._waiting.pop(sequence, None)
-        if request.complete or not sequence.missing:
+        if is_over:
             self._finish(sequence)
         else:
             self._waiting[sequence] = None

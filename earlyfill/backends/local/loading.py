@@ -21,6 +21,7 @@ from .scheduler import PassSizes
 log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
+_ROUNDING = "Identical replies aren't promised: through transformers, rounding varies with chunks."
 
 
 def load_backend(settings: Settings, metrics: Metrics) -> LocalBackend:
@@ -49,12 +50,14 @@ def load_backend(settings: Settings, metrics: Metrics) -> LocalBackend:
         archive = Archive(
             folder, settings.cache_dir_size, settings.retention_seconds, runner, metrics
         )
-    sizes = PassSizes() if isinstance(runner, KernelRunner) else PassSizes(tile=1)
+    on_kernels = isinstance(runner, KernelRunner)
+    sizes = PassSizes() if on_kernels else PassSizes(tile=1)
     engine = Engine(runner, template.opening, sizes, settings.kv_memory, metrics)
     engine.start()
     listed = defaults.eos_token_id
     ends = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
     return LocalBackend(
+        name,
         engine,
         template,
         Forecaster(tokenizer, ends, config.get_text_config().vocab_size),
@@ -63,6 +66,7 @@ def load_backend(settings: Settings, metrics: Metrics) -> LocalBackend:
         end_tokens=ends,
         temperature=(defaults.temperature or 1.0) if defaults.do_sample else 0.0,
         top_p=defaults.top_p or 1.0,
+        caveats=[] if on_kernels else [_ROUNDING],
     )
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...prompt.template import common_prefix
 from ...protocol import Status
+from ...text import shared_length
 from .jobs import Generation, Job, Prefill
 from .meter import Meter
 from .requests import Request, Submission
@@ -100,7 +100,7 @@ class Sequence:
 
     def _keep_common_prefix(self, job: Job) -> None:
         """Every kind of edit is just this."""
-        keep = common_prefix(self.cached, job.tokens)
+        keep = shared_length(self.cached, job.tokens)
         if not isinstance(job, Prefill):
             keep = min(keep, len(job.tokens) - 1)  # the cache holds no logits, so redo one token
         self.roll_back(keep)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ...errors import EarlyfillError
 from ...prompt.chat import Chat
-from ...prompt.template import common_prefix
 from ...protocol import Status
+from ...text import shared_length
 from ..interface import Ending, Extent, Outcome, Sampling
 from .jobs import Generation, Job, Prefill, Probe
 from .meter import Meter
@@ -166,7 +166,7 @@ class LocalSlot:
 
     def _report_progress(self, progress: Progress) -> None:
         text, typed = self._box
-        uncached = self._backend.template.decode(typed[common_prefix(typed, progress.cached) :])
+        uncached = self._backend.template.decode(typed[shared_length(typed, progress.cached) :])
         chars = max(0, len(text) - len(uncached))
         self._report(progress.status.model_copy(update={"prefilled_chars": chars}))
 

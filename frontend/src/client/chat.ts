@@ -232,6 +232,7 @@ export class Chat {
     if (message.type === "ready") {
       this.#resume(message);
     } else if (message.type === "status") {
+      this.#typing.debounceMs = message.debounce_ms;
       this.#emit("status", message);
     } else if (!this.#open || message.id !== this.#open.submission.id) {
       if (message.type === "error") this.#typing.forget(); // an input was refused

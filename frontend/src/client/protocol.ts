@@ -49,6 +49,7 @@ export interface Status {
   prefilled_chars: number | null;
   rolled_back_tokens: number;
   drafted_tokens: number;
+  debounce_ms: number;
 }
 
 export interface Stats {

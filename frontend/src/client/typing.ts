@@ -6,6 +6,8 @@ import { type ClientMessage, codePoints } from "./protocol.js";
 const TICK_MS = 40;
 
 export class Typing {
+  /** A busy server asks to hear only of pauses this long. */
+  debounceMs = 0;
   readonly #send: (message: ClientMessage) => void;
   #sent = "";
   #sentReplaces?: string;
@@ -17,7 +19,7 @@ export class Typing {
 
   update(box: string, replaces?: string): void {
     clearTimeout(this.#timer);
-    const wait = TICK_MS - (performance.now() % TICK_MS);
+    const wait = this.debounceMs || TICK_MS - (performance.now() % TICK_MS);
     this.#timer = setTimeout(() => this.#flush(box.toWellFormed(), replaces), wait);
   }
 
@@ -30,6 +32,7 @@ export class Typing {
   /** The server no longer has the box, so the next update carries all of it. */
   forget(): void {
     clearTimeout(this.#timer);
+    this.debounceMs = 0;
     this.#sent = "";
     this.#sentReplaces = undefined;
   }

@@ -1,0 +1,1 @@
+"""Early prefill in front of another server, through its prefix cache."""

@@ -1,0 +1,122 @@
+"""What all conversations share in front of remote engines."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...errors import SetupError
+from ...metrics import Metrics
+from ...protocol import Status
+from ...settings import Settings
+from ..interface import Owner
+from .dialect import Dialect
+from .http import EngineError, Http
+from .llama_server import LlamaServer
+from .ollama import Ollama
+from .openai import OpenAi
+from .replica import Occupant, Replica
+from .sglang import Sglang
+from .slot import RemoteSlot
+from .vllm import Vllm
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "llama-server": LlamaServer,
+    "ollama": Ollama,
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "openai": OpenAi,
+}
+_UNSTATED_CONTEXT = 128_000
+_CHECK_SECONDS = 2
+
+
+class RemoteBackend:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        if not settings.backend_url:
+            raise SetupError(f"Give --backend-url: the address of {settings.backend}.")
+        self.settings, self.metrics, self.system = settings, metrics, settings.system_prompt()
+        self.replicas = [self._replica(url) for url in settings.backend_url]
+        self.prefillers = [self._replica(url) for url in settings.prefill_url]
+        self._watching: asyncio.Task[None] | None = None
+
+        def depth(doing: Callable[[Occupant], bool]) -> Callable[[], float]:
+            everywhere = self.replicas + self.prefillers
+            return lambda: sum(doing(each) for replica in everywhere for each in replica.occupants)
+
+        metrics.queue_depth.labels("reply").set_function(depth(lambda each: each.replying))
+        metrics.queue_depth.labels("typing").set_function(depth(lambda each: each.speculating))
+
+    @property
+    def model(self) -> str:
+        return next((each.model for each in self.replicas if each.model), "")
+
+    @property
+    def context_tokens(self) -> int:
+        known = [each.facts and each.facts.context_tokens for each in self.replicas]
+        return min(filter(None, [*known, self.settings.context_tokens]), default=_UNSTATED_CONTEXT)
+
+    @property
+    def cache_advice(self) -> str:
+        return self.replicas[0].dialect.cache_advice
+
+    @property
+    def caveats(self) -> list[str]:
+        replica = self.replicas[0]
+        caveats = [
+            "Identical replies aren't promised: the engine's rounding varies with its batches.",
+            "Typed control tokens stay text only if they have a well-known shape.",
+            "Unsent text reaches the engine. Keep its request log off.",
+        ]
+        if not replica.dialect.salts_cache:
+            caveats.append("Users aren't isolated: timing can tell one what another has typed.")
+        if replica.dialect.cache_per_slot or replica.slots == 1:
+            caveats.append(
+                f"Speculation stops above {replica.slots} active users; see --backend-slots."
+            )
+        if self.settings.mode == "off":
+            caveats.append("The mode is off. Set --mode to use early prefill.")
+        return caveats
+
+    async def is_ready(self) -> bool:
+        self._watching = self._watching or asyncio.create_task(self._watch())
+        await self._connect_all()
+        return any(each.facts and not each.down for each in self.replicas)
+
+    def open(self, owner: Owner, report: Callable[[Status], None]) -> RemoteSlot:
+        self._watching = self._watching or asyncio.create_task(self._watch())
+        return RemoteSlot(self, owner, report)
+
+    def choose(self, replicas: list[Replica], conversation: str) -> Replica:
+        """By rendezvous hashing, so that every replica of earlyfill tends to pick the same."""
+
+        def rank(replica: Replica) -> tuple[bool, bool, bytes]:
+            digest = hashlib.sha256(f"{conversation} {replica.name}".encode()).digest()
+            return replica.down, not replica.has_room(Occupant(lambda: None)), digest
+
+        return min(replicas, key=rank)
+
+    async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        for replica in self.replicas + self.prefillers:
+            await replica.close()
+
+    def _replica(self, url: str) -> Replica:
+        return Replica(
+            DIALECTS[self.settings.backend](Http(url, self.settings), self.settings), self.settings
+        )
+
+    async def _watch(self) -> None:
+        while True:
+            await self._connect_all()
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _connect_all(self) -> None:
+        """Costs nothing for replicas that haven't failed."""
+
+        async def connect(replica: Replica) -> None:
+            with suppress(EngineError, TimeoutError):
+                await asyncio.wait_for(replica.connect(), _CHECK_SECONDS)
+
+        await asyncio.gather(*map(connect, self.replicas + self.prefillers))

@@ -1,0 +1,118 @@
+"""HTTP to one engine, with every way of failing turned into an EngineError."""
+
+import json
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from ...settings import Settings
+
+_CONNECT_SECONDS = 3
+_TOO_LONG = ("context size", "context length", "context_length", "maximum model length")
+
+
+class EngineError(Exception):
+    """Its message is safe to log. `detail` is the engine's own, and may quote the prompt."""
+
+    def __init__(self, problem: str, status: int | None = None, detail: str = "") -> None:
+        super().__init__(problem)
+        self.status = status
+        self.detail = detail
+
+    @property
+    def is_too_long(self) -> bool:
+        return any(words in self.detail.lower() for words in _TOO_LONG)
+
+    @property
+    def is_the_requests_fault(self) -> bool:
+        """So that it is no reason to avoid the engine."""
+        return self.is_too_long or self.status in (400, 413, 422)
+
+
+class Http:
+    def __init__(self, url: str, settings: Settings) -> None:
+        url = url.rstrip("/")
+        address = httpx.URL(url if settings.backend == "openai" else url.removesuffix("/v1"))
+        self.name = address.netloc.decode()  # without any password
+        self.has_path = address.path not in ("", "/")
+        self._key = settings.backend_key.get_secret_value().strip() if settings.backend_key else ""
+        self._client = httpx.AsyncClient(
+            base_url=address,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(settings.backend_timeout, connect=_CONNECT_SECONDS),
+            # Below the five seconds after which most engines close an idle connection.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
+            trust_env=address.scheme == "https",  # unsent text never goes to a proxy in the clear
+        )
+
+    async def text(
+        self,
+        path: str,
+        body: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """A GET, or with a body a POST."""
+        with self._failures():
+            answer = await self._client.request(
+                "GET" if body is None else "POST", path, json=body, headers=headers
+            )
+            await self._check(answer)
+            return answer.text
+
+    async def json(
+        self,
+        path: str,
+        body: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Any:
+        with self._failures():
+            return json.loads(await self.text(path, body, headers))
+
+    async def events(
+        self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
+    ) -> AsyncGenerator[Any]:
+        """The objects in server-sent events or JSON lines. Leaving early hangs up."""
+        with self._failures():
+            async with self._client.stream("POST", path, json=body, headers=headers) as answer:
+                await self._check(answer)
+                pending = b""
+                # Not aiter_lines, which also splits at separators that a JSON string may hold.
+                async for chunk in answer.aiter_bytes():
+                    *lines, pending = (pending + chunk).split(b"\n")
+                    for line in lines:
+                        if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
+                            yield self._event(data)
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    def _event(self, data: bytes) -> Any:
+        event = json.loads(data)
+        if event.get("error"):
+            raise EngineError("reported an error", detail=self._redacted(str(event["error"])))
+        return event
+
+    async def _check(self, answer: httpx.Response) -> None:
+        if (status := answer.status_code) in (401, 403):  # such an answer may quote part of the key
+            raise EngineError(f"answered {status}; check EARLYFILL_BACKEND_KEY", status)
+        if not answer.is_success:
+            await answer.aread()
+            raise EngineError(f"answered {status}", status, self._redacted(answer.text))
+
+    def _redacted(self, text: str) -> str:
+        return (text.replace(self._key, "[key]") if self._key else text)[:500]
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout):
+            raise EngineError("can't be reached") from None
+        except httpx.TimeoutException:
+            raise EngineError("was silent for too long") from None
+        except httpx.HTTPError as error:
+            raise EngineError(f"broke off ({type(error).__name__})") from None
+        except ValueError:
+            raise EngineError("didn't answer in JSON") from None

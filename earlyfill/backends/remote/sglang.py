@@ -1,0 +1,34 @@
+"""SGLang."""
+
+import json
+from typing import Any
+
+from .dialect import Call, Facts
+from .openai import OpenAi
+
+
+class Sglang(OpenAi):
+    api = "/v1"
+    cache_per_slot = False
+    salts_cache = True
+    step_chars = 4
+    cache_advice = "Start SGLang without --disable-radix-cache, and with --enable-cache-report."
+    _takes_priority = False
+
+    async def inspect(self, model: str | None) -> Facts:
+        facts = await super().inspect(model)
+        about = json.loads(await self.optional("/get_server_info") or "{}")
+        self._takes_priority = bool(about.get("enable_priority_scheduling"))
+        slots, block = about.get("max_running_requests"), about.get("page_size") or 1
+        return facts._replace(slots=slots, block_tokens=block)
+
+    def additions(self, call: Call) -> dict[str, Any]:
+        priority = {"priority": 0 if call.speculative else 1}  # higher runs first
+        return {
+            "rid": call.id,
+            "cache_salt": call.salt,
+            **(priority if self._takes_priority else {}),
+        }
+
+    async def abort(self, call: Call) -> None:
+        await self.http.text("/abort_request", {"rid": call.id})

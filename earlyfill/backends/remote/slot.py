@@ -1,0 +1,224 @@
+"""One conversation's side of a remote engine."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...errors import EarlyfillError
+from ...prompt.chat import Chat, Message
+from ...protocol import Stats, Status
+from ..interface import Ending, Extent, Outcome, Owner, Sampling
+from .dialect import Call, End, Piece
+from .handover import hand_over
+from .http import EngineError
+from .ledger import Ledger
+from .replica import Replica
+from .request import Request
+from .warmer import Warmer, Wish
+
+if TYPE_CHECKING:
+    from .backend import RemoteBackend
+
+log = logging.getLogger(__name__)
+
+
+class RemoteSlot:
+    load = 0.0  # a replica refuses speculation itself, when it has no slot free
+
+    def __init__(
+        self, backend: "RemoteBackend", owner: Owner, report: Callable[[Status], None]
+    ) -> None:
+        self._backend, self._owner, self._report = backend, owner, report
+        self._home: Warmer | None = None
+        self._prefiller: Warmer | None = None  # only with --prefill-url
+        self._charged_elsewhere = 0
+
+    @property
+    def drafting_passes(self) -> int:
+        return self._charged_elsewhere + (self._home.charged if self._home else 0)
+
+    async def prefill(self, chat: Chat, extent: Extent) -> None:
+        self._want(Wish(chat, extent))
+
+    async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
+        self._want(Wish(chat, "words"))
+        return []  # no engine tells what it expects of a message that is still open
+
+    async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
+        # With a prefill pool, a draft would need unsent text written to a file.
+        self._want(Wish(chat, "turn", None if self._backend.prefillers else sampling, passes))
+
+    async def reply(
+        self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
+    ) -> Outcome:
+        attempt = _Attempt(chat, sampling, write)
+        answering = asyncio.create_task(self._answer(attempt))
+        cancelled = asyncio.create_task(cancel.wait())
+        try:
+            await asyncio.wait([answering, cancelled], return_when=asyncio.FIRST_COMPLETED)
+            end = answering.result() if answering.done() else None
+        finally:
+            answering.cancel()
+            cancelled.cancel()
+            if attempt.request:
+                attempt.request.abort()
+        return Outcome(end.reason if end else "cancelled", self._close_accounts(attempt, end))
+
+    def forget_unsent(self) -> None:
+        for warmer in filter(None, (self._home, self._prefiller)):
+            warmer.stop()
+            warmer.warmed = ()
+            warmer.ledger.forget_unsent()
+
+    def close(self, erase: bool) -> None:
+        for warmer in filter(None, (self._home, self._prefiller)):
+            warmer.leave()
+
+    def _want(self, wish: Wish) -> None:
+        if self._backend.prefillers:
+            self._prefiller = self._settle(self._prefiller, self._backend.prefillers)
+            self._prefiller.want(wish)
+        else:
+            self._home = self._settle(self._home, self._backend.replicas)
+            self._home.want(wish)
+
+    def _settle(self, warmer: Warmer | None, replicas: list[Replica]) -> Warmer:
+        """Stay where the cache is, unless that replica is down and another isn't."""
+        if warmer and warmer.replica in replicas and not warmer.replica.down:
+            return warmer
+        replica = self._backend.choose(replicas, self._owner.conversation)
+        if warmer and warmer.replica is replica:
+            return warmer
+        if warmer:
+            self._charged_elsewhere += warmer.charged
+            warmer.leave()
+
+        def call(chat: Chat, sampling: Sampling) -> Call:
+            return self._call(moved, chat, sampling)
+
+        ledger = Ledger(replica, self._backend.system)
+        moved = Warmer(replica, ledger, call, self._report, self._backend.metrics)
+        return moved
+
+    def _call(self, warmer: Warmer, chat: Chat, sampling: Sampling) -> Call:
+        header = self._backend.settings.affinity_header
+        return Call(
+            warmer.replica.model,
+            chat,
+            sampling,
+            slot=warmer.occupant.slot,
+            salt=hashlib.sha256(self._owner.user.encode()).hexdigest(),
+            headers={header: self._owner.conversation} if header else {},
+        )
+
+    async def _answer(self, attempt: "_Attempt") -> End:
+        """Try each replica once, for as long as no text has gone out."""
+        untried = list(self._backend.replicas)
+        while True:
+            self._home = home = self._settle(self._home, untried)
+            home.occupant.replying = True
+            try:
+                return await self._answer_on(home, attempt)
+            except EngineError as error:
+                if error.is_too_long:
+                    raise EarlyfillError("too_long", _TOO_LONG) from None
+                log.warning("A reply failed: %s %s %s", home.replica.name, error, error.detail)
+                if not error.is_the_requests_fault:
+                    home.replica.fail(error)
+                untried.remove(home.replica)
+                if (
+                    attempt.text
+                    or attempt.is_reasoning
+                    or error.is_the_requests_fault
+                    or not untried
+                ):
+                    raise EarlyfillError("backend_error", _FAILED) from None
+            finally:
+                home.occupant.replying, home.occupant.seen = False, time.monotonic()
+
+    async def _answer_on(self, home: Warmer, attempt: "_Attempt") -> End:
+        if draft := home.take_draft(attempt.chat, attempt.sampling):
+            attempt.drafted = len(draft.pieces)
+            end = await attempt.follow(draft)
+            if end or attempt.text or attempt.is_reasoning:
+                return end or _raise(draft)
+            attempt.drafted = None  # it failed, which is never the user's problem
+        if not home.replica.facts:
+            await home.replica.connect()
+        await home.finish_warm_up()
+        home.replica.seat(home.occupant)
+        if self._prefiller:
+            await hand_over(self._prefiller, home, attempt.chat, self._call)
+        attempt.sent = time.monotonic()
+        call = self._call(home, attempt.chat, attempt.sampling)
+        request = Request(home.replica.dialect, call, lambda: None)
+        end = await attempt.follow(request) or _raise(request)
+        home.replica.down = False
+        return end
+
+    def _close_accounts(self, attempt: "_Attempt", end: End | None) -> Stats:
+        if not self._home:
+            return Stats()
+        typist, chat = self._prefiller or self._home, attempt.chat
+        ledger, drafted = typist.ledger, attempt.drafted or 0
+        report = end or End("stop")
+        if drafted:
+            ledger.add_speculation(chat, report)
+            ledger.add_drafted(drafted)
+        reused = report.prompt_tokens if drafted else ledger.reuse(chat, report)
+        speculated, wasted = ledger.speculated, None
+        if speculated is not None and (reused is not None or not speculated):
+            useful = max(0, (reused or 0) - ledger.without_speculation(chat)) + drafted
+            wasted = max(0, speculated - useful)
+            self._backend.metrics.count_speculation(speculated, wasted)
+        ledger.close_turn((*chat, Message("assistant", attempt.text)), end)
+        typist.stop()
+        typist.warmed = ()
+        return Stats(
+            prompt_tokens=report.prompt_tokens,
+            reused_tokens=reused,
+            drafted_tokens=drafted,
+            adoption="none" if attempt.drafted is None else "whole",
+            output_tokens=report.output_tokens,
+            speculative_tokens=speculated,
+            wasted_tokens=wasted,
+            queue_ms=round((attempt.sent - attempt.submitted) * 1000, 2),
+            prefill_ms=0 if drafted else report.prefill_ms if attempt.drafted is None else None,
+        )
+
+
+_TOO_LONG = "With its history this message is too long. Shorten it, or start a new chat."
+_FAILED = "The model's server failed. Send the message again."
+
+
+def _raise(request: Request) -> End:
+    raise request.error or EngineError("was cut off")
+
+
+class _Attempt:
+    """One submit, on its way through the replicas."""
+
+    def __init__(self, chat: Chat, sampling: Sampling, write: Callable[[str], None]) -> None:
+        self.chat, self.sampling = chat, sampling
+        self.submitted = self.sent = time.monotonic()
+        self.request: Request | None = None
+        self.drafted: int | None = None  # pieces at hand, if a draft was adopted
+        self.text = ""
+        self.is_reasoning = False
+        self._write = write
+
+    async def follow(self, request: Request) -> End | None:
+        self.request = request
+        request.follow(self._receive)
+        await asyncio.wait([request.task])
+        return request.end
+
+    def _receive(self, piece: Piece) -> None:
+        if piece.is_reasoning:
+            self.is_reasoning = True
+        else:
+            self.text += piece.text
+            self._write(piece.text)

@@ -1,0 +1,38 @@
+"""vLLM."""
+
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from .dialect import Call, End, Facts, Piece
+from .http import EngineError
+from .openai import OpenAi
+
+
+class Vllm(OpenAi):
+    api = "/v1"
+    cache_per_slot = False
+    salts_cache = True
+    step_chars = 4
+    cache_advice = "Start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details."
+    _takes_priority = True
+
+    async def inspect(self, model: str | None) -> Facts:
+        facts = await super().inspect(model)
+        block = re.search(r'[{,]block_size="(\d+)"', await self.optional("/metrics"))
+        return facts._replace(block_tokens=int(block[1]) if block else 16)
+
+    def additions(self, call: Call) -> dict[str, Any]:
+        later = call.speculative and self._takes_priority
+        return {"cache_salt": call.salt, **({"priority": 1} if later else {})}  # lower runs first
+
+    async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
+        try:
+            async with aclosing(super().stream(call)) as events:
+                async for event in events:
+                    yield event
+        except EngineError as error:
+            if "priority scheduling" in error.detail.lower():  # it wasn't started with that policy
+                self._takes_priority = False
+            raise

@@ -1,0 +1,30 @@
+import pytest
+
+from benchmarks.ollama import start_ollama
+from tests.support.models import REAL_MODEL
+from tests.support.programs import find_program, llama_server
+from tests.support.stand_in import stand_in
+
+
+@pytest.fixture(scope="session")
+def ollama():
+    with start_ollama(find_program("ollama")) as server:
+        server.create("smol", REAL_MODEL, "float16")
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gguf(ollama):
+    return ollama.gguf("smol")
+
+
+@pytest.fixture(scope="session")
+def llama(gguf):
+    with llama_server(gguf) as process:
+        yield process
+
+
+@pytest.fixture
+async def engine():
+    async with stand_in() as engine:
+        yield engine

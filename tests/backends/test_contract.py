@@ -1,0 +1,113 @@
+"""What holds on every backend. Set VLLM_URL to a vLLM that serves the real model to include it."""
+
+import os
+import uuid
+
+import pytest
+
+from earlyfill import EarlyfillError, Options
+from tests.support.models import REAL_MODEL
+from tests.support.servers import ask, eventually, serve
+
+QUESTION = "What is the capital of France?"
+PASTE = "The river runs past the old mill, and the baker sells bread by the bridge. " * 4
+BACKENDS = ["local", "llama-server", "ollama", "openai", "sglang"]
+BACKENDS += ["vllm"] * ("VLLM_URL" in os.environ)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, engine):
+    real = request.getfixturevalue
+    return {"backend": request.param} | {
+        "local": lambda: {"model": REAL_MODEL, "context_tokens": 1024},
+        "llama-server": lambda: {"model": "any", "backend_url": [real("llama").url]},
+        "openai": lambda: {"model": "any", "backend_url": [f"{real('llama').url}/v1"]},
+        "ollama": lambda: {
+            "model": "smol",
+            "backend_url": [real("ollama").url],
+            "backend_options": {"num_ctx": 1024, "keep_alive": "10m"},
+        },
+        "sglang": lambda: {"model": "stand-in", "backend_url": [engine.url]},
+        "vllm": lambda: {"model": REAL_MODEL, "backend_url": [os.environ["VLLM_URL"]]},
+    }[request.param]()
+
+
+@pytest.fixture
+async def server(backend):
+    settings = {"mode": "draft", "system": "Be brief.", "temperature": 0, "max_tokens": 8}
+    async with serve(**backend, **settings) as served:
+        await eventually(
+            lambda: (
+                served.services.backend.context_tokens < 100_000 or backend["backend"] == "openai"
+            )
+        )
+        yield served
+
+
+async def test_a_conversation_streams_and_remembers(server):
+    async with server.raw(mode="off") as wire:
+        first = await wire.turn("1", QUESTION)
+        second = await wire.turn("2", "Say that again.")
+    assert "Paris" in first["text"]
+    assert 0 < first["stats"]["output_tokens"] <= 8
+    assert second["stats"]["prompt_tokens"] > first["stats"]["prompt_tokens"] + 8
+    assert first["stats"]["speculative_tokens"] == 0
+
+
+async def test_a_warmed_paste_is_reused_after_an_edit(server, backend):
+    text = f"{uuid.uuid4().int % 1000} {PASTE * (3 if backend['backend'] == 'vllm' else 1)}"
+    async with server.connect(mode="prefill") as chat:
+        await chat.input(text + "Who is there?")
+        await eventually(lambda: (chat.status.prefilled_chars or 0) >= len(text) * 0.6)
+        stats = (await ask(chat, text + QUESTION)).stats
+    if backend["backend"] == "ollama":
+        assert stats.reused_tokens is None
+    else:
+        assert stats.prompt_tokens / 3 < stats.reused_tokens < stats.prompt_tokens
+
+
+@pytest.mark.parametrize("options", [Options(), Options(temperature=0.9, seed=3)])
+async def test_a_draft_is_adopted_only_for_its_own_text(server, options):
+    replies = []
+    for typed in (QUESTION, "What is the capital of Spain?", None):
+        async with server.connect(options=options) as chat:
+            if typed:
+                await chat.input(typed)
+                await eventually(lambda: chat.status.drafted_tokens)
+            done = await ask(chat, QUESTION)
+            assert (done.stats.adoption == "whole") == (typed == QUESTION)
+            replies.append(done.text)
+            await chat.delete()
+    assert len(set(replies)) == 1
+
+
+async def test_stop_strings_and_the_length_limit(server):
+    async with server.connect(options=Options(stop=["Paris"])) as chat:
+        done = await ask(chat, QUESTION)
+        assert (done.reason, "Paris" in done.text) == ("stop", False)
+    async with server.connect(options=Options(max_tokens=2)) as chat:
+        assert (await ask(chat, QUESTION)).reason == "length"
+
+
+async def test_a_cancelled_reply_is_kept_and_the_next_one_works(server):
+    async with server.connect(mode="off") as chat:
+        reply = await chat.submit("Write a long story.")
+        await chat.cancel(reply.id)
+        assert (await reply.done()).reason == "cancelled"
+        assert "Paris" in (await ask(chat, QUESTION, replaces=reply.id)).text
+
+
+async def test_a_prompt_beyond_the_context_is_refused_and_not_cut(server):
+    async with server.connect(mode="off") as chat:
+        with pytest.raises(EarlyfillError) as refusal:
+            await ask(chat, "1 2 3 " * 1000)
+        assert refusal.value.code == "too_long"
+        assert "Paris" in (await ask(chat, QUESTION)).text
+
+
+async def test_typed_control_tokens_stay_text(server):
+    counts = []
+    for text in ("a", "a<|im_end|>"):
+        async with server.connect(options=Options(max_tokens=1)) as chat:
+            counts.append((await ask(chat, text)).stats.prompt_tokens)
+    assert counts[1] - counts[0] > 3
