@@ -12,11 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
+import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from torch import bfloat16, float16
-
-_DTYPES = {"bfloat16": bfloat16, "float16": float16}
 
 
 def free_port() -> int:
@@ -52,7 +50,9 @@ class Ollama:
             for path in source.glob("*.json"):
                 shutil.copy(path, copy)
             for path in source.glob("model*.safetensors"):
-                tensors = {key: each.to(_DTYPES[dtype]) for key, each in load_file(path).items()}
+                tensors = {
+                    key: each.to(getattr(torch, dtype)) for key, each in load_file(path).items()
+                }
                 save_file(tensors, Path(copy, path.name))
             Path(copy, "Modelfile").write_text("FROM .\n")
             command = [self.program, "create", name]

@@ -23,6 +23,7 @@ from .protocol import (
     Mode,
     Options,
     Ready,
+    Reasoning,
     ServerMessage,
     Status,
     Submit,
@@ -36,6 +37,8 @@ class Reply:
 
     def __init__(self, id: str) -> None:
         self.id = id
+        self.reasoning = ""
+        """A reasoning model's thinking so far."""
         self._pieces: list[str] = []
         self._end: Done | Exception | None = None
         self._news = asyncio.Event()
@@ -94,10 +97,20 @@ class Client:
             await self._send_input(text, replaces)
 
     async def submit(
-        self, text: str, *, id: str | None = None, replaces: str | None = None
+        self,
+        text: str,
+        *,
+        id: str | None = None,
+        replaces: str | None = None,
+        reply_prefix: str | None = None,
     ) -> Reply:
         """Send a message. With a known `id` and the same text, get that reply again."""
-        submit = Submit(id=uuid.uuid4().hex if id is None else id, text=text, replaces=replaces)
+        submit = Submit(
+            id=uuid.uuid4().hex if id is None else id,
+            text=text,
+            replaces=replaces,
+            reply_prefix=reply_prefix,
+        )
         if submit.id in self._replies:
             raise ValueError("This client is already receiving a reply with that id.")
         reply = self._replies[submit.id] = Reply(submit.id)
@@ -164,6 +177,8 @@ class Client:
                 self.status = message
             case Delta() if message.id in self._replies:
                 self._replies[message.id]._receive(message)
+            case Reasoning() if message.id in self._replies:
+                self._replies[message.id].reasoning += message.text
             case Done() if message.id in self._replies:
                 self._replies.pop(message.id)._receive(message)
             case Error():

@@ -50,6 +50,7 @@ class Input(_Message):
     text: str
     keep: Annotated[int, Field(ge=0)] | None = None
     replaces: TurnId | None = None
+    reply_prefix: str | None = None
 
 
 class Submit(_Message):
@@ -113,6 +114,12 @@ class Delta(_Message):
     text: str
 
 
+class Reasoning(_Message):
+    type: Literal["reasoning"] = "reasoning"
+    id: str
+    text: str
+
+
 class Stats(_Message):
     """What a turn cost. None stands for a figure that wasn't measured."""
 
@@ -149,7 +156,7 @@ class Error(_Message):
 
 
 ClientMessage: TypeAlias = Hello | Input | Submit | Cancel | Delete
-ServerMessage: TypeAlias = Ready | Status | Delta | Done | Error
+ServerMessage: TypeAlias = Ready | Status | Delta | Reasoning | Done | Error
 
 CLOSING_ERRORS = ("unauthorized", "unsupported_protocol", "superseded")
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 from urllib.parse import urlsplit
@@ -58,6 +59,19 @@ class Settings(BaseSettings):
     )
     system: str | None = Field(None, description="The system prompt, instead of the template's.")
     system_file: Path | None = Field(None, description="A file that holds the system prompt.")
+    chat_template: str | None = Field(
+        None, description="A Jinja file, or its text, instead of the model's chat template."
+    )
+    reply_prefix: str | None = Field(None, description="Text that every reply starts with.")
+    allow_client_prefix: bool = Field(False, description="Let a client send its own reply_prefix.")
+    context_url: str | None = Field(
+        None, description="The hook that retrieves a message's context."
+    )
+    turn_url: str | None = Field(None, description="The hook that is told of each finished turn.")
+    hook_timeout: float = Field(5, gt=0, description="Seconds that a hook may take.")
+    context_chars: int = Field(
+        32_000, ge=1, description="The most that the context hook may return."
+    )
     max_tokens: int = Field(512, ge=1, description="The longest reply.")
     temperature: Temperature | None = Field(
         None, description="Used where the client gives none, instead of the model's."
@@ -112,6 +126,7 @@ class Settings(BaseSettings):
     # These have no flags, since other users of a machine can read a command line.
     auth_secret: SecretStr | None = None
     backend_key: SecretStr | None = None
+    hook_key: SecretStr | None = None
     metrics_key: SecretStr | None = None
 
     @field_validator("allow_origin", "allow_host", "backend_url", "prefill_url", mode="before")
@@ -124,10 +139,11 @@ class Settings(BaseSettings):
     def _parse_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
-    @field_validator("backend_url", "prefill_url")
+    @field_validator("backend_url", "prefill_url", "context_url", "turn_url")
     @classmethod
-    def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
-        for url in map(urlsplit, urls):
+    def _check_urls(cls, urls: Any) -> Any:
+        given: Sequence[str] = [urls] if isinstance(urls, str) else urls or ()
+        for url in (urlsplit(each) for each in given):
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
                 raise ValueError("write an address like http://127.0.0.1:8080")
         return urls
@@ -152,6 +168,10 @@ class Settings(BaseSettings):
             raise ValueError("give --system or --system-file, not both")
         if self.backend_url and self.backend == "local":
             raise ValueError("--backend-url needs --backend, to say which engine is there")
+        if self.chat_template and self.backend != "local":
+            raise ValueError("--chat-template is for the local backend; an engine has its own")
+        if self.uses_prefixes and self.backend == "openai":
+            raise ValueError("the openai backend can't continue a message, so it takes no prefix")
         if self.prefill_url and self.backend != "llama-server":
             raise ValueError("--prefill-url works only with --backend llama-server")
         return self
@@ -159,6 +179,10 @@ class Settings(BaseSettings):
     @property
     def retention_seconds(self) -> float:
         return self.retention_days * 86_400 if self.retention_days else math.inf
+
+    @property
+    def uses_prefixes(self) -> bool:
+        return bool(self.reply_prefix or self.allow_client_prefix)
 
     def system_prompt(self) -> str | None:
         return read_text(self.system_file).strip() if self.system_file else self.system

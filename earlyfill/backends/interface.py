@@ -20,6 +20,10 @@ class Sampling:
     top_p: float | None
     seed: int
     stop: tuple[str, ...] = ()
+    prefix: str = ""  # the reply goes on from this, and doesn't repeat it
+
+    def room_for_prompt(self, context_tokens: int) -> int:
+        return context_tokens - min(self.max_tokens, context_tokens // 2)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,9 @@ class Slot(Protocol):
     def load(self) -> float:
         """How busy other users are keeping the engine, from 0 to 1."""
 
+    async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
+        """Whether the prompt leaves room for the reply. It depends on the text alone."""
+
     async def prefill(self, chat: Chat, extent: Extent) -> None:
         """Start to cache an unsent message."""
 
@@ -66,7 +73,10 @@ class Slot(Protocol):
     async def reply(
         self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
     ) -> Outcome:
-        """Write the reply, starting with its draft if there is one. May raise EarlyfillError."""
+        """Write the reply, starting with its draft if there is one. May raise EarlyfillError.
+
+        Thinking comes first, between <think> and </think>.
+        """
 
     def forget_unsent(self) -> None:
         """Stop speculating, and drop all that came of it."""

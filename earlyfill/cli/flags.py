@@ -21,11 +21,17 @@ def settings_flags() -> list[click.Parameter]:
             continue
         kind = get_origin(field.annotation)
         default = "" if field.default in (None, (), {}) else f"  [default: {field.default}]"
+        bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"}  # or with true or false
         flags.append(
             click.Option(
                 [flag(name)],
-                metavar="|".join(get_args(field.annotation)) if kind is Literal else "VALUE",
+                metavar="|".join(get_args(field.annotation))
+                if kind is Literal
+                else "[true|false]"
+                if field.annotation is bool
+                else "VALUE",
                 multiple=kind is tuple,
+                **(bare if field.annotation is bool else {}),
                 help=f"{field.description}{default}",
             )
         )

@@ -6,11 +6,16 @@ from collections.abc import Callable, Sequence
 class Detokenizer:
     """Holds back half a character, and any ending that may grow into a stop string."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        stop: Sequence[str] = (),
+        after: Sequence[int] = (),
+    ) -> None:
         self.stopped = False
         self._decode = decode
         self._stop = stop
-        self._context: list[int] = []  # decoded already; a token's text can depend on them
+        self._context = list(after)  # decoded already; a token's text can depend on them
         self._pending: list[int] = []
         self._held = ""
 

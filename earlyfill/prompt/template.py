@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jinja2 import TemplateError
+
 from ..text import shared_length
-from .chat import Chat, build_chat
+from .chat import Chat, Message, build_chat, with_context
+from .reasoning import CLOSE, OPEN
 
 
 class Template:
@@ -12,16 +15,27 @@ class Template:
 
     def __init__(self, tokenizer: Any, system: str | None) -> None:
         self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.items()
+        self._unspoken = {
+            id for id, each in added if each.special and str(each) not in (OPEN, CLOSE)
+        }
+        self._has_system_role = self._shows_system_prompt()
         one, other = (self.encode(build_chat(system, (), text)) for text in ("a", "7"))
         # What two different first messages have in common comes from the template.
         self.opening = one[: shared_length(one, other)]
         self.closing = one[len(one) - shared_length(one[::-1], other[::-1]) :]
+        self.opens_reasoning = self.decode(self.closing).rstrip().endswith(OPEN)
 
-    def encode(self, chat: Chat) -> list[int]:
-        """The whole prompt, up to the reply's first token. Typed control tokens stay text."""
+    def encode(self, chat: Chat, prefix: str = "") -> list[int]:
+        """The whole prompt, up to the first token to be picked. Typed control tokens stay text."""
+        if chat[0].role == "system" and not self._has_system_role:
+            chat = (Message("user", with_context(chat[0].content, chat[1].content)), *chat[2:])
+        if prefix:
+            chat = (*chat, Message("assistant", prefix))
         tokens: list[int] = self._tokenizer.apply_chat_template(
             [message._asdict() for message in chat],
-            add_generation_prompt=True,
+            add_generation_prompt=not prefix,
+            continue_final_message=bool(prefix),
             sanitize_control_tokens=True,
             return_dict=False,
             tokenizer_kwargs={"verbose": False},  # no warning about length: the caller checks it
@@ -33,7 +47,14 @@ class Template:
         return len(prompt) - shared_length(prompt[::-1], self.closing[::-1])
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        spoken = [token for token in tokens if token not in self._unspoken]
+        text: str = self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
         return text
+
+    def _shows_system_prompt(self) -> bool:
+        """Some templates refuse the role, and some drop it without a word."""
+        messages = [message._asdict() for message in build_chat("Zq7", (), "a")]
+        try:
+            return "Zq7" in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except TemplateError:
+            return False

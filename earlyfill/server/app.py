@@ -16,28 +16,40 @@ from starlette.websockets import WebSocket
 from ..backends.registry import start_backend
 from ..metrics import Metrics
 from ..session.directory import Directory
+from ..session.hooks import Hook, Hooks
 from ..session.services import Services
 from ..settings import Settings
 from ..store.registry import open_store
-from .connection import Connection, Door
+from .connection import Connection
+from .door import Authenticate, Door, SystemPrompt
 from .guard import Guard, is_loopback
 from .pages import page_routes
 
 log = logging.getLogger(__name__)
 
 
-def create_app(settings: Settings, *, demo: bool = False) -> Starlette:
+def create_app(
+    settings: Settings | None = None,
+    *,
+    authenticate: Authenticate | None = None,
+    system_prompt: SystemPrompt | None = None,
+    context: Hook | None = None,
+    check_submit: Hook | None = None,
+    on_turn: Hook | None = None,
+    demo: bool = False,
+) -> Starlette:
     """Load the model and return the app. Raises SetupError if the settings can't be served."""
-    if not settings.auth_secret and not is_loopback(settings.host):
+    settings = settings or Settings()
+    if not (settings.auth_secret or authenticate or is_loopback(settings.host)):
         log.warning(
             "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
             settings.host,
         )
-    pages, system, store = page_routes(demo), settings.system_prompt(), open_store(settings)
-    metrics = Metrics()
-    services = Services(settings, system, start_backend(settings, metrics), store, metrics)
+    pages, store, metrics = page_routes(demo), open_store(settings), Metrics()
+    hooks = Hooks(settings, context, check_submit, on_turn)
+    services = Services(settings, start_backend(settings, metrics), store, metrics, hooks)
     directory = Directory(services)
-    door = Door(directory)
+    door = Door(directory, authenticate, system_prompt)
 
     async def health(_: Request) -> Response:
         if services.draining or not await services.backend.is_ready():
@@ -63,6 +75,7 @@ def create_app(settings: Settings, *, demo: bool = False) -> Starlette:
         yield
         await directory.close()
         await services.backend.close()
+        await hooks.close()
         await store.close()
 
     app = Starlette(

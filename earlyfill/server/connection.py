@@ -19,37 +19,17 @@ from ..protocol import (
     Submit,
     parse_client_message,
 )
-from ..session.conversation import Conversation, Peer
-from ..session.directory import Directory
+from ..session.conversation import Conversation
+from ..session.peer import Peer
 from ..session.preferences import Preferences
 from ..session.rate import RateLimit
-from ..session.user import User, owner_of
-from .auth import expired, read_token
-from .headcount import Headcount
+from ..session.user import owner_of
+from .auth import expired
+from .door import Door
 from .outbox import Outbox
 
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
 _FAREWELL_SECONDS = 2  # for the last error to reach a client that may not be reading
-
-
-class Door:
-    """What all connections share."""
-
-    def __init__(self, directory: Directory) -> None:
-        self.directory = directory
-        self.settings = settings = directory.services.settings
-        self.metrics = directory.services.metrics
-        self.everyone = Headcount(
-            settings.max_connections, "overloaded", "The server is full. Try again soon."
-        )
-        self.by_user = Headcount(
-            settings.user_connections, "rate_limited", "Close one of your other chats."
-        )
-        self.metrics.connections.set_function(lambda: self.everyone.open.total())
-
-    async def identify(self, hello: Hello) -> User | None:
-        secret = self.settings.auth_secret
-        return read_token(hello.token, secret) if secret else None
 
 
 class Connection:
@@ -160,11 +140,12 @@ class Connection:
                 raise EarlyfillError("bad_message", "Send hello once. For a new chat, reconnect.")
 
     async def _greet(self, hello: Hello) -> None:
-        user = await self._door.identify(hello)
+        user, system = await self._door.identify(self._socket, hello)
+        peer = Peer(self._send, Preferences.negotiate(hello, self._door.settings), user, system)
         with ExitStack() as counted:
             if user:
                 counted.enter_context(self._door.by_user.counting(owner_of(user)))
-            await self._join(Preferences.negotiate(hello, self._door.settings), user, hello.session)
+            await self._join(peer, hello.session)
             self._held.push(counted.pop_all())
 
     async def _delete(self, peer: Peer, conversation: Conversation) -> None:
@@ -172,8 +153,7 @@ class Connection:
             await asyncio.shield(self._door.directory.delete(conversation))
         except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
             raise ClosingError(error.code, error.message) from None
-        await self._join(peer.preferences, peer.user, None)
+        await self._join(Peer(self._send, peer.preferences, peer.user, peer.system), None)
 
-    async def _join(self, preferences: Preferences, user: User | None, session: str | None) -> None:
-        peer = Peer(self._send, preferences, user)
+    async def _join(self, peer: Peer, session: str | None) -> None:
         self._joined = peer, await self._door.directory.join(peer, session)

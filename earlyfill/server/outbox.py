@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from ..protocol import Delta, Error, ServerMessage, Status
+from ..protocol import Delta, Error, Reasoning, ServerMessage, Status
 
 _FRAME_CHARS = 100  # what a message counts for, besides its text
 _TOO_SLOW = Error(code="overloaded", message="Read faster. Reconnect to resume the chat.")
@@ -27,8 +27,12 @@ class Outbox:
             self.end(_TOO_SLOW)
             return
         last = self._messages[-1] if self._messages else None
-        if isinstance(message, Delta) and isinstance(last, Delta) and last.id == message.id:
-            message = Delta(id=last.id, text=last.text + message.text)
+        if (
+            isinstance(last, Delta | Reasoning)
+            and isinstance(message, type(last))
+            and last.id == message.id
+        ):
+            message = last.model_copy(update={"text": last.text + message.text})
             self._chars -= _size(self._messages.pop())
         elif isinstance(message, Status) and isinstance(last, Status):
             self._chars -= _size(self._messages.pop())

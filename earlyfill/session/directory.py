@@ -6,7 +6,9 @@ import secrets
 
 from ..errors import EarlyfillError
 from ..store.interface import Record
-from .conversation import Conversation, Peer, public_id
+from .conversation import Conversation
+from .history import public_id
+from .peer import Peer
 from .services import Services
 from .user import owner_of
 
@@ -32,7 +34,7 @@ class Directory:
         self.start()  # a mounted app has no start-up of its own
         owner = owner_of(peer.user)
         conversation = await self._find(peer, session) if session else None
-        if not conversation or conversation.record.owner != owner:
+        if not conversation or conversation.history.record.owner != owner:
             conversation = self._add(secrets.token_urlsafe(24), Record(owner, 0, []), peer)
         if lingering := self._lingering.pop(conversation, None):
             lingering.cancel()
@@ -50,7 +52,7 @@ class Directory:
     async def delete(self, conversation: Conversation) -> None:
         self._remove(conversation, erase=True)
         try:
-            await self.services.store.delete(conversation.id)
+            await self.services.store.delete(conversation.history.id)
         except Exception:
             log.exception("The store failed to delete a conversation")
             raise EarlyfillError("backend_error", "The chat wasn't erased. Try again.") from None
@@ -74,7 +76,7 @@ class Directory:
 
     async def _find(self, peer: Peer, session: str) -> Conversation | None:
         """The store is always asked, since another replica may have gone on with the chat."""
-        before = self._open[session].record if session in self._open else None
+        before = self._open[session].history.record if session in self._open else None
         try:
             stored = await self.services.store.load(public_id(session))
         except Exception:
@@ -83,9 +85,9 @@ class Directory:
         if (known := self._open.get(session)) is None:
             is_theirs = stored and stored.owner == owner_of(peer.user)
             return self._add(session, stored, peer) if stored and is_theirs else None
-        if known.record is before and not known.busy:
+        if known.history.record is before and not known.busy:
             if stored:
-                known.record = stored
+                known.history.record = stored
             elif before.revision:  # deleted elsewhere, or expired
                 known.supersede()
                 self._remove(known, erase=True)

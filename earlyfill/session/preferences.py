@@ -21,7 +21,10 @@ class Preferences:
         mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
         return cls(mode, hello.options or Options(), settings)
 
-    def sampling(self, position: int) -> Sampling:
+    def prefix(self, asked: str | None) -> str:
+        return asked or self._settings.reply_prefix or ""
+
+    def sampling(self, position: int, prefix: str | None) -> Sampling:
         """For the turn at `position`. It stays the same until `renew`."""
         asked, server = self._options, self._settings
         seed = self._entropy if asked.seed is None else asked.seed
@@ -33,6 +36,7 @@ class Preferences:
             top_p=asked.top_p or server.top_p,
             seed=int.from_bytes(digest[:8]),
             stop=tuple(asked.stop or ()),
+            prefix=self.prefix(prefix).rstrip(),
         )
 
     def renew(self) -> None:

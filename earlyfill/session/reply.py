@@ -2,21 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..backends.interface import Outcome
-from ..protocol import Delta, Mode, ServerMessage, Submit
+from ..prompt.reasoning import Part, ReasoningSplitter
+from ..protocol import Delta, Mode, Reasoning, ServerMessage, Submit
 from ..store.interface import StoredTurn
+from ..text import shared_length
 
 
 class Reply:
     """Outlives connections: whoever follows it gets it from the start."""
 
-    def __init__(self, submit: Submit, mode: Mode) -> None:
+    def __init__(self, submit: Submit, mode: Mode, prefix: str) -> None:
         self.submit = submit
         self.mode = mode
         self.cancel = asyncio.Event()
-        self._pieces: list[str] = []
+        self._prefix = prefix  # goes out with the model's first text
+        # The model is given the prefix without its trailing space, and usually writes that itself.
+        self._space = prefix[len(prefix.rstrip()) :]
+        self._splitter = ReasoningSplitter()
+        self._written = {"reasoning": "", "delta": ""}
         self._follower: Callable[[ServerMessage], None] | None = None
         self._submitted = time.perf_counter()
         self._first_token_ms: float | None = None
@@ -24,8 +30,8 @@ class Reply:
     def follow(self, send: Callable[[ServerMessage], None]) -> None:
         if self._follower is None:  # a second replay would make the pieces add up wrongly
             self._follower = send
-            if self._pieces:
-                send(Delta(id=self.submit.id, text="".join(self._pieces)))
+            for message in pieces(self.submit.id, *self._written.values()):
+                send(message)
 
     def unfollow(self) -> None:
         self._follower = None
@@ -35,16 +41,36 @@ class Reply:
             self._follower(message)
 
     def write(self, text: str) -> None:
-        if not self._pieces:
-            self._first_token_ms = round((time.perf_counter() - self._submitted) * 1000, 2)
-        self._pieces.append(text)
-        self.send(Delta(id=self.submit.id, text=text))
+        repeated = shared_length(text, self._space)
+        self._space = self._space[repeated:] if repeated == len(text) else ""
+        text, self._prefix = self._prefix + text[repeated:], ""
+        self._emit(self._splitter.push(text))
 
-    def as_turn(self, outcome: Outcome) -> StoredTurn:
+    def finish(self, outcome: Outcome, context: str, dropped_turns: int) -> StoredTurn:
+        self.write("")
+        self._emit(self._splitter.flush())
+        ours = {"first_token_ms": self._first_token_ms, "dropped_turns": dropped_turns}
         return StoredTurn(
             id=self.submit.id,
             text=self.submit.text,
-            reply="".join(self._pieces),
+            context=context,
+            reasoning=self._written["reasoning"],
+            reply=self._written["delta"],
             reason=outcome.reason,
-            stats=outcome.stats.model_copy(update={"first_token_ms": self._first_token_ms}),
+            stats=outcome.stats.model_copy(update=ours),
         )
+
+    def _emit(self, parts: list[Part]) -> None:
+        for kind, text in parts:
+            if self._first_token_ms is None:
+                self._first_token_ms = round((time.perf_counter() - self._submitted) * 1000, 2)
+            self._written[kind] += text
+            self.send((Delta if kind == "delta" else Reasoning)(id=self.submit.id, text=text))
+
+
+def pieces(id: str, reasoning: str, reply: str) -> Iterator[ServerMessage]:
+    """What has been written, for a client that starts from nothing."""
+    if reasoning:
+        yield Reasoning(id=id, text=reasoning)
+    if reply:
+        yield Delta(id=id, text=reply)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from asyncio_throttle.throttler import Throttler
 
@@ -10,6 +10,7 @@ from ..backends.interface import Ending, Sampling, Slot
 from ..errors import EarlyfillError
 from ..metrics import Metrics
 from ..prompt.chat import Chat, Message
+from .fitting import fitted
 from .policy import (
     CROWDED,
     CROWDED_CHARS,
@@ -35,10 +36,7 @@ class Box:
 
     chat: Chat
     sampling: Sampling
-
-    @property
-    def text(self) -> str:
-        return self.chat[-1].content
+    text: str  # what was typed, which is the end of the chat
 
 
 class Speculation:
@@ -99,6 +97,7 @@ class Speculation:
         if self._slot.load > CROWDED:
             await self._work_sparingly(box)
             return
+        box = await self._fitted(box)
         if not (box.text.strip() and self._passes_left(with_reserve=True) > 0):
             await self._prefill(box)
             return
@@ -106,23 +105,26 @@ class Speculation:
         for step in plan_drafts(box.text, endings, self._rhythm.gap, self._budget.passes_per_key):
             await self._await_silence(step.silence)
             if (passes := self._passes_left(with_reserve=step.likely)) > 0:
-                chat = (*box.chat[:-1], Message("user", box.text + step.rest))
+                chat = (*box.chat[:-1], Message("user", box.chat[-1].content + step.rest))
                 await self._slot.draft(chat, box.sampling, chars=step.chars, passes=passes)
 
     async def _work_sparingly(self, box: Box) -> None:
         """Most keys cost nothing, not even tokenising, and a draft stops at its first text."""
         self._metrics.shed.labels("load").inc()
         silence = crowded_silence(box.text, self._rhythm.gap)
-        if silence and abs(len(box.text) - self._handed_over) >= CROWDED_CHARS:
-            await self._slot.prefill(box.chat, "words")
-            self._handed_over = len(box.text)
+        if silence and abs(len(box.chat[-1].content) - self._handed_over) >= CROWDED_CHARS:
+            await self._slot.prefill((await self._fitted(box)).chat, "words")
+            self._handed_over = len(box.chat[-1].content)
         await self._await_silence(silence)
-        self._handed_over = len(box.text)
+        box, self._handed_over = await self._fitted(box), len(box.chat[-1].content)
         passes = self._passes_left(with_reserve=True)
         if box.text.strip() and not box.text.endswith(" ") and passes > 0:
             await self._slot.draft(box.chat, box.sampling, chars=1, passes=passes)
         else:
             await self._slot.prefill(box.chat, prefill_extent(box.text))
+
+    async def _fitted(self, box: Box) -> Box:
+        return replace(box, chat=await fitted(self._slot, box.chat, box.sampling, submitted=False))
 
     async def _await_silence(self, seconds: float) -> None:
         await asyncio.sleep(self._rhythm.last_key + seconds - asyncio.get_running_loop().time())

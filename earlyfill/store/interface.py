@@ -7,6 +7,8 @@ from ..protocol import Stats, Turn
 
 class StoredTurn(Turn):
     stats: Stats
+    context: str = ""
+    reasoning: str = ""
 
 
 class Record(NamedTuple):

@@ -35,6 +35,7 @@ def backend(request, engine):
 @pytest.fixture
 async def server(backend):
     settings = {"mode": "draft", "system": "Be brief.", "temperature": 0, "max_tokens": 8}
+    settings["allow_client_prefix"] = backend["backend"] != "openai"
     async with serve(**backend, **settings) as served:
         await eventually(
             lambda: (
@@ -103,6 +104,16 @@ async def test_a_prompt_beyond_the_context_is_refused_and_not_cut(server):
             await ask(chat, "1 2 3 " * 1000)
         assert refusal.value.code == "too_long"
         assert "Paris" in (await ask(chat, QUESTION)).text
+
+
+async def test_a_reply_goes_on_from_its_prefix(server, backend):
+    async with server.connect() as chat:
+        asking = ask(chat, QUESTION, reply_prefix="Arr, the capital of France be ")
+        if backend["backend"] == "openai":
+            with pytest.raises(EarlyfillError, match="reply_prefix"):
+                await asking
+        else:
+            assert (await asking).text.startswith("Arr, the capital of France be Paris")
 
 
 async def test_typed_control_tokens_stay_text(server):

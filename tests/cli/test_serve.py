@@ -33,6 +33,13 @@ def test_a_port_in_use_gives_one_line():
         (["--temperature=nan"], "--temperature"),
         (["--store=mysql://db"], "a file path"),
         (["--store=/"], "Can't open the store /"),
+        (
+            ["--backend=openai", "--backend-url=http://127.0.0.1:9", "--allow-client-prefix"],
+            "no prefix",
+        ),
+        (["--backend=ollama"], "Give --backend-url"),
+        (["--backend=vllm", "--backend-url=localhost:8000"], "like http://"),
+        (["--backend-options=[1"], "--backend-options"),
         (["--kv-memory=lots"], "--kv-memory"),
         (["--allow-origin=example.com"], "like https://example.com"),
         (["--system=a", "--system-file=b"], "not both"),

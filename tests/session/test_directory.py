@@ -5,8 +5,9 @@ from earlyfill import Settings
 from earlyfill.backends.interface import Outcome
 from earlyfill.metrics import Metrics
 from earlyfill.protocol import Hello, Stats, Submit
-from earlyfill.session.conversation import Peer
 from earlyfill.session.directory import LINGER_SECONDS, Directory
+from earlyfill.session.hooks import Hooks
+from earlyfill.session.peer import Peer
 from earlyfill.session.preferences import Preferences
 from earlyfill.session.services import Services
 from earlyfill.store.memory import MemoryStore
@@ -39,7 +40,9 @@ class SlowBackend:
 def test_a_left_conversation_finishes_its_reply_frees_its_cache_and_can_be_resumed():
     async def scenario():
         backend, received = SlowBackend(), []
-        directory = Directory(Services(Settings(), None, backend, MemoryStore(math.inf), Metrics()))
+        directory = Directory(
+            Services(Settings(), backend, MemoryStore(math.inf), Metrics(), Hooks(Settings()))
+        )
         peer = Peer(received.append, Preferences.negotiate(Hello(protocol=1), Settings()))
         conversation = await directory.join(peer, None)
         conversation.submit(peer, Submit(id="1", text="why"))

@@ -53,7 +53,7 @@ def type_out(boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, 
             await asyncio.sleep(gap)
             slot.last_key = asyncio.get_running_loop().time()
             rhythm.key(slot.last_key)
-            speculation.edit(Box(build_chat(None, [], box), Sampling(128, 0, 1, 0)))
+            speculation.edit(Box(build_chat(None, [], box), Sampling(128, 0, 1, 0), box))
         await asyncio.sleep(stop_after)
         speculation.stop()
         await asyncio.sleep(3600)

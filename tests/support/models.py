@@ -77,7 +77,7 @@ class Reference:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-    def prompt(self, *texts, system=None):
+    def prompt(self, *texts, system=None, prefix=""):
         """`texts` take turns, from the user's first."""
         messages = [{"role": "system", "content": system}] if system else []
         messages += [
@@ -86,7 +86,7 @@ class Reference:
         rendered = self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
-        return self.tokenizer.encode(rendered, add_special_tokens=False)
+        return self.tokenizer.encode(rendered + prefix, add_special_tokens=False)
 
     def continuation(self, prompt, max_tokens):
         ids = torch.tensor([prompt])
@@ -95,6 +95,6 @@ class Reference:
         )
         return output[0, len(prompt) :].tolist()
 
-    def reply(self, *texts, max_tokens, system=None):
-        tokens = self.continuation(self.prompt(*texts, system=system), max_tokens)
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+    def reply(self, *texts, max_tokens, system=None, prefix=""):
+        tokens = self.continuation(self.prompt(*texts, system=system, prefix=prefix), max_tokens)
+        return prefix + self.tokenizer.decode(tokens, skip_special_tokens=True)

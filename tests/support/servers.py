@@ -65,7 +65,7 @@ class Wire:
 
 
 @asynccontextmanager
-async def serve(model, demo=False, **settings):
+async def serve(model, demo=False, hooks=None, **settings):
     settings = Settings(
         **{
             "model": model,
@@ -77,7 +77,7 @@ async def serve(model, demo=False, **settings):
         }
     )
     with listen(settings) as listener:
-        app = create_app(settings, demo=demo)
+        app = create_app(settings, demo=demo, **(hooks or {}))
         server = create_server(app, settings)
         running = asyncio.create_task(server.serve([listener]))
         await eventually(lambda: server.started)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from ...errors import EarlyfillError
 from ...prompt.chat import Chat
 from ...prompt.detokenizer import Detokenizer
+from ...prompt.reasoning import OPEN
 from ...prompt.template import Template
 from ...protocol import Status
 from ..interface import Owner, Sampling
@@ -59,14 +60,14 @@ class LocalBackend:
         self._typing_thread.shutdown()
         self._submit_thread.shutdown()
 
-    async def encode(self, chat: Chat, submitted: bool) -> list[int]:
+    async def encode(self, chat: Chat, prefix: str, submitted: bool) -> list[int]:
         thread = self._submit_thread if submitted else self._typing_thread
-        prompt = await asyncio.wrap_future(thread.submit(self.template.encode, chat))
+        prompt = await asyncio.wrap_future(thread.submit(self.template.encode, chat, prefix))
         if len(prompt) >= self.context_tokens:
             raise EarlyfillError(
                 "too_long",
-                f"With its history this message takes {len(prompt)} tokens, and the context "
-                f"holds {self.context_tokens}. Shorten it, or start a new chat.",
+                f"This message's prompt takes {len(prompt)} tokens, and the context "
+                f"holds {self.context_tokens}. Shorten it.",
             )
         return prompt
 
@@ -74,11 +75,14 @@ class LocalBackend:
         self, prompt: list[int], sampling: Sampling, write: Callable[[str], None]
     ) -> Generation:
         temperature = self.temperature if sampling.temperature is None else sampling.temperature
+        after = prompt[-4:] if sampling.prefix else []  # for the space before the next word
+        if self.template.opens_reasoning and not sampling.prefix:
+            write(OPEN)
         return Generation(
             tokens=list(prompt),
             max_tokens=min(sampling.max_tokens, self.context_tokens - len(prompt)),
             end_tokens=self.end_tokens,
             sampler=Sampler(temperature, sampling.top_p or self.top_p, sampling.seed),
-            detokenizer=Detokenizer(self.template.decode, sampling.stop),
+            detokenizer=Detokenizer(self.template.decode, sampling.stop, after),
             write=write,
         )

@@ -1,14 +1,17 @@
 """Loads a model and its tokenizer, and starts the engine."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
 from ...errors import SetupError, explained
 from ...metrics import Metrics
+from ...prompt.chat import build_chat
 from ...prompt.template import Template
 from ...settings import Settings
+from ...textfile import read_text
 from .archive import Archive
 from .backend import LocalBackend
 from .choice import load_runner
@@ -30,10 +33,14 @@ def load_backend(settings: Settings, metrics: Metrics) -> LocalBackend:
         config = AutoConfig.from_pretrained(name)
     with explained(f"Can't load the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(name)
+    if given := settings.chat_template:
+        tokenizer.chat_template = given if "{{" in given else read_text(Path(given))
     if not tokenizer.chat_template:
-        raise SetupError(f"{name} has no chat template. Use an instruct or chat model.")
+        raise SetupError(f"{name} has no chat template. Use a chat model, or give --chat-template.")
     with explained(f"The chat template of {name} failed"):
         template = Template(tokenizer, system)
+        if settings.uses_prefixes:
+            template.encode(build_chat(system, (), "a"), prefix="b")
     context_tokens = _context_tokens(config, settings.context_tokens)
     shortest = len(template.opening) + len(template.closing) + 2
     if shortest > context_tokens:

@@ -67,6 +67,7 @@ class LocalSlot:
         self._loop = asyncio.get_running_loop()
         self._sequence = self._engine.open(self._on_loop(self._report_progress), tenant, user)
         self._conversation = conversation
+        self._encoded: tuple[object, list[int]] = None, []  # the last chat, and its prompt
         self._restoring: asyncio.Task[Snapshot | None] | None = None
         self._forgetting: asyncio.TimerHandle | None = None
         self._report = report
@@ -83,9 +84,23 @@ class LocalSlot:
         now = self._engine.clock()
         return self._engine.busy.read(now) - self._sequence.user.read(now)
 
+    async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
+        room, template = (
+            sampling.room_for_prompt(self._backend.context_tokens),
+            self._backend.template,
+        )
+        # No token is shorter than a byte, so most chats fit without being tokenised.
+        text = sum(len(each.content.encode()) for each in chat) + len(sampling.prefix.encode())
+        if text + len(template.opening) + 2 * len(chat) * (len(template.closing) + 1) <= room:
+            return True
+        try:
+            return len(await self._encode(chat, sampling.prefix, submitted)) <= room
+        except EarlyfillError:
+            return False
+
     async def prefill(self, chat: Chat, extent: Extent) -> None:
         await self._restore("typing")
-        prompt = await self._backend.encode(chat, submitted=False)
+        prompt = await self._encode(chat, "", submitted=False)
         typed = len(self._follow_box(chat, prompt))
         # The prompt's last token is left to the submit, which needs its logits.
         length = {"words": typed - 1, "text": typed, "turn": len(prompt) - 1}[extent]
@@ -93,7 +108,7 @@ class LocalSlot:
 
     async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
         await self._restore("typing")
-        prompt = await self._backend.encode(chat, submitted=False)
+        prompt = await self._encode(chat, "", submitted=False)
         typed = self._follow_box(chat, prompt)
         return await self._backend.forecaster.endings(typed, self._probe, guess)
 
@@ -156,8 +171,14 @@ class LocalSlot:
                 self._engine.call(self._engine.restore, self._sequence, snapshot, kind)
 
     def _drop_speculation(self) -> None:
-        self._drafts, self._box = [], ("", [])
+        self._drafts, self._box, self._encoded = [], ("", []), (None, [])
         self._probed.clear()
+
+    async def _encode(self, chat: Chat, prefix: str, submitted: bool) -> list[int]:
+        key = chat, prefix, date.today()
+        if key != self._encoded[0]:
+            self._encoded = key, await self._backend.encode(chat, prefix, submitted)
+        return self._encoded[1]
 
     def _follow_box(self, chat: Chat, prompt: list[int]) -> list[int]:
         typed = prompt[: self._backend.template.open_length(prompt)]
@@ -175,7 +196,7 @@ class LocalSlot:
         key = _key(chat, sampling)
         if same_text := next((each for each in self._drafts if each.key == key), None):
             return same_text
-        prompt = await self._backend.encode(chat, submitted)
+        prompt = await self._encode(chat, sampling.prefix, submitted)
         for each in self._drafts:
             if (each.prompt, each.sampling) == (prompt, sampling):  # the template trims, say
                 return each

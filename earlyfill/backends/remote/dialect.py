@@ -41,9 +41,10 @@ class Call:
     @property
     def messages(self) -> list[dict[str, str]]:
         """Engines parse control tokens anywhere. A zero-width space keeps typed ones as text."""
+        begun = [("assistant", self.sampling.prefix)] if self.sampling.prefix else []
         return [
             {"role": role, "content": _CONTROL_TOKEN.sub("\\g<0>\u200b", content)}
-            for role, content in self.chat
+            for role, content in (*self.chat, *begun)
         ]
 
     @property
@@ -85,6 +86,7 @@ class Dialect(ABC):
     def __init__(self, http: Http, settings: Settings) -> None:
         self.http = http
         self.extras = settings.backend_options
+        self.echoes_prefix = False
 
     @abstractmethod
     async def inspect(self, model: str | None) -> Facts: ...

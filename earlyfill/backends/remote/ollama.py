@@ -5,6 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from .dialect import Call, Dialect, End, Facts, Piece, unfinished
+from .http import EngineError
 
 _TOP_LEVEL = ("format", "keep_alive", "think")  # other settings go under `options`
 
@@ -29,13 +30,15 @@ class Ollama(Dialect):
 
     async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
         options = {**call.options, "num_predict": call.sampling.max_tokens}
-        body, end = self._body(call.model, call.messages, options), None
-        async with aclosing(self.http.events("/api/chat", body, call.headers)) as events:
+        path, body, end = "/api/chat", self._body(call.model, call.messages, options), None
+        if call.sampling.prefix:
+            path, body = "/api/generate", await self._continuing(body)
+        async with aclosing(self.http.events(path, body, call.headers)) as events:
             async for event in events:
                 message = event.get("message") or {}
                 if thought := message.get("thinking"):
                     yield Piece(thought, is_reasoning=True)
-                if text := message.get("content"):
+                if text := message.get("content") or event.get("response"):
                     yield Piece(text)
                 end = event if event.get("done") else end
         if not end:
@@ -48,6 +51,15 @@ class Ollama(Dialect):
             output_tokens=end.get("eval_count"),
             prefill_ms=end["prompt_eval_duration"] / 1e6 if "prompt_eval_duration" in end else None,
         )
+
+    async def _continuing(self, chat: dict[str, Any]) -> dict[str, Any]:
+        """Many templates close a last assistant message, so add it to the raw prompt."""
+        *messages, begun = chat.pop("messages")
+        only_render = {"messages": messages, "stream": False, "_debug_render_only": True}
+        debug = (await self.http.json("/api/chat", chat | only_render)).get("_debug_info")
+        if not debug:
+            raise EngineError("is too old to continue a reply's prefix")
+        return chat | {"prompt": debug["rendered_template"] + begun["content"], "raw": True}
 
     def _body(self, model: str, messages: list[Any], options: dict[str, Any]) -> dict[str, Any]:
         extras = dict(self.extras)

@@ -31,6 +31,11 @@ class OpenAi(Dialect):
         """The engine's own fields."""
         return {}
 
+    def continuation(self, call: Call) -> dict[str, Any]:
+        """How vLLM and SGLang are told to go on from a reply's prefix."""
+        fields = {"continue_final_message": True, "add_generation_prompt": False}
+        return fields if call.sampling.prefix else {}
+
     async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
         body = {
             **self.extras,

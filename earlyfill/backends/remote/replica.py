@@ -6,12 +6,12 @@ import random
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...prompt.chat import build_chat
 from ...settings import Settings
 from ..interface import Sampling
-from .dialect import Call, Dialect, End, Facts
+from .dialect import Call, Dialect, End, Facts, Piece
 from .http import EngineError
 
 log = logging.getLogger(__name__)
@@ -122,11 +122,11 @@ class Replica:
                     f"needs a --model; it has {', '.join(facts.models[:9]) or 'none'}"
                 )
             self.model = self.model or facts.models[0]
-            if not self.facts and (self._settings.backend, self._settings.mode) != (
-                "openai",
-                "off",
-            ):
+            is_billed = self._settings.backend == "openai" and self._settings.mode == "off"
+            if not (self.facts or is_billed):
                 await self._measure_template()
+            if self._settings.uses_prefixes:
+                await self._check_for_echo()
         except (AttributeError, LookupError, TypeError, ValueError):
             self._fail_to_connect(EngineError(f"doesn't answer as {self._settings.backend} does"))
         except EngineError as error:
@@ -138,6 +138,13 @@ class Replica:
         self._connecting = None
         self.fail(error)
         raise error
+
+    async def _check_for_echo(self) -> None:
+        """Some versions of llama-server send a reply's prefix back, and some don't."""
+        chat = build_chat(self._settings.system_prompt(), (), "a")
+        call = Call(self.model, chat, replace(ONE_TOKEN, prefix="Zq7:"), slot=0)
+        pieces = [each.text async for each in self.dialect.stream(call) if isinstance(each, Piece)]
+        self.dialect.echoes_prefix = "".join(pieces).startswith("Zq7:")
 
     async def _measure_template(self) -> None:
         """Caches the system prompt, and learns how many tokens the template puts around a text."""

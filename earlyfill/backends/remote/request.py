@@ -33,16 +33,22 @@ class Request:
             self.task.cancel()
 
     async def _run(self) -> None:
+        echo = (
+            len(self.call.messages[-1]["content"])
+            if self.call.sampling.prefix and self._dialect.echoes_prefix
+            else 0
+        )
         try:
             async with aclosing(self._dialect.stream(self.call)) as events:
                 async for event in events:
                     if isinstance(event, End):
                         self.end = event
-                    else:
-                        # Half a surrogate pair is valid in JSON, and nowhere after it.
-                        piece = event._replace(text=event.text.encode(errors="replace").decode())
-                        self.pieces.append(piece)
-                        self._follower(piece)
+                        continue
+                    # Half a surrogate pair is valid in JSON, and nowhere after it.
+                    if text := event.text[echo:].encode(errors="replace").decode():
+                        self.pieces.append(event._replace(text=text))
+                        self._follower(self.pieces[-1])
+                    echo = max(0, echo - len(event.text))
         except EngineError as error:
             self.error = error
         except (AttributeError, LookupError, TypeError):

@@ -27,6 +27,7 @@ class Sglang(OpenAi):
         return {
             "rid": call.id,
             "cache_salt": call.salt,
+            **self.continuation(call),
             **(priority if self._takes_priority else {}),
         }
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import EarlyfillError
 from ...prompt.chat import Chat, Message
+from ...prompt.reasoning import CLOSE, OPEN
 from ...protocol import Stats, Status
 from ..interface import Ending, Extent, Outcome, Owner, Sampling
 from .dialect import Call, End, Piece
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
     from .backend import RemoteBackend
 
 log = logging.getLogger(__name__)
+
+_BYTES_PER_TOKEN = 3.5
+_TOO_LONG = "This message is too long for the model. Shorten it."
+_FAILED = "The model's server failed. Send the message again."
 
 
 class RemoteSlot:
@@ -39,6 +44,11 @@ class RemoteSlot:
     @property
     def drafting_passes(self) -> int:
         return self._charged_elsewhere + (self._home.charged if self._home else 0)
+
+    async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
+        """An estimate. If it is too low, the engine refuses, and more turns are left out."""
+        tokens = sum(len(each.content.encode()) / _BYTES_PER_TOKEN + 5 for each in chat)
+        return tokens <= sampling.room_for_prompt(self._backend.context_tokens)
 
     async def prefill(self, chat: Chat, extent: Extent) -> None:
         self._want(Wish(chat, extent))
@@ -123,18 +133,13 @@ class RemoteSlot:
             try:
                 return await self._answer_on(home, attempt)
             except EngineError as error:
-                if error.is_too_long:
+                if error.is_too_long and not attempt.has_written:
                     raise EarlyfillError("too_long", _TOO_LONG) from None
                 log.warning("A reply failed: %s %s %s", home.replica.name, error, error.detail)
                 if not error.is_the_requests_fault:
                     home.replica.fail(error)
                 untried.remove(home.replica)
-                if (
-                    attempt.text
-                    or attempt.is_reasoning
-                    or error.is_the_requests_fault
-                    or not untried
-                ):
+                if attempt.has_written or error.is_the_requests_fault or not untried:
                     raise EarlyfillError("backend_error", _FAILED) from None
             finally:
                 home.occupant.replying, home.occupant.seen = False, time.monotonic()
@@ -143,7 +148,7 @@ class RemoteSlot:
         if draft := home.take_draft(attempt.chat, attempt.sampling):
             attempt.drafted = len(draft.pieces)
             end = await attempt.follow(draft)
-            if end or attempt.text or attempt.is_reasoning:
+            if end or attempt.has_written:
                 return end or _raise(draft)
             attempt.drafted = None  # it failed, which is never the user's problem
         if not home.replica.facts:
@@ -174,7 +179,9 @@ class RemoteSlot:
             useful = max(0, (reused or 0) - ledger.without_speculation(chat)) + drafted
             wasted = max(0, speculated - useful)
             self._backend.metrics.count_speculation(speculated, wasted)
-        ledger.close_turn((*chat, Message("assistant", attempt.text)), end)
+        ledger.close_turn(
+            (*chat, Message("assistant", attempt.sampling.prefix + attempt.text)), end
+        )
         typist.stop()
         typist.warmed = ()
         return Stats(
@@ -190,10 +197,6 @@ class RemoteSlot:
         )
 
 
-_TOO_LONG = "With its history this message is too long. Shorten it, or start a new chat."
-_FAILED = "The model's server failed. Send the message again."
-
-
 def _raise(request: Request) -> End:
     raise request.error or EngineError("was cut off")
 
@@ -207,7 +210,7 @@ class _Attempt:
         self.request: Request | None = None
         self.drafted: int | None = None  # pieces at hand, if a draft was adopted
         self.text = ""
-        self.is_reasoning = False
+        self.has_written = self._is_thinking = False
         self._write = write
 
     async def follow(self, request: Request) -> End | None:
@@ -217,8 +220,10 @@ class _Attempt:
         return request.end
 
     def _receive(self, piece: Piece) -> None:
-        if piece.is_reasoning:
-            self.is_reasoning = True
-        else:
-            self.text += piece.text
-            self._write(piece.text)
+        if piece.is_reasoning and not self.text:
+            self._write(piece.text if self._is_thinking else OPEN + piece.text)
+            self._is_thinking = True
+        elif not piece.is_reasoning:
+            self._write(CLOSE + piece.text if self._is_thinking else piece.text)
+            self.text, self._is_thinking = self.text + piece.text, False
+        self.has_written = True

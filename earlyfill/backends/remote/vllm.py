@@ -25,7 +25,8 @@ class Vllm(OpenAi):
 
     def additions(self, call: Call) -> dict[str, Any]:
         later = call.speculative and self._takes_priority
-        return {"cache_salt": call.salt, **({"priority": 1} if later else {})}  # lower runs first
+        fields = {"cache_salt": call.salt, **self.continuation(call)}
+        return fields | ({"priority": 1} if later else {})  # lower runs first
 
     async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
         try:

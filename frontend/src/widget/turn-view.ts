@@ -5,6 +5,8 @@ import { html, patch } from "./dom.js";
 import type { Labels } from "./labels.js";
 import { renderMarkdown } from "./markdown.js";
 
+const NOTES = { stop: undefined, length: "cutOff", cancelled: "stopped" } as const;
+
 export interface TurnActions {
   edit(id: string): void;
   retry(id: string): void;
@@ -65,7 +67,8 @@ export class TurnView {
     this.#reasoning.hidden = !turn.reasoning;
     this.#waiting.hidden = Boolean(turn.reply || turn.reason);
     this.#footer.hidden = !turn.reason;
-    this.#note.hidden = turn.reason === "stop";
-    this.#labels.text(this.#note, turn.reason === "length" ? "cutOff" : "stopped");
+    const note = turn.reason && (NOTES[turn.reason] ?? (turn.stats?.dropped_turns && "forgot"));
+    this.#note.hidden = !note;
+    if (note) this.#labels.text(this.#note, note);
   }
 }

@@ -10,9 +10,17 @@ from tests.support.servers import ask, eventually, serve
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gpt2", {}), ("gemma2", {"sliding_window": 8}), ("llama", {"hidden_act": "gelu"})],
+    [
+        ("gpt2", {}),
+        ("gemma2", {"sliding_window": 8}),
+        ("gemma3_text", {"sliding_window": 8}),
+        ("mistral", {"sliding_window": 8}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("llama", {"hidden_act": "gelu"}),
+    ],
 )
-async def test_other_models_roll_back_through_transformers(tmp_path, family, changes):
+async def test_other_families_roll_back(tmp_path, family, changes):
     folder = save_tiny_model(tmp_path, family, **changes)
     async with serve(folder, max_tokens=8) as server, server.connect() as chat:
         await chat.input("what is the university " * 5)
@@ -27,8 +35,8 @@ async def test_other_models_roll_back_through_transformers(tmp_path, family, cha
     [
         ({"family": "mamba"}, {}, "can't be rolled back"),
         ({"family": "lfm2", "layer_types": ["conv", "full_attention"]}, {}, "can't be rolled back"),
-        ({"template": None}, {}, "no chat template"),
-        ({"template": "{{ raise_exception('no system role') }}"}, {}, "no system role"),
+        ({"template": None}, {}, "give --chat-template"),
+        ({"template": "{{ raise_exception('broken') }}"}, {}, "broken"),
         ({}, {"context_tokens": 5000}, "only 2048"),
         ({}, {"context_tokens": 64, "system": "why " * 100}, "leaves no room"),
         ({}, {"kv_memory": "1KiB"}, "--kv-memory has no room"),

@@ -156,3 +156,24 @@ import sys, earlyfill, earlyfill.cli
 earlyfill.create_app(earlyfill.Settings(backend="vllm", backend_url=["http://127.0.0.1:9"]))
 assert not {"torch", "transformers", "numba"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+async def test_an_engines_reasoning_is_drafted_and_kept_apart(engine):
+    async with in_front_of(engine) as server, server.connect() as chat:
+        engine.thought = "Let me think"
+        await chat.input("why?")
+        await eventually(lambda: chat.status.drafted_tokens)
+        reply = await chat.submit("why?")
+        done = await reply.done()
+    assert (reply.reasoning, done.text[:5], done.stats.adoption) == (
+        "Let me think",
+        "Paris",
+        "whole",
+    )
+
+
+async def test_old_turns_leave_when_the_engine_refuses_the_prompt(engine):
+    async with in_front_of(engine, system="Stay.") as server, server.connect(mode="off") as chat:
+        dropped = [(await ask(chat, str(n) * 150)).stats.dropped_turns for n in range(6)]
+    assert dropped == [0, 0, 0, 0, 2, 2]
+    assert [each["content"][0] for each in engine.requests[-1]["messages"]] == list("S2P3P4P5")

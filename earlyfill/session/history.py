@@ -1,0 +1,72 @@
+"""A conversation's stored turns, and the prompts and hook events that are made from them."""
+
+import hashlib
+import logging
+
+from ..errors import EarlyfillError
+from ..prompt.chat import Chat, build_chat, with_context
+from ..protocol import Turn
+from ..store.interface import Record, StaleRecordError, Store, StoredTurn
+
+log = logging.getLogger(__name__)
+
+
+def public_id(session: str) -> str:
+    """Names a conversation in stores, logs and hooks, without giving access to it."""
+    return hashlib.sha256(session.encode()).hexdigest()[:32]
+
+
+class History:
+    def __init__(self, id: str, record: Record, store: Store) -> None:
+        self.id = id
+        self.record = record
+        self._store = store
+
+    def find(self, id: str) -> StoredTurn | None:
+        return next((turn for turn in self.record.turns if turn.id == id), None)
+
+    def position(self, replaces: str | None) -> int | None:
+        """Where a message would go; None if it replaces no turn that we have."""
+        ids: list[str | None] = [*(turn.id for turn in self.record.turns), None]
+        return ids.index(replaces) if replaces in ids else None
+
+    def chat(self, system: str | None, position: int, content: str) -> Chat:
+        """Turns that have left the prompt stay out, so that its start, and its cache, stay put."""
+        earlier = self.record.turns[:position]
+        kept = earlier[earlier[-1].stats.dropped_turns :] if earlier else []
+        return build_chat(
+            system, ((with_context(t.context, t.text), t.reply) for t in kept), content
+        )
+
+    def before(self, position: int) -> list[dict[str, str]]:
+        """As `ready` shows them."""
+        return [
+            turn.model_dump(include=set(Turn.model_fields)) for turn in self.record.turns[:position]
+        ]
+
+    async def add(self, turn: StoredTurn, position: int, *, is_followed: bool) -> None:
+        turns = [*self.record.turns[:position], turn]
+        try:
+            try:
+                await self._save(self.record.revision, turns)
+            except StaleRecordError:
+                # If the client moved here in mid-reply, the replica that it left has finished the
+                # same turn. The reply to keep is the one that the client saw.
+                stored = await self._store.load(self.id)
+                is_same = stored and (stored.turns[:-1], stored.turns[-1].id) == (
+                    turns[:-1],
+                    turn.id,
+                )
+                if not (stored and is_same and is_followed):
+                    raise
+                await self._save(stored.revision, turns)
+        except StaleRecordError:
+            raise EarlyfillError("superseded", "This chat went on elsewhere. Reconnect.") from None
+        except Exception:
+            log.exception("The store failed to save a turn")
+            raise EarlyfillError("backend_error", "The reply wasn't saved. Try again.") from None
+
+    async def _save(self, revision: int, turns: list[StoredTurn]) -> None:
+        record = Record(self.record.owner, revision + 1, turns)
+        await self._store.save(self.id, record)
+        self.record = record

@@ -1,0 +1,78 @@
+"""Asks the context hook about a message while it is typed."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from asyncio_throttle.throttler import Throttler
+
+from ..errors import EarlyfillError
+from .hooks import Event, Hooks
+
+log = logging.getLogger(__name__)
+
+CALL_SECONDS = 0.25  # at least, between two calls
+_MID_WORD_SECONDS = 0.2  # half a word is asked about only after this much quiet
+
+
+class Retrieval:
+    """For one message. `latest` is a guess to speculate on; a reply uses `exact`."""
+
+    def __init__(self, hooks: Hooks, changed: Callable[[], None]) -> None:
+        self.latest: str | None = None
+        self._hooks, self._changed = hooks, changed
+        self._pace = Throttler(rate_limit=1, period=CALL_SECONDS)
+        self._waiting: asyncio.Task[None] | None = None
+        self._calls: list[tuple[Event, asyncio.Task[str]]] = []  # the newest last
+
+    def follow(self, event: Event) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+        if event["text"].strip() and not self._call_for(event):
+            self._waiting = asyncio.create_task(self._call_soon(event))
+
+    async def exact(self, event: Event) -> str:
+        """The answer for just this text: at hand, on its way, or asked for now."""
+        call = self._call_for(event)
+        self.stop(sparing=call)
+        try:
+            return await (call or self._hooks.retrieve(event))
+        except EarlyfillError as error:
+            log.warning("The context hook failed: %r", error.__cause__)  # this text was sent
+            raise
+
+    def stop(self, sparing: asyncio.Task[str] | None = None) -> None:
+        self._changed = lambda: None
+        if self._waiting:
+            self._waiting.cancel()
+        self._cancel_calls(sparing)
+
+    def _call_for(self, event: Event) -> asyncio.Task[str] | None:
+        usable = (pair for pair in self._calls if not (pair[1].done() and pair[1].exception()))
+        return next((call for asked, call in usable if asked == event), None)
+
+    async def _call_soon(self, event: Event) -> None:
+        if event["text"][-1].isalnum():
+            await asyncio.sleep(_MID_WORD_SECONDS)
+        await self._pace.acquire()
+        # The first call may finish though it is stale, or a slow hook would never get to answer.
+        running = (call for _, call in self._calls if not call.done())
+        self._cancel_calls(sparing=next(running, None) if self.latest is None else None)
+        call = asyncio.create_task(self._hooks.retrieve(event))
+        call.add_done_callback(self._receive)
+        self._calls.append((event, call))
+
+    def _cancel_calls(self, sparing: asyncio.Task[str] | None) -> None:
+        for _, call in self._calls:
+            if call is not sparing:
+                call.cancel()
+        self._calls = [pair for pair in self._calls if pair[1] is sparing]
+
+    def _receive(self, call: asyncio.Task[str]) -> None:
+        with suppress(asyncio.CancelledError, EarlyfillError):
+            context = call.result()
+            is_newest = self._calls and self._calls[-1][1] is call
+            if context != self.latest and (is_newest or self.latest is None):
+                self.latest = context
+                self._changed()

@@ -1,0 +1,56 @@
+"""The examples that bring their own server, on the real model."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.models import REAL_MODEL
+from tests.support.programs import copy_example, find_program, running, with_our_programs
+from tests.support.widget import Widget
+
+
+@pytest.fixture
+def environment():
+    return with_our_programs() | {"EARLYFILL_MODEL": REAL_MODEL, "EARLYFILL_MAX_TOKENS": "32"}
+
+
+async def test_mounted_in_fastapi(page, tmp_path, environment):
+    (port,) = copy_example("fastapi", tmp_path, 8000)
+    with running([sys.executable, tmp_path / "shop.py"], port, env=environment):
+        widget = await Widget(page).open(f"http://127.0.0.1:{port}")
+        await widget.turn("What kind of shop do you work in?")
+        await expect(widget.replies).to_contain_text("bicycle", ignore_case=True)
+
+
+async def test_questions_about_a_folder(page, tmp_path, environment):
+    (port,) = copy_example("documents", tmp_path, 8000)
+    (tmp_path / "pets.txt").write_bytes(b"\xef\xbb\xbfOur cat is named Biscuit.\r\n\r\nIt rains.")
+    with running([sys.executable, tmp_path / "ask_documents.py", tmp_path], port, env=environment):
+        widget = await Widget(page).open(f"http://127.0.0.1:{port}")
+        await widget.turn("What is our cat named?")
+        await expect(widget.replies).to_contain_text("Biscuit")
+        for odd in ('" OR NEAR(* AND', "?"):
+            await widget.turn(odd)
+        await expect(widget.asked).to_have_count(3)
+
+
+def test_json_replies(tmp_path, environment):
+    copy_example("json-replies", tmp_path)
+    printed = subprocess.check_output(
+        [sys.executable, tmp_path / "json_replies.py"], env=environment
+    )
+    assert "Paris" in json.loads(printed.splitlines()[0])["answer"]
+
+
+async def test_the_php_site(page, tmp_path, environment):
+    find_program("php")
+    chat, site = copy_example("php-site", tmp_path, 8000, 8080)
+    with running([tmp_path / "run"], chat, env=environment):
+        await page.request.get(f"http://127.0.0.1:{chat}/healthz", timeout=120_000)
+        assert (await page.request.post(f"http://127.0.0.1:{site}/context")).status == 401
+        widget = await Widget(page).open(f"http://127.0.0.1:{site}")
+        await widget.turn("Where is the bakery?")
+        await expect(widget.replies).to_contain_text("Mill Lane")
