@@ -26,4 +26,4 @@ lint: install
 	npm --prefix frontend run --silent lint
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile

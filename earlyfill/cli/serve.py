@@ -1,5 +1,6 @@
 """`earlyfill serve` and `earlyfill demo`."""
 
+import ctypes
 import gc
 from contextlib import suppress
 from typing import Any
@@ -32,10 +33,15 @@ def _run(settings: Settings, demo: bool) -> None:
     start_logging(settings)
     with listen(settings) as listener:
         server = create_server(create_app(settings, demo=demo), settings)
-        # A full collection over all that torch imported would pause a reply for a long time.
-        gc.collect()
-        gc.freeze()
+        _settle_memory()
         name = settings.model if settings.backend == "local" else settings.backend
         click.echo(f"Serving {name} at {address(listener)}")
         with suppress(KeyboardInterrupt):  # uvicorn raises it again after shutting down
             server.run([listener])
+
+
+def _settle_memory() -> None:
+    gc.collect()
+    gc.freeze()  # a later collection over all that torch imported would pause a reply
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep what loading the model has freed

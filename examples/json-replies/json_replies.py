@@ -16,9 +16,8 @@ async def main() -> None:
         system='Reply with JSON of the form {"answer": "..."}.',
         reply_prefix='{"answer": "',
     )
-    config = uvicorn.Config(earlyfill.create_app(settings), log_level="warning")
+    config = uvicorn.Config(earlyfill.create_app(settings), port=0, log_level="warning")
     server = uvicorn.Server(config)
-    config.port = 0  # any free one
     listener = config.bind_socket()
     listener.listen()
     serving = asyncio.create_task(server.serve([listener]))

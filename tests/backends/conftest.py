@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from benchmarks.ollama import start_ollama
@@ -14,8 +16,12 @@ def ollama():
 
 
 @pytest.fixture(scope="session")
-def gguf(ollama):
-    return ollama.gguf("smol")
+def gguf(ollama, tmp_path_factory):
+    """In float32, which a llama-server without vector instructions runs far faster."""
+    path = tmp_path_factory.mktemp("gguf") / "smol.gguf"
+    command = [find_program("llama-quantize"), ollama.gguf("smol"), path, "f32"]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ def backend(request, engine):
         "ollama": lambda: {
             "model": "smol",
             "backend_url": [real("ollama").url],
-            "backend_options": {"num_ctx": 1024, "keep_alive": "10m"},
+            "backend_options": {"num_ctx": 1024, "num_thread": 1, "keep_alive": "10m"},
         },
         "sglang": lambda: {"model": "stand-in", "backend_url": [engine.url]},
         "vllm": lambda: {"model": REAL_MODEL, "backend_url": [os.environ["VLLM_URL"]]},

@@ -1,11 +1,11 @@
 import gzip
-import shutil
 import subprocess
 
 import httpx
 import pytest
 from playwright.async_api import expect
 
+from tests.support.programs import copy_example
 from tests.support.servers import eventually, serve
 from tests.support.widget import ROOT, Widget, axe_violations
 
@@ -18,10 +18,7 @@ async def server(tiny, site):
 
 def install_example(name, site, server):
     """Into the site, with the test's server for the default one."""
-    left_out = shutil.ignore_patterns("node_modules", "dist", "*.tgz")
-    shutil.copytree(ROOT / "examples" / name, site.folder, ignore=left_out, dirs_exist_ok=True)
-    for path in site.folder.iterdir():
-        path.write_text(path.read_text().replace("127.0.0.1:8000", server.http.split("/")[-1]))
+    copy_example(name, site.folder, {8000: server.http.rpartition(":")[2]})
 
 
 def host_page(site, server, body):

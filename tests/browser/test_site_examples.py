@@ -18,7 +18,7 @@ def environment():
 
 
 async def test_mounted_in_fastapi(page, tmp_path, environment):
-    (port,) = copy_example("fastapi", tmp_path, 8000)
+    (port,) = copy_example("fastapi", tmp_path, [8000])
     with running([sys.executable, tmp_path / "shop.py"], port, env=environment):
         widget = await Widget(page).open(f"http://127.0.0.1:{port}")
         await widget.turn("What kind of shop do you work in?")
@@ -26,7 +26,7 @@ async def test_mounted_in_fastapi(page, tmp_path, environment):
 
 
 async def test_questions_about_a_folder(page, tmp_path, environment):
-    (port,) = copy_example("documents", tmp_path, 8000)
+    (port,) = copy_example("documents", tmp_path, [8000])
     (tmp_path / "pets.txt").write_bytes(b"\xef\xbb\xbfOur cat is named Biscuit.\r\n\r\nIt rains.")
     with running([sys.executable, tmp_path / "ask_documents.py", tmp_path], port, env=environment):
         widget = await Widget(page).open(f"http://127.0.0.1:{port}")
@@ -38,7 +38,7 @@ async def test_questions_about_a_folder(page, tmp_path, environment):
 
 
 def test_json_replies(tmp_path, environment):
-    copy_example("json-replies", tmp_path)
+    copy_example("json-replies", tmp_path, [])
     printed = subprocess.check_output(
         [sys.executable, tmp_path / "json_replies.py"], env=environment
     )
@@ -47,7 +47,7 @@ def test_json_replies(tmp_path, environment):
 
 async def test_the_php_site(page, tmp_path, environment):
     find_program("php")
-    chat, site = copy_example("php-site", tmp_path, 8000, 8080)
+    chat, site = copy_example("php-site", tmp_path, [8000, 8080])
     with running([tmp_path / "run"], chat, env=environment):
         await page.request.get(f"http://127.0.0.1:{chat}/healthz", timeout=120_000)
         assert (await page.request.post(f"http://127.0.0.1:{site}/context")).status == 401

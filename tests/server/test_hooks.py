@@ -1,29 +1,11 @@
 import asyncio
-from contextlib import asynccontextmanager
 
 import pytest
-import uvicorn
-from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 
 from earlyfill import EarlyfillError, Settings, User, create_app
-from earlyfill.server.listener import address, listen
-from tests.support.servers import SECRET, Served, ask, eventually, serve, token
-
-
-@asynccontextmanager
-async def site(*routes):
-    config = uvicorn.Config(Starlette(routes=routes), log_config=None, timeout_graceful_shutdown=0)
-    server = uvicorn.Server(config)
-    with listen(Settings(port=0)) as listener:
-        serving = asyncio.create_task(server.serve([listener]))
-        await eventually(lambda: server.started)
-        try:
-            yield address(listener)
-        finally:
-            server.should_exit = True
-            await serving
+from tests.support.servers import SECRET, Served, ask, eventually, serve, site, token
 
 
 class Documents:

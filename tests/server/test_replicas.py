@@ -63,7 +63,7 @@ async def test_a_reply_asked_of_both_replicas_is_stored_once_as_the_client_saw_i
 
 async def test_the_example_loses_no_turn_when_a_replica_is_killed(tmp_path):
     find_program("nginx"), find_program("redis-server")
-    front, *backs, _ = copy_example("replicas", tmp_path, 8000, 8001, 8002, 6390)
+    front, *backs, _ = copy_example("replicas", tmp_path, [8000, 8001, 8002, 6390])
     server = Served(f"http://127.0.0.1:{front}")
     async with stand_in() as engine, httpx.AsyncClient(trust_env=False) as http:
         command = [tmp_path / "run", "--backend=sglang", f"--backend-url={engine.url}"]

@@ -51,20 +51,20 @@ def redis_server(folder):
 def llama_server(gguf, *flags):
     port = free_port()
     command = [find_program("llama-server"), "-m", str(gguf), "--port", str(port), *flags]
-    command += ["--host", "127.0.0.1", "-c", "2048", "-np", "2", "--cache-ram", "0"]
+    command += ["--host", "127.0.0.1", "-c", "2048", "-np", "2", "--cache-ram", "0", "-t", "1"]
     with running(command, port, stderr=subprocess.DEVNULL) as process:
         process.url = f"http://127.0.0.1:{port}"
         wait_until_up(f"{process.url}/health", process)
         yield process
 
 
-def copy_example(name, folder, *ports):
-    """Returns free ports, which replace these in the copy."""
+def copy_example(name, folder, ports):
+    """With each port replaced: by the one that it maps to, else by a free one. Returns those."""
     left_out = shutil.ignore_patterns("node_modules", "dist", "*.tgz", "__pycache__")
     shutil.copytree(
         Path(__file__).parents[2] / "examples" / name, folder, ignore=left_out, dirs_exist_ok=True
     )
-    free = {str(port): free_port() for port in ports}
+    free = {str(port): ports[port] if isinstance(ports, dict) else free_port() for port in ports}
     for path in filter(Path.is_file, folder.iterdir()):
         path.write_text(
             re.sub(r"\b\d{4}\b", lambda port: str(free.get(port[0], port[0])), path.read_text())

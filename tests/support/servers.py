@@ -8,7 +8,9 @@ from contextlib import asynccontextmanager
 from subprocess import PIPE
 
 import jwt
+import uvicorn
 import websockets
+from starlette.applications import Starlette
 
 from earlyfill import Settings, connect, create_app
 from earlyfill.server.listener import address, create_server, listen
@@ -78,14 +80,19 @@ async def serve(model, demo=False, hooks=None, **settings):
     )
     with listen(settings) as listener:
         app = create_app(settings, demo=demo, **(hooks or {}))
-        server = create_server(app, settings)
-        running = asyncio.create_task(server.serve([listener]))
-        await eventually(lambda: server.started)
-        try:
+        async with _running(create_server(app, settings), listener):
             yield Served(address(listener), app.state.directory.services)
-        finally:
-            server.should_exit = True
-            await running
+
+
+@asynccontextmanager
+async def _running(server, listener):
+    serving = asyncio.create_task(server.serve([listener]))
+    await eventually(lambda: server.started)
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await serving
 
 
 async def eventually(condition):
@@ -123,3 +130,12 @@ async def serve_in_process(*flags):
             process.kill()
         await process.wait()
         await log
+
+
+@asynccontextmanager
+async def site(*routes, port=0):
+    """Somebody else's server. Yields its address."""
+    config = uvicorn.Config(Starlette(routes=routes), log_config=None, timeout_graceful_shutdown=0)
+    with listen(Settings(port=port)) as listener:
+        async with _running(uvicorn.Server(config), listener):
+            yield address(listener)

@@ -6,14 +6,10 @@ import zlib
 from contextlib import asynccontextmanager
 from os.path import commonprefix
 
-import uvicorn
-from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
-from earlyfill import Settings
-from earlyfill.server.listener import address, listen
-from tests.support.servers import eventually
+from tests.support.servers import site
 
 
 def _render(body):
@@ -118,14 +114,5 @@ async def stand_in(port=0):
     routes.append(Route("/abort_request", engine.abort, methods=["POST"]))
     routes.append(Route("/apply-template", engine.apply_template, methods=["POST"]))
     routes.append(Route("/completion", engine.warm, methods=["POST"]))
-    config = uvicorn.Config(Starlette(routes=routes), log_config=None, timeout_graceful_shutdown=0)
-    server = uvicorn.Server(config)
-    with listen(Settings(port=port)) as listener:
-        engine.url = address(listener)
-        serving = asyncio.create_task(server.serve([listener]))
-        await eventually(lambda: server.started)
-        try:
-            yield engine
-        finally:
-            server.should_exit = True
-            await serving
+    async with site(*routes, port=port) as engine.url:
+        yield engine

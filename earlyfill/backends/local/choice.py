@@ -1,9 +1,6 @@
 """Loads the weights, and picks the fastest runner that gives the right logits."""
 
-import ctypes
-import gc
 import logging
-from contextlib import suppress
 from typing import Any
 
 import joblib
@@ -26,12 +23,6 @@ _TOLERANCE_IN_16_BITS = 0.1
 
 def load_runner(settings: Settings, config: Any) -> tuple[Runner[Any], Any]:
     """The runner, and the model's generation defaults."""
-    runner, defaults = _choose(settings, config)
-    _return_freed_memory()
-    return runner, defaults
-
-
-def _choose(settings: Settings, config: Any) -> tuple[Runner[Any], Any]:
     device = _device(settings.device)
     # joblib's count heeds a container's CPU quota and the affinity mask; torch's doesn't.
     threads = settings.threads or joblib.cpu_count(only_physical_cores=True)
@@ -91,10 +82,3 @@ def _device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     with explained(f"Can't use the device {name}"):
         return torch.empty(0, device=name).device
-
-
-def _return_freed_memory() -> None:
-    """Packing, compiling and checking leave free blocks that glibc would otherwise keep."""
-    gc.collect()
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)

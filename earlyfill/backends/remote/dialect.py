@@ -80,7 +80,7 @@ class Dialect(ABC):
 
     cache_per_slot: ClassVar[bool] = True  # so one conversation's prompt displaces another's
     salts_cache: ClassVar[bool] = False
-    step_chars: ClassVar[int] = 4  # the least new text that is worth a warm-up
+    step_chars: ClassVar[int] = 4  # the least new text for a warm-up at a word's end; 0: any key
     cache_advice: ClassVar[str]
 
     def __init__(self, http: Http, settings: Settings) -> None:

@@ -9,7 +9,7 @@ from .openai import OpenAi
 
 class LlamaServer(OpenAi):
     api = "/v1"
-    step_chars = 4
+    step_chars = 0  # a warm-up here computes nothing but the new text
     cache_advice = (
         "Start llama-server without --no-cache-prompt, and with --swa-full for a sliding window."
     )

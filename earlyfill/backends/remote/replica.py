@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 ONE_TOKEN = Sampling(max_tokens=1, temperature=0, top_p=None, seed=0)
 
-_ACTIVE_SECONDS = 30  # after a key or a reply, a conversation counts as needing a slot
+_ACTIVE_SECONDS = 20  # after a key or a reply, a conversation counts as needing a slot
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _UNMEASURED_CLOSING = 32
 

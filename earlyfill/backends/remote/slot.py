@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -81,6 +82,7 @@ class RemoteSlot:
         for warmer in filter(None, (self._home, self._prefiller)):
             warmer.stop()
             warmer.warmed = ()
+            warmer.occupant.seen = -math.inf  # so that someone else may have its slot at once
             warmer.ledger.forget_unsent()
 
     def close(self, erase: bool) -> None:

@@ -133,10 +133,11 @@ class Warmer:
             return True  # the history or the system prompt may have left the engine's cache
         if block > 1:
             return new_chars >= block * _CHARS_PER_TOKEN
-        if wish.extent != "words":
-            is_there = wish.chat == self.warmed and (self._is_closed or wish.extent == "text")
+        step = self.replica.dialect.step_chars
+        if wish.extent != "words" or not step:
+            is_there = wish.chat == self.warmed and (self._is_closed or wish.extent != "turn")
             return not is_there and bool(wish.chat[-1].content.strip())
-        return wish.chat[-1].content[-1:].isspace() and new_chars >= self.replica.dialect.step_chars
+        return wish.chat[-1].content[-1:].isspace() and new_chars >= step
 
     async def _warm(self, chat: Chat, extent: Extent, is_full_piece: bool) -> None:
         started, self._warm_up = time.monotonic(), self._start(chat, ONE_TOKEN, extent)

@@ -82,6 +82,17 @@ async def test_nobody_speculates_when_typists_outnumber_the_slots(engine):
         assert (await ask(one, "first?")).stats.adoption == "none"
 
 
+async def test_a_conversation_that_was_left_frees_its_slot_at_once(engine):
+    async with in_front_of(engine, "llama-server", backend_slots=1) as server:
+        async with server.connect() as chat:
+            await ask(chat, "first?")
+        await eventually(lambda: not server.metric("connections"))
+        async with server.connect() as chat:
+            await chat.input("second?")
+            await eventually(lambda: chat.status.drafted_tokens)
+    assert not server.metric("shed_total", reason="load")
+
+
 async def test_each_conversation_keeps_a_slot_of_its_own(engine):
     async with (
         in_front_of(engine, "llama-server") as server,

@@ -1,0 +1,76 @@
+"""Keeps the references in step with the code."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from earlyfill import Settings, protocol
+from earlyfill.cli import main
+from earlyfill.metrics import Metrics
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def rows(name):
+    """A table row's other cells, by each name in its first."""
+    cells = (line.split("|")[1:-1] for line in page(name).splitlines() if line.startswith("| `"))
+    return {key: rest for first, *rest in cells for key in re.findall(r"`([^`]+)`", first)}
+
+
+def test_every_setting_is_listed_with_its_default():
+    listed = rows("settings.md")
+    flags = {option.opts[0]: option.name for option in main.commands["serve"].params}
+    secrets = {
+        f"EARLYFILL_{name.upper()}" for name in Settings.model_fields.keys() - flags.values()
+    }
+    assert listed.keys() == flags.keys() | secrets | {"EARLYFILL_TOKEN"}
+    for flag, name in flags.items():
+        if default := Settings.model_fields[name].default:
+            assert f"`{default}`".lower() in listed[flag][0].lower(), flag
+
+
+def test_every_flag_of_bench_is_listed():
+    for option in main.commands["bench"].params:
+        assert f"`{option.opts[0]}" in page("benchmarks.md")
+
+
+def test_every_message_is_listed_with_its_fields():
+    listed = rows("protocol.md")
+    for message in (*get_args(protocol.ClientMessage), *get_args(protocol.ServerMessage)):
+        fields = re.findall(r"`(\w+)`", listed[message.model_fields["type"].default][0])
+        assert {"type", *fields} == message.model_fields.keys()
+    assert (
+        protocol.Stats.model_fields.keys() | protocol.Options.model_fields.keys() <= listed.keys()
+    )
+
+
+def test_every_error_code_is_listed():
+    source = "".join(path.read_text() for path in (ROOT / "earlyfill").rglob("*.py"))
+    codes = set(re.findall(r'(?:EarlyfillError\(\s*|Error\(code=)"(\w+)"', source))
+    assert codes - rows("protocol.md").keys() == {"deleted"}  # the Python client's own
+
+
+def test_every_metric_is_listed():
+    names = {family.name for family in Metrics().registry.collect() if "earlyfill" in family.name}
+    listed = {f"earlyfill_{name.removesuffix('_total')}" for name in rows("deployment.md")}
+    assert names <= listed
+
+
+@pytest.mark.parametrize(
+    "path", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
