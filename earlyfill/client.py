@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 import websockets
@@ -146,7 +146,9 @@ class Client:
 
     async def _begin(self, message: Hello | Delete) -> None:
         self._empty_box()
-        await self._send(message)
+        # A server that is full closes at once, and its reason is already on the way to the queue.
+        with suppress(ConnectionError) if isinstance(message, Hello) else nullcontext():
+            await self._send(message)
         answer = await self._readies.get()
         if isinstance(answer, Exception):
             raise answer

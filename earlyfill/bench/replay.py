@@ -16,6 +16,7 @@ from .traces import Event, Trace
 LINE_CHARS = 60  # about a line: enough to start reading
 
 _TURNS_EACH = 3  # at least, so that a crowd is at full strength for most of its run
+_REPLY_SECONDS = 2  # from a submit to that typist's next first key
 _WARM_UP = Trace(id="warm-up", events=[Event(0, 0, 0, "Hello!")], submit_ms=200, text="Hello!")
 
 
@@ -73,15 +74,17 @@ async def _crowd(
     advance: Callable[[], None],
     users: int,
 ) -> list[Measurement]:
-    """Each user takes the next trace when their reply has ended. They don't start in step."""
+    """Turns start on a fixed schedule, so that the same submits collide in every mode."""
     turns: dict[int, Measurement] = {}
-    numbers, rng = iter(range(replays(len(traces), users))), random.Random(0)
+    rng, began = random.Random(0), time.perf_counter()
     spread = statistics.median(trace.submit_ms for trace in traces) / 1000 if users > 1 else 0
 
-    async def user() -> None:
-        await asyncio.sleep(rng.uniform(0, spread))
-        for number in numbers:
+    async def user(first: int) -> None:
+        due = began + rng.uniform(0, spread)
+        for number in range(first, replays(len(traces), users), users):
             trace = traces[number % len(traces)]
+            await asyncio.sleep(due - time.perf_counter())  # or later, after a slow reply
+            due += trace.submit_ms / 1000 + _REPLY_SECONDS
             if users == 1 and contender.mode == "off":
                 # The typing changes nothing, but the server should be as idle as a user finds it.
                 trace = trace.model_copy(
@@ -91,7 +94,7 @@ async def _crowd(
             advance()
 
     before = await contender.target.cpu_seconds()
-    await asyncio.gather(*(user() for _ in range(users)))
+    await asyncio.gather(*map(user, range(users)))
     after = await contender.target.cpu_seconds()
     cpu = None if before is None or after is None else (after - before) / len(turns)
     return [replace(turns[number], cpu_seconds=cpu) for number in sorted(turns)]

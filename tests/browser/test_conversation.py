@@ -52,6 +52,12 @@ async def test_stop_retry_edit_and_new_chat_work_by_keyboard(widget, puppet):
     assert puppet.asked[2:] == [["one", "First", "two"], ["one more"], ["set aside"]]
 
 
+async def test_the_reader_is_told_when_old_turns_have_left_the_prompt(widget):
+    for _ in range(3):
+        await widget.turn("x" * 900)
+    await expect(widget.page.get_by_text("oldest messages no longer fit").last).to_be_visible()
+
+
 async def test_enter_during_a_reply_keeps_the_text(widget, puppet):
     await widget.send("one")
     await widget.send("two")

@@ -116,6 +116,12 @@ async def test_a_failed_message_returns_to_the_box_with_a_retry(widget, puppet):
     await expect(widget.problem).to_be_hidden()
 
 
+async def test_a_sites_own_refusal_is_shown_in_its_words(widget, puppet):
+    puppet.say(EarlyfillError("forbidden", "Come back <b>tomorrow</b>."), end=False)
+    await widget.send("why")
+    await expect(widget.problem).to_contain_text("Come back <b>tomorrow</b>.")
+
+
 async def test_a_failure_keeps_what_was_typed_meanwhile(widget, puppet):
     await widget.send("why")
     await widget.box.fill("and how")

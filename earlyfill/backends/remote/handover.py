@@ -1,6 +1,5 @@
 """Moves a submitted prompt's cache from the llama-server that took the typing to another."""
 
-import asyncio
 import logging
 import secrets
 from collections.abc import Callable
@@ -35,11 +34,9 @@ async def hand_over(
     name = f"earlyfill-{_PROCESS}-{id(source.replica):x}-{slot}.bin"
     source.occupant.replying = True  # nobody else's typing may enter the slot before it is saved
     # This leaves exactly the submitted prompt in the slot, and none of what was typed and deleted.
-    request = Request(giver, call(source, chat, ONE_TOKEN), lambda: None)
+    request = Request(giver, call(source, chat, ONE_TOKEN))
     try:
-        await asyncio.wait([request.task])
-        if not request.end:
-            raise request.error or EngineError("was cut off")
+        await request.result()
         await giver.save(slot, name)
         await taker.restore(destination, name)
     except EngineError as error:

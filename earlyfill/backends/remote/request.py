@@ -9,7 +9,9 @@ from .http import EngineError
 
 
 class Request:
-    def __init__(self, dialect: Dialect, call: Call, notify: Callable[[], None]) -> None:
+    def __init__(
+        self, dialect: Dialect, call: Call, notify: Callable[[], None] = lambda: None
+    ) -> None:
         self.call = call
         self.pieces: list[Piece] = []
         self.end: End | None = None
@@ -26,6 +28,12 @@ class Request:
         self._follower = follower
         for piece in self.pieces:
             follower(piece)
+
+    async def result(self) -> End:
+        await asyncio.wait([self.task])
+        if not self.end:
+            raise self.error or EngineError("was cut off")
+        return self.end
 
     def abort(self) -> None:
         if not self.task.cancelling():

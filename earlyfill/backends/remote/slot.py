@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from ...errors import EarlyfillError
 from ...prompt.chat import Chat, Message
-from ...prompt.reasoning import CLOSE, OPEN
 from ...protocol import Stats, Status
 from ..interface import Ending, Extent, Outcome, Owner, Sampling
-from .dialect import Call, End, Piece
+from .attempt import Attempt
+from .dialect import Call, End
 from .handover import hand_over
 from .http import EngineError
 from .ledger import Ledger
@@ -65,7 +65,7 @@ class RemoteSlot:
     async def reply(
         self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
     ) -> Outcome:
-        attempt = _Attempt(chat, sampling, write)
+        attempt = Attempt(chat, sampling, write)
         answering = asyncio.create_task(self._answer(attempt))
         cancelled = asyncio.create_task(cancel.wait())
         try:
@@ -126,7 +126,7 @@ class RemoteSlot:
             headers={header: self._owner.conversation} if header else {},
         )
 
-    async def _answer(self, attempt: "_Attempt") -> End:
+    async def _answer(self, attempt: Attempt) -> End:
         """Try each replica once, for as long as no text has gone out."""
         untried = list(self._backend.replicas)
         while True:
@@ -146,13 +146,15 @@ class RemoteSlot:
             finally:
                 home.occupant.replying, home.occupant.seen = False, time.monotonic()
 
-    async def _answer_on(self, home: Warmer, attempt: "_Attempt") -> End:
+    async def _answer_on(self, home: Warmer, attempt: Attempt) -> End:
         if draft := home.take_draft(attempt.chat, attempt.sampling):
             attempt.drafted = len(draft.pieces)
-            end = await attempt.follow(draft)
-            if end or attempt.has_written:
-                return end or _raise(draft)
-            attempt.drafted = None  # it failed, which is never the user's problem
+            try:
+                return await attempt.follow(draft)
+            except EngineError:
+                if attempt.has_written:
+                    raise
+                attempt.drafted = None  # a failed draft is never the user's problem
         if not home.replica.facts:
             await home.replica.connect()
         await home.finish_warm_up()
@@ -161,12 +163,12 @@ class RemoteSlot:
             await hand_over(self._prefiller, home, attempt.chat, self._call)
         attempt.sent = time.monotonic()
         call = self._call(home, attempt.chat, attempt.sampling)
-        request = Request(home.replica.dialect, call, lambda: None)
-        end = await attempt.follow(request) or _raise(request)
+        request = Request(home.replica.dialect, call)
+        end = await attempt.follow(request)
         home.replica.down = False
         return end
 
-    def _close_accounts(self, attempt: "_Attempt", end: End | None) -> Stats:
+    def _close_accounts(self, attempt: Attempt, end: End | None) -> Stats:
         if not self._home:
             return Stats()
         typist, chat = self._prefiller or self._home, attempt.chat
@@ -197,35 +199,3 @@ class RemoteSlot:
             queue_ms=round((attempt.sent - attempt.submitted) * 1000, 2),
             prefill_ms=0 if drafted else report.prefill_ms if attempt.drafted is None else None,
         )
-
-
-def _raise(request: Request) -> End:
-    raise request.error or EngineError("was cut off")
-
-
-class _Attempt:
-    """One submit, on its way through the replicas."""
-
-    def __init__(self, chat: Chat, sampling: Sampling, write: Callable[[str], None]) -> None:
-        self.chat, self.sampling = chat, sampling
-        self.submitted = self.sent = time.monotonic()
-        self.request: Request | None = None
-        self.drafted: int | None = None  # pieces at hand, if a draft was adopted
-        self.text = ""
-        self.has_written = self._is_thinking = False
-        self._write = write
-
-    async def follow(self, request: Request) -> End | None:
-        self.request = request
-        request.follow(self._receive)
-        await asyncio.wait([request.task])
-        return request.end
-
-    def _receive(self, piece: Piece) -> None:
-        if piece.is_reasoning and not self.text:
-            self._write(piece.text if self._is_thinking else OPEN + piece.text)
-            self._is_thinking = True
-        elif not piece.is_reasoning:
-            self._write(CLOSE + piece.text if self._is_thinking else piece.text)
-            self.text, self._is_thinking = self.text + piece.text, False
-        self.has_written = True

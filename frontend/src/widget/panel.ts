@@ -2,6 +2,7 @@
 
 import { bindTextarea } from "../client/bind.js";
 import type { Chat } from "../client/chat.js";
+import type { ChatError } from "../client/error.js";
 import type { Submission } from "../client/protocol.js";
 import { html } from "./dom.js";
 import type { Labels } from "./labels.js";
@@ -34,7 +35,7 @@ export class Panel {
   readonly #privacy = html("span", { id: "privacy" });
   readonly #announcer = html("p", { class: "unseen", "aria-live": "polite" });
   #chat?: Chat;
-  #error?: string;
+  #error?: ChatError;
   #submitted?: Submission;
 
   constructor(labels: Labels, actions: PanelActions) {
@@ -109,8 +110,8 @@ export class Panel {
         this.#submitted = submission;
         this.#error = undefined;
       }),
-      chat.on("error", ({ code }) => {
-        if (code !== "cancelled") this.#error = code;
+      chat.on("error", (error) => {
+        if (error.code !== "cancelled") this.#error = error;
         this.#render();
       }),
       chat.on("turn", ({ id }) => this.#announcer.replaceChildren(this.#log.spoken(id))),
@@ -140,10 +141,17 @@ export class Panel {
     this.#switchLabel.hidden = !canShare;
     this.#labels.text(this.#privacy, canShare && chat.shareTyping ? "sharing" : "notSharing");
 
-    const problem = chat.state === "reconnecting" ? "reconnecting" : errorString(this.#error);
+    const problem = chat.state === "reconnecting" ? "reconnecting" : errorString(this.#error?.code);
     this.#problem.hidden = !problem;
     this.#retry.hidden = problem === "error_conversation_lost";
-    if (problem) this.#labels.text(this.#problemText, problem);
+    if (problem === "error" && this.#error?.code === "forbidden") {
+      delete this.#problemText.dataset.text; // these are the site's own words
+      if (this.#problemText.textContent !== this.#error.message) {
+        this.#problemText.textContent = this.#error.message;
+      }
+    } else if (problem) {
+      this.#labels.text(this.#problemText, problem);
+    }
     this.#log.render(chat);
   }
 }

@@ -33,7 +33,6 @@ export const ENGLISH = {
   error_too_long: "That message is too long. Shorten it, and try again.",
   error_busy: "Another reply is still being written.",
   error_context_error: "The documents for that message couldn't be fetched.",
-  error_forbidden: "That message isn't allowed here.",
   error_rate_limited: "That was too much at once. Wait a moment, and try again.",
   error_overloaded: "The server is too busy right now. Try again in a moment.",
   error_unauthorized: "You aren't signed in, or your sign-in has expired.",

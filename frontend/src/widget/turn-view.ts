@@ -5,7 +5,7 @@ import { html, patch } from "./dom.js";
 import type { Labels } from "./labels.js";
 import { renderMarkdown } from "./markdown.js";
 
-const NOTES = { stop: undefined, length: "cutOff", cancelled: "stopped" } as const;
+const ENDINGS = { stop: undefined, length: "cutOff", cancelled: "stopped" } as const;
 
 export interface TurnActions {
   edit(id: string): void;
@@ -20,6 +20,7 @@ export class TurnView {
   readonly #reasoning: HTMLElement;
   readonly #waiting: HTMLElement;
   readonly #note = html("span");
+  readonly #forgot = html("span");
   readonly #edit: HTMLButtonElement;
   readonly #retry: HTMLButtonElement;
   readonly #footer: HTMLElement;
@@ -42,6 +43,7 @@ export class TurnView {
       copy,
       this.#retry,
       this.#note,
+      labels.text(this.#forgot, "forgot"),
     );
     this.element = html(
       "div",
@@ -67,8 +69,9 @@ export class TurnView {
     this.#reasoning.hidden = !turn.reasoning;
     this.#waiting.hidden = Boolean(turn.reply || turn.reason);
     this.#footer.hidden = !turn.reason;
-    const note = turn.reason && (NOTES[turn.reason] ?? (turn.stats?.dropped_turns && "forgot"));
-    this.#note.hidden = !note;
-    if (note) this.#labels.text(this.#note, note);
+    const ending = turn.reason && ENDINGS[turn.reason];
+    this.#note.hidden = !ending;
+    if (ending) this.#labels.text(this.#note, ending);
+    this.#forgot.hidden = !turn.stats?.dropped_turns;
   }
 }

@@ -1,0 +1,35 @@
+"""One submit, on its way through the replicas."""
+
+import time
+from collections.abc import Callable
+
+from ...prompt.chat import Chat
+from ...prompt.reasoning import CLOSE, OPEN
+from ..interface import Sampling
+from .dialect import End, Piece
+from .request import Request
+
+
+class Attempt:
+    def __init__(self, chat: Chat, sampling: Sampling, write: Callable[[str], None]) -> None:
+        self.chat, self.sampling = chat, sampling
+        self.submitted = self.sent = time.monotonic()
+        self.request: Request | None = None
+        self.drafted: int | None = None  # pieces at hand, if a draft was adopted
+        self.text = ""
+        self.has_written = self._is_thinking = False
+        self._write = write
+
+    async def follow(self, request: Request) -> End:
+        self.request = request
+        request.follow(self._receive)
+        return await request.result()
+
+    def _receive(self, piece: Piece) -> None:
+        if piece.is_reasoning and not self.text:
+            self._write(piece.text if self._is_thinking else OPEN + piece.text)
+            self._is_thinking = True
+        elif not piece.is_reasoning:
+            self._write(CLOSE + piece.text if self._is_thinking else piece.text)
+            self.text, self._is_thinking = self.text + piece.text, False
+        self.has_written = True
