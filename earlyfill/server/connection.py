@@ -150,7 +150,7 @@ class Connection:
 
     async def _delete(self, peer: Peer, conversation: Conversation) -> None:
         try:
-            await asyncio.shield(self._door.directory.delete(conversation))
+            await self._door.directory.delete(conversation)
         except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
             raise ClosingError(error.code, error.message) from None
         await self._join(Peer(self._send, peer.preferences, peer.user, peer.system), None)

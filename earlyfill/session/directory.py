@@ -50,9 +50,10 @@ class Directory:
             self._remove(next((each for each in self._lingering if not each.busy), None))
 
     async def delete(self, conversation: Conversation) -> None:
+        """It leaves memory before any await, so that no other connection can join it meanwhile."""
         self._remove(conversation, erase=True)
         try:
-            await self.services.store.delete(conversation.history.id)
+            await asyncio.shield(self.services.store.delete(conversation.history.id))
         except Exception:
             log.exception("The store failed to delete a conversation")
             raise EarlyfillError("backend_error", "The chat wasn't erased. Try again.") from None

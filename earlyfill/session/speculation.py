@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # Faster keys are coalesced. A short burst passes at once, since the last key often ends one.
 PACE_UPDATES, PACE_SECONDS = 4, 0.25
 SETTLE_SECONDS = 0.5  # after this much quiet, the word being typed is prefilled too
+_LOAD_CHECKS = 6
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ class Speculation:
     async def _work_on(self, box: Box) -> None:
         if self._slot.load > CROWDED:
             await self._work_sparingly(box)
-            return
+            if not await self._load_eases():
+                return
         box = await self._fitted(box)
         if not (box.text.strip() and self._passes_left(with_reserve=True) > 0):
             await self._prefill(box)
@@ -122,6 +124,14 @@ class Speculation:
             await self._slot.draft(box.chat, box.sampling, chars=1, passes=passes)
         else:
             await self._slot.prefill(box.chat, prefill_extent(box.text))
+
+    async def _load_eases(self) -> bool:
+        """The load is an average, and may be from work that has ended."""
+        for _ in range(_LOAD_CHECKS):
+            await asyncio.sleep(SETTLE_SECONDS)
+            if self._slot.load <= CROWDED:
+                return True
+        return False
 
     async def _fitted(self, box: Box) -> Box:
         return replace(box, chat=await fitted(self._slot, box.chat, box.sampling, submitted=False))

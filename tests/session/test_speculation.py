@@ -44,7 +44,9 @@ class RecordingSlot:
             passes -= 1
 
 
-def type_out(boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, load=0):
+def type_out(
+    boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, load=0, load_stays=True
+):
     async def run():
         slot, rhythm = RecordingSlot(forecasts or {}), Rhythm()
         slot.load = load
@@ -54,6 +56,8 @@ def type_out(boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, 
             slot.last_key = asyncio.get_running_loop().time()
             rhythm.key(slot.last_key)
             speculation.edit(Box(build_chat(None, [], box), Sampling(128, 0, 1, 0), box))
+        if not load_stays:
+            asyncio.get_running_loop().call_later(1, setattr, slot, "load", 0)
         await asyncio.sleep(stop_after)
         speculation.stop()
         await asyncio.sleep(3600)
@@ -143,3 +147,7 @@ def test_on_a_crowded_engine_most_keys_cost_nothing_and_a_draft_is_one_pass(endi
     slot = type_out(keys(text), 0.16, budget=1, load=0.9)
     assert len(slot.prefills) == 2
     assert slot.drafted == {text: CHARS_PER_PASS}
+
+
+def test_a_draft_goes_on_once_the_load_has_eased():
+    assert type_out(["why?"], 0, budget=1, load=0.9, load_stays=False).drafted["why?"] >= 60

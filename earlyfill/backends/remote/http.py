@@ -1,8 +1,8 @@
 """HTTP to one engine, with every way of failing turned into an EngineError."""
 
 import json
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 import httpx
@@ -54,11 +54,8 @@ class Http:
         headers: Mapping[str, str] | None = None,
     ) -> str:
         """A GET, or with a body a POST."""
-        with self._failures():
-            answer = await self._client.request(
-                "GET" if body is None else "POST", path, json=body, headers=headers
-            )
-            await self._check(answer)
+        async with self._answer(path, body, headers) as answer:
+            await answer.aread()
             return answer.text
 
     async def json(
@@ -74,19 +71,33 @@ class Http:
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
     ) -> AsyncGenerator[Any]:
         """The objects in server-sent events or JSON lines. Leaving early hangs up."""
-        with self._failures():
-            async with self._client.stream("POST", path, json=body, headers=headers) as answer:
-                await self._check(answer)
-                pending = b""
-                # Not aiter_lines, which also splits at separators that a JSON string may hold.
-                async for chunk in answer.aiter_bytes():
-                    *lines, pending = (pending + chunk).split(b"\n")
-                    for line in lines:
-                        if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
-                            yield self._event(data)
+        async with self._answer(path, body, headers) as answer:
+            pending = b""
+            # Not aiter_lines, which also splits at separators that a JSON string may hold.
+            async for chunk in answer.aiter_bytes():
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in lines:
+                    if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
+                        yield self._event(data)
 
     async def close(self) -> None:
         await self._client.aclose()
+
+    @asynccontextmanager
+    async def _answer(
+        self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str] | None
+    ) -> AsyncIterator[httpx.Response]:
+        method = "GET" if body is None else "POST"
+        with self._failures():
+            request = self._client.build_request(method, path, json=body, headers=headers)
+            try:
+                answer = await self._client.send(request, stream=True)
+            except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError):
+                # llama-server closes a connection after a stream, maybe just as we reuse it.
+                answer = await self._client.send(request, stream=True)
+            async with aclosing(answer):
+                await self._check(answer)
+                yield answer
 
     def _event(self, data: bytes) -> Any:
         event = json.loads(data)

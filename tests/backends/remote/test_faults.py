@@ -81,3 +81,18 @@ async def test_a_conversation_sticks_to_a_replica_and_moves_when_it_fails(engine
     assert spare.texts()[-2:] == ["three", "four"]
     assert len(spare.requests[-1]["messages"]) == 7
     assert home.headers[-1]["x-chat"] == spare.headers[-1]["x-chat"] != chat.ready.session
+
+
+async def test_a_kept_connection_that_turns_out_closed_costs_no_reply(engine, monkeypatch):
+    send, faults = httpx.AsyncClient.send, [httpx.ReadError("")]
+
+    async def stale(client, request, **options):
+        if faults:
+            raise faults.pop()
+        return await send(client, request, **options)
+
+    async with in_front_of(engine.url) as server, server.connect() as chat:
+        await ask(chat, "one")
+        monkeypatch.setattr(httpx.AsyncClient, "send", stale)
+        assert (await ask(chat, "two")).text
+    assert faults == []
