@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import websockets
 
@@ -67,3 +69,14 @@ async def test_unsent_text_is_dropped_on_a_disconnect_and_never_logged(server, c
     assert stats.drafted_tokens == 0
     assert stats.wasted_tokens == stats.speculative_tokens > 0
     assert "secret" not in caplog.text
+
+
+async def test_nobody_is_left_in_a_conversation_that_is_deleted_as_they_join(server):
+    async with server.raw() as deleter, server.raw(greet=False) as joiner:
+        await deleter.send("delete")
+        await joiner.send("hello", protocol=1, session=deleter.ready["session"])
+        session = (await joiner.receive())["session"]
+        await joiner.turn("1", "why")
+        async with server.raw(session=session):
+            assert server.metric("conversations") == 1 + (session != deleter.ready["session"])
+            assert (await asyncio.wait_for(joiner.receive(), 10))["code"] == "superseded"
