@@ -1,1 +1,1 @@
-"""Measurements for docs/benchmarks.md. Run each as `python -m benchmarks.NAME`."""
+"""The measurements behind docs/benchmarks.md. `python -m benchmarks` makes them all."""

@@ -6,57 +6,72 @@ import time
 from contextlib import AsyncExitStack, suppress
 from tempfile import TemporaryDirectory
 
-import click
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
-
 from earlyfill import EarlyfillError, Options
 from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import generate_traces
 from earlyfill.session.directory import LINGER_SECONDS
 
+from .page import table
+from .run import SMALL_MODEL, Run
+
 _TOPICS = ("a lighthouse", "a robot", "a baker", "a storm", "a fox", "a train", "a queen", "a well")
+_ROUNDS = 3
+_SOAK_MINUTES = 10
+_GAUGES = {
+    "turns": "earlyfill_turns_total",
+    "evictions": "earlyfill_cache_evictions_total",
+    "conversations held": "earlyfill_conversations",
+}
 
 
-async def figure(server: Target, name: str) -> float:
-    async with httpx.AsyncClient(trust_env=False) as http:
-        families = text_string_to_metric_families((await http.get(f"{server.base}/metrics")).text)
-    return sum(each.value for family in families for each in family.samples if each.name == name)
+def measure(run: Run) -> str:
+    with start_server([f"--model={SMALL_MODEL}"]) as server:
+        rounds = [asyncio.run(_eight_at_once(server)) for _ in range(run.capped(_ROUNDS))]
+        idle = asyncio.run(_idle_mb(server))
+    speeds = table(
+        ["tokens a second, one reply at a time", "eight at once", "same replies"], rounds
+    )
+    return f"{speeds}\n\n1,000 idle connections take {idle:.0f} MB."
 
 
-async def resident_mb(server: Target) -> float:
-    return await figure(server, "process_resident_memory_bytes") / 1e6
+def soak(run: Run) -> str:
+    with TemporaryDirectory() as folder:
+        files = [f"--store={folder}/chats.db", f"--cache-dir={folder}", "--cache-dir-size=500MiB"]
+        with start_server([f"--model={SMALL_MODEL}", "--kv-memory=200MiB", *files]) as server:
+            rows = asyncio.run(_soak(server, run.capped(_SOAK_MINUTES)))
+    return table(["when", "resident, MB", "cache, MB", *_GAUGES], rows)
 
 
-async def batch(server: Target) -> None:
+async def _megabytes(server: Target, metric: str = "process_resident_memory_bytes") -> float:
+    return (await server.metric(metric) or 0) / 1e6
+
+
+async def _eight_at_once(server: Target) -> list[str]:
     async def story(topic: str) -> tuple[str, int]:
         async with server.connect("off", Options(temperature=0, max_tokens=128)) as chat:
             done = await (await chat.submit(f"Write a long story about {topic}.")).done()
             await chat.delete()
             return done.text, done.stats.output_tokens or 0
 
-    for _ in range(3):
-        started = time.perf_counter()
-        alone = [await story(topic) for topic in _TOPICS]
-        between = time.perf_counter()
-        together = await asyncio.gather(*map(story, _TOPICS))
-        tokens = sum(count for _, count in alone)
-        one, eight = tokens / (between - started), tokens / (time.perf_counter() - between)
-        click.echo(
-            f"tokens a second: {one:.0f} alone, {eight:.0f} eight at once ({eight / one:.1f}×);"
-            f" the same replies: {alone == together}"
-        )
+    started = time.perf_counter()
+    alone = [await story(topic) for topic in _TOPICS]
+    between = time.perf_counter()
+    together = await asyncio.gather(*map(story, _TOPICS))
+    tokens = sum(count for _, count in alone)
+    one, eight = tokens / (between - started), tokens / (time.perf_counter() - between)
+    same = sum(a == b for a, b in zip(alone, together, strict=True))
+    return [f"{one:.0f}", f"{eight:.0f} ({eight / one:.1f}×)", f"{same} of {len(_TOPICS)}"]
 
 
-async def idle(server: Target) -> None:
-    before = await resident_mb(server)
+async def _idle_mb(server: Target) -> float:
+    before = await _megabytes(server)
     async with AsyncExitStack() as stack:
         for _ in range(1000):
             await stack.enter_async_context(server.connect("draft"))
-        click.echo(f"1,000 idle connections: {await resident_mb(server) - before:.0f} MB")
+        return await _megabytes(server) - before
 
 
-async def soak(server: Target, minutes: float) -> None:
+async def _soak(server: Target, minutes: int) -> list[list[str]]:
     texts = [trace.text for trace in generate_traces()]
     deadline = time.monotonic() + minutes * 60
 
@@ -86,33 +101,16 @@ async def soak(server: Target, minutes: float) -> None:
             with suppress(EarlyfillError):  # such as busy, after leaving in mid-reply
                 session = await visit(rng, session)
 
-    async def report(when: str) -> None:
-        names = ("cache_bytes", "conversations", "turns_total", "cache_evictions_total")
-        figures = {name: int(await figure(server, f"earlyfill_{name}")) for name in names}
-        click.echo(f"{when}: {await resident_mb(server):.0f} MB resident, {figures}")
+    async def reading(when: str) -> list[str]:
+        figures = [await _megabytes(server), await _megabytes(server, "earlyfill_cache_bytes")]
+        figures += [await server.metric(name) or 0 for name in _GAUGES.values()]
+        return [when, *(f"{figure:,.0f}" for figure in figures)]
 
-    await report("before")
+    rows = [await reading("before")]
     visitors = asyncio.gather(*(visitor(random.Random(seed)) for seed in range(12)))
-    while not (await asyncio.wait([visitors], timeout=60))[0]:
-        await report("under load")
+    for fifth in range(1, 6):
+        await asyncio.sleep(minutes * 60 / 5)
+        rows.append(await reading(f"minute {minutes * fifth / 5:g}"))
     await visitors
     await asyncio.sleep(LINGER_SECONDS + 5)
-    await report("after")
-
-
-@click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
-@click.option("--soak-minutes", type=click.FloatRange(0, 60), default=10, show_default=True)
-def main(model: str, soak_minutes: float) -> None:
-    with TemporaryDirectory() as folder:
-        files = [f"--store={folder}/chats.db", f"--cache-dir={folder}", "--cache-dir-size=500MiB"]
-        with start_server([f"--model={model}"]) as server:
-            asyncio.run(batch(server))
-            asyncio.run(idle(server))
-        if soak_minutes:
-            with start_server([f"--model={model}", "--kv-memory=200MiB", *files]) as server:
-                asyncio.run(soak(server, soak_minutes))
-
-
-if __name__ == "__main__":
-    main()
+    return [*rows, await reading("after")]

@@ -2,11 +2,9 @@
 
 import os
 import shutil
-import socket
 import subprocess
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,20 +14,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port
-
-
-def wait_until_up(url: str, process: subprocess.Popen[bytes]) -> None:
-    while process.poll() is None:
-        with suppress(httpx.TransportError):
-            if httpx.get(url, trust_env=False).is_success:
-                return
-        time.sleep(0.1)
-    raise RuntimeError(f"The server for {url} didn't start.")
+from .loopback import find_program, free_port, running
 
 
 @dataclass(frozen=True)
@@ -66,16 +51,8 @@ class Ollama:
 
 
 @contextmanager
-def start_ollama(program: str) -> Iterator[Ollama]:
+def start_ollama() -> Iterator[Ollama]:
     with TemporaryDirectory() as folder:
-        ollama = Ollama(program, f"http://127.0.0.1:{free_port()}", Path(folder))
-        quiet = subprocess.DEVNULL
-        command = [program, "serve"]
-        with subprocess.Popen(
-            command, env=ollama.environment, stdout=quiet, stderr=quiet
-        ) as server:
-            try:
-                wait_until_up(ollama.url, server)
-                yield ollama
-            finally:
-                server.terminate()
+        ollama = Ollama(find_program("ollama"), f"http://127.0.0.1:{free_port()}", Path(folder))
+        with running([ollama.program, "serve"], ollama.url, env=ollama.environment):
+            yield ollama

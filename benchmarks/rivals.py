@@ -1,24 +1,49 @@
-"""Three ways to answer one message, each timed at the caller."""
+"""Three ways to answer one message greedily, each timed at the caller."""
 
 import asyncio
 import json
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import httpx
 import torch
 
-import earlyfill
+from earlyfill import Options
+from earlyfill.bench.target import Target
 
 
-class Timed(NamedTuple):
-    reply: str
-    first_text_ms: float
-    token_ms: float  # for each token after the first
+class _EnoughError(Exception):
+    pass
 
 
-def _timed(reply: str, started: float, first: float, last: float, tokens: int) -> Timed:
-    return Timed(reply, (first - started) * 1000, (last - first) * 1000 / max(1, tokens - 1))
+@dataclass
+class Timed:
+    """A reply as it arrives. It is broken off at `chars` characters, if that is given."""
+
+    chars: int | None = None
+    reply: str = ""
+    tokens: int = 0
+    started: float = field(default_factory=time.perf_counter)
+    first_text_ms: float = 0
+    last_text_ms: float = 0
+
+    def has_become(self, reply: str) -> None:
+        if reply != self.reply:
+            self.last_text_ms = (time.perf_counter() - self.started) * 1000
+            self.reply, self.first_text_ms = reply, self.first_text_ms or self.last_text_ms
+        if self.chars and len(reply) >= self.chars:
+            raise _EnoughError
+
+    @property
+    def token_ms(self) -> float:
+        """For each token after the first."""
+        return (self.last_text_ms - self.first_text_ms) / max(1, self.tokens - 1)
+
+
+Rival: TypeAlias = Callable[[str], Timed]
 
 
 def rendered(tokenizer: Any, text: str) -> str:
@@ -29,46 +54,55 @@ def rendered(tokenizer: Any, text: str) -> str:
     return prompt
 
 
-def ask_earlyfill(url: str, tokens: int, text: str) -> Timed:
+def ask_earlyfill(server: Target, text: str, *, tokens: int) -> Timed:
     async def ask() -> Timed:
-        options = earlyfill.Options(temperature=0, max_tokens=tokens)
-        async with earlyfill.connect(url, mode="off", options=options, proxy=None) as chat:
-            started = time.perf_counter()
+        async with server.connect("off", Options(temperature=0, max_tokens=tokens)) as chat:
+            timed = Timed()
             reply = await chat.submit(text)
-            times = [time.perf_counter() async for _ in reply]
-            done = await reply.done()
+            async for piece in reply:
+                timed.has_become(timed.reply + piece)
+            timed.tokens = (await reply.done()).stats.output_tokens or 0
             await chat.delete()
-            return _timed(done.text, started, times[0], times[-1], done.stats.output_tokens or 0)
+            return timed
 
     return asyncio.run(ask())
 
 
-def ask_ollama(url: str, name: str, tokenizer: Any, tokens: int, text: str) -> Timed:
+def ask_ollama(
+    url: str, name: str, tokenizer: Any, text: str, *, tokens: int, chars: int | None = None
+) -> Timed:
     options = {"temperature": 0, "repeat_penalty": 1, "num_predict": tokens}
     request = {"model": name, "prompt": rendered(tokenizer, text), "raw": True, "options": options}
-    with httpx.Client(trust_env=False, timeout=None) as http:
-        started = time.perf_counter()
+    with httpx.Client(trust_env=False, timeout=None) as http, suppress(_EnoughError):
+        timed = Timed(chars)
         with http.stream("POST", f"{url}/api/generate", json=request) as answer:
-            lines = answer.raise_for_status().iter_lines()
-            pieces = [(time.perf_counter(), json.loads(line)) for line in lines]
-    times = [at for at, piece in pieces if piece["response"]]
-    reply = "".join(piece["response"] for _, piece in pieces)
-    return _timed(reply, started, times[0], times[-1], pieces[-1][1]["eval_count"])
+            for event in map(json.loads, answer.raise_for_status().iter_lines()):
+                timed.tokens = event.get("eval_count", 0)
+                timed.has_become(timed.reply + event["response"])
+    return timed
 
 
-class _Stopwatch(list[float]):
-    """A streamer for `generate`, which gives it the prompt and then each token."""
-
-    def put(self, _tokens: torch.Tensor) -> None:
-        self.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-def ask_generate(model: Any, tokenizer: Any, tokens: int, text: str) -> Timed:
-    started, times = time.perf_counter(), _Stopwatch()
+def ask_generate(
+    model: Any, tokenizer: Any, text: str, *, tokens: int, chars: int | None = None
+) -> Timed:
+    timed = Timed(chars)
     inputs = tokenizer(rendered(tokenizer, text), add_special_tokens=False, return_tensors="pt")
-    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=times)
-    reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    return _timed(reply, started, times[1], times[-1], len(times) - 1)
+
+    def watch(sequences: torch.Tensor, _scores: Any) -> torch.Tensor:
+        """A stopping criterion, since `generate` calls those after each token."""
+        written = sequences[0, inputs["input_ids"].shape[1] :]
+        timed.tokens = len(written)
+        timed.has_become(tokenizer.decode(written, skip_special_tokens=True))
+        return torch.tensor([False])
+
+    with suppress(_EnoughError):
+        model.generate(**inputs, max_new_tokens=tokens, do_sample=False, stopping_criteria=[watch])
+    return timed
+
+
+def ask_in_turn(rivals: dict[str, Rival], text: str) -> dict[str, Timed]:
+    answers = {}
+    for name, ask in rivals.items():
+        time.sleep(0.3)  # for the last engine's threads to stop spinning
+        answers[name] = ask(text)
+    return answers

@@ -15,9 +15,9 @@ from .metrics import Metrics
 from .prompt.chat import build_chat
 from .protocol import Stats, Status
 from .settings import Settings
+from .text import filler
 
 _GREEDY = Sampling(max_tokens=12, temperature=0, top_p=None, seed=0)
-_NOUNS = "apple river stone cloud horse table window garden letter mountain bread engine"
 _WORDS, _ROUNDS = 300, 3
 _WORTHWHILE = 1.5  # times shorter; less may be noise
 _PATIENCE_SECONDS = 60
@@ -53,9 +53,8 @@ class _Patient:
         self.backend, self._system = backend, system
 
     def message(self) -> str:
-        """One that no cache can hold."""
-        words = random.choices(_NOUNS.split(), k=min(_WORDS, self.backend.context_tokens // 16))
-        return f"{random.randrange(10**6)} {' '.join(words)}. What is the capital of France?"
+        words = min(_WORDS, self.backend.context_tokens // 16)
+        return f"{filler(words, random.Random())}. What is the capital of France?"
 
     async def ask(self, text: str, typed: str | None = None) -> _Answer:
         statuses: asyncio.Queue[Status] = asyncio.Queue()

@@ -17,6 +17,7 @@ LINE_CHARS = 60  # about a line: enough to start reading
 
 _TURNS_EACH = 3  # at least, so that a crowd is at full strength for most of its run
 _REPLY_SECONDS = 2  # from a submit to that typist's next first key
+_CPU_SECONDS = "process_cpu_seconds_total"
 _WARM_UP = Trace(id="warm-up", events=[Event(0, 0, 0, "Hello!")], submit_ms=200, text="Hello!")
 
 
@@ -50,29 +51,33 @@ async def replay_all(
     contenders: Sequence[Contender],
     traces: Sequence[Trace],
     options: Options,
-    advance: Callable[[], None],
+    advance: Callable[[], None] = lambda: None,
     users: int = 1,
 ) -> dict[str, list[Measurement]]:
-    for each in contenders:
-        await _replay(each, _WARM_UP, options)
+    await warm_up(contenders, options)
     if users > 1:
         return {
-            each.name: await _crowd(each, traces, options, advance, users) for each in contenders
+            each.name: await replay(each, traces, options, advance, users) for each in contenders
         }
     # Contenders take turns on each trace, so that a machine's slow spell falls on all of them.
     results: dict[str, list[Measurement]] = {each.name: [] for each in contenders}
     for trace in traces:
         for each in contenders:
-            results[each.name] += await _crowd(each, [trace], options, advance, 1)
+            results[each.name] += await replay(each, [trace], options, advance)
     return results
 
 
-async def _crowd(
+async def warm_up(contenders: Sequence[Contender], options: Options) -> None:
+    for each in contenders:
+        await _turn(each, _WARM_UP, options)
+
+
+async def replay(
     contender: Contender,
     traces: Sequence[Trace],
     options: Options,
-    advance: Callable[[], None],
-    users: int,
+    advance: Callable[[], None] = lambda: None,
+    users: int = 1,
 ) -> list[Measurement]:
     """Turns start on a fixed schedule, so that the same submits collide in every mode."""
     turns: dict[int, Measurement] = {}
@@ -90,18 +95,18 @@ async def _crowd(
                 trace = trace.model_copy(
                     update={"events": [], "submit_ms": min(trace.submit_ms, 300)}
                 )
-            turns[number] = await _replay(contender, trace, options)
+            turns[number] = await _turn(contender, trace, options)
             advance()
 
-    before = await contender.target.cpu_seconds()
+    before = await contender.target.metric(_CPU_SECONDS)
     await asyncio.gather(*map(user, range(users)))
-    after = await contender.target.cpu_seconds()
+    after = await contender.target.metric(_CPU_SECONDS)
     cpu = None if before is None or after is None else (after - before) / len(turns)
     return [replace(turns[number], cpu_seconds=cpu) for number in sorted(turns)]
 
 
-async def _replay(contender: Contender, trace: Trace, options: Options) -> Measurement:
-    """Each replay is a conversation of its own, so none finds another's cache."""
+async def _turn(contender: Contender, trace: Trace, options: Options) -> Measurement:
+    """Each is a conversation of its own, so none finds another's cache."""
     mode, target = contender.mode, contender.target
     try:
         with reaching(target):

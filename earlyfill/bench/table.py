@@ -34,10 +34,10 @@ def _figures(summary: Summary, baseline: Summary, baseline_name: str) -> dict[st
         ("whole reply", summary.whole_reply_ms, baseline.whole_reply_ms),
     ):
         figures |= {f"{label}, {name}": f"{ms:.1f} ms" for name, ms in vars(waits).items()}
-        figures[f"{label}, p50 shorter by"] = _ratio(base.p50, waits.p50)
+        figures[f"{label}, p50 shorter by"] = ratio(base.p50, waits.p50)
     return figures | {
         "server CPU time": _known(summary.cpu_seconds, "{:.1f} s"),
-        f"CPU time against {baseline_name}": _ratio(summary.cpu_seconds, baseline.cpu_seconds),
+        f"CPU time against {baseline_name}": ratio(summary.cpu_seconds, baseline.cpu_seconds),
         "speculative tokens": _known(summary.speculative_tokens),
         "wasted tokens": _known(summary.wasted_tokens),
         "draft adopted whole": f"{summary.adoption['whole']:.0%}",
@@ -51,5 +51,5 @@ def _known(value: float | None, form: str = "{}") -> str:
     return "unknown" if value is None else form.format(value)
 
 
-def _ratio(a: float | None, b: float | None) -> str:
+def ratio(a: float | None, b: float | None) -> str:
     return _known(a / b if a is not None and b else None, "{:.2f}×")

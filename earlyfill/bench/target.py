@@ -39,17 +39,18 @@ class Target:
             self.socket_url, session=session, token=token, mode=mode, options=options, proxy=None
         )
 
-    async def cpu_seconds(self) -> float | None:
-        """None if the server doesn't tell us."""
+    async def metric(self, name: str) -> float | None:
+        """Summed over its labels. None if the server doesn't tell us."""
         key = os.environ.get("EARLYFILL_METRICS_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             async with httpx.AsyncClient(trust_env=False, headers=headers) as http:
                 text = (await http.get(f"{self.base}/metrics")).raise_for_status().text
-            families = {family.name: family for family in text_string_to_metric_families(text)}
-            return families["process_cpu_seconds"].samples[0].value
-        except (httpx.HTTPError, KeyError, ValueError):
+            families = list(text_string_to_metric_families(text))
+        except (httpx.HTTPError, ValueError):
             return None
+        values = [each.value for family in families for each in family.samples if each.name == name]
+        return sum(values) if values else None
 
 
 @contextmanager

@@ -137,7 +137,7 @@ class _Terminal:
         contenders = [Contender(mode, mode, self._target) for mode in modes]
         source = "your typing" if self._last_typed else "generated typing"
         self._note(f"Replaying {source} in each mode, one after the other…")
-        racing = asyncio.create_task(replay_all(contenders, [trace], _RACE_OPTIONS, lambda: None))
+        racing = asyncio.create_task(replay_all(contenders, [trace], _RACE_OPTIONS))
         with catching_interrupts(self._prompt.input) as interrupted:
             stopping = asyncio.create_task(interrupted.wait())
             await asyncio.wait([racing, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.ollama import free_port
+from benchmarks.loopback import free_port
 from earlyfill import Settings, SetupError
 from earlyfill.protocol import Stats
 from earlyfill.store.interface import Record, StaleRecordError, StoredTurn

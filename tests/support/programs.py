@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.ollama import free_port, wait_until_up
+from benchmarks.llama_server import start_llama_server
+from benchmarks.loopback import free_port
 
 
 def find_program(*names):
@@ -47,15 +48,9 @@ def redis_server(folder):
         yield f"redis://127.0.0.1:{port}"
 
 
-@contextmanager
 def llama_server(gguf, *flags):
-    port = free_port()
-    command = [find_program("llama-server"), "-m", str(gguf), "--port", str(port), *flags]
-    command += ["--host", "127.0.0.1", "-c", "2048", "-np", "2", "--cache-ram", "0", "-t", "1"]
-    with running(command, port, stderr=subprocess.DEVNULL) as process:
-        process.url = f"http://127.0.0.1:{port}"
-        wait_until_up(f"{process.url}/health", process)
-        yield process
+    find_program("llama-server")
+    return start_llama_server(gguf, "-c", "2048", "-np", "2", "-t", "1", *flags)
 
 
 def copy_example(name, folder, ports):

@@ -3,7 +3,7 @@ import asyncio
 import httpx
 import pytest
 
-from benchmarks.ollama import free_port
+from benchmarks.loopback import free_port
 from earlyfill import EarlyfillError
 from tests.support.servers import ask, serve
 from tests.support.stand_in import stand_in

@@ -40,7 +40,7 @@ async def test_the_cache_moves_to_the_decoder_only_at_the_submit(pair, tmp_path)
 
         await chat.input("And of Spain?")
         await eventually(lambda: chat.status.prefilled_chars)
-        prefiller.kill()
+        prefiller.process.kill()
         assert (await ask(chat, "And of Spain?")).text
 
 
@@ -51,7 +51,7 @@ async def test_killing_one_of_two_engines_loses_no_turn(pair):
             replicas = server.services.backend.replicas
             next(
                 each for each, replica in zip(pair, replicas, strict=True) if replica.occupants
-            ).kill()
+            ).process.kill()
             second = await ask(chat, "And of Spain?")
         async with server.connect(session=chat.ready.session) as again:
             assert [turn.reply for turn in again.ready.history] == [first.text, second.text]

@@ -1,0 +1,74 @@
+"""Measures the sections of docs/benchmarks.md, and writes the page with this machine's figures.
+
+Name some sections, or none for all of them, which takes over two hours.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import click
+from transformers.utils.logging import disable_progress_bar
+
+from earlyfill.errors import SetupError
+
+from . import engine, load, machine, remote, retrieval, sizing, waits
+from .page import write_page
+from .run import DEFAULT_MODEL, SMALL_MODEL, Run
+
+SECTIONS: dict[str, Callable[[Run], str]] = {
+    "machine": machine.describe,
+    "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
+    "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
+    "budgets": waits.at_budgets,
+    "engine-135m": partial(engine.measure, name=SMALL_MODEL),
+    "engine-360m": partial(engine.measure, name=DEFAULT_MODEL),
+    "crowds": waits.in_crowds,
+    "load": load.measure,
+    "soak": load.soak,
+    "remote": remote.measure,
+    "retrieval": retrieval.measure,
+    "sizing": sizing.calculate,
+}
+
+
+@click.command(help=__doc__)
+@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
+@click.option(
+    "--traces",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder with enter.jsonl, click.jsonl and paste.jsonl; else typing is generated.",
+)
+@click.option("--limit", type=click.IntRange(1), help="At most so many traces, for a quick look.")
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="build/benchmarks",
+    show_default=True,
+    help="The folder for the page and its measurements. Sections that are there already stay.",
+)
+def main(sections: tuple[str, ...], traces: Path | None, limit: int | None, output: Path) -> None:
+    if not traces:
+        click.echo("No --traces given, so this replays generated typing.")
+    disable_progress_bar()
+    output.mkdir(parents=True, exist_ok=True)
+    run, failed = Run(traces, limit, output), []
+    for name in dict.fromkeys(("machine", *(sections or SECTIONS))):
+        click.echo(f"{time.strftime('%H:%M')} {name}")
+        try:
+            figures = SECTIONS[name](run)
+        except SetupError as error:  # a missing engine shouldn't cost the other sections
+            click.echo(f"Not measured: {error}\n", err=True)
+            failed.append(name)
+        else:
+            (output / f"{name}.md").write_text(figures, encoding="utf-8")
+            click.echo(f"{figures}\n")
+        page = write_page(output)
+    click.echo(f"Wrote {page}")
+    if failed:
+        raise click.ClickException(f"These were not measured: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

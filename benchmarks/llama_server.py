@@ -1,0 +1,32 @@
+"""A llama-server of our own, on loopback."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from .loopback import find_program, free_port, running
+
+
+class LlamaServer(NamedTuple):
+    url: str
+    process: subprocess.Popen[bytes]
+
+
+@contextmanager
+def start_llama_server(gguf: Path, *flags: str) -> Iterator[LlamaServer]:
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [find_program("llama-server"), "--model", str(gguf), *flags]
+    # With its RAM cache, it would bring back one mode's prompt for the next.
+    command += ["--host", "127.0.0.1", "--port", str(port), "--cache-ram", "0"]
+    with running(command, f"{url}/health") as process:
+        yield LlamaServer(url, process)
+
+
+def widen(gguf: Path, target: Path) -> Path:
+    """To float32, which a build without vector instructions runs far faster."""
+    command = [find_program("llama-quantize"), str(gguf), str(target), "f32"]
+    subprocess.run(command, check=True, capture_output=True)
+    return target

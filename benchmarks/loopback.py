@@ -1,0 +1,49 @@
+"""Runs other people's servers on loopback."""
+
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from earlyfill.errors import SetupError
+
+
+def find_program(name: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise SetupError(f"There is no {name} on the PATH.")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+        return port
+
+
+@contextmanager
+def running(
+    command: Sequence[str | Path], ready_url: str, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """From when that address answers with success."""
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet, **options) as process:
+        try:
+            while not _answers(ready_url):
+                if process.poll() is not None:
+                    raise SetupError(f"{command[0]} didn't start.")
+                time.sleep(0.1)
+            yield process
+        finally:
+            process.terminate()
+
+
+def _answers(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False).is_success
+    return False

@@ -1,0 +1,38 @@
+"""Puts measured sections into the benchmark page."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from earlyfill.bench.summary import Percentiles
+
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+
+
+def write_page(folder: Path) -> Path:
+    """A copy of the page with the folder's sections, and none of the published figures."""
+
+    def measured(block: re.Match[str]) -> str:
+        section = folder / f"{block[1]}.md"
+        figures = section.read_text(encoding="utf-8") if section.exists() else "Not measured."
+        return f"<!-- {block[1]} -->\n{figures}\n<!-- end -->"
+
+    copy = folder / PAGE.name
+    copy.write_text(BLOCK.sub(measured, PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    return copy
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+def number(value: float) -> str:
+    return f"{value:,.1f}" if value < 20 else f"{value:,.0f}"
+
+
+def wait(waits: Percentiles, baseline: Percentiles | None = None, tail: str = "p90") -> str:
+    """The median and the tail, and how many times shorter the median is than the baseline's."""
+    factor = f" ({number(baseline.p50 / waits.p50)}×)" if baseline and baseline != waits else ""
+    return f"{number(waits.p50)} / {number(getattr(waits, tail))}{factor}"

@@ -1,0 +1,103 @@
+"""earlyfill in front of llama-server and Ollama, which share the machine with it."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+from typing import NamedTuple
+
+import httpx
+
+from earlyfill import Options
+from earlyfill.bench.replay import Contender
+from earlyfill.bench.target import Target, start_server
+
+from .llama_server import start_llama_server, widen
+from .ollama import start_ollama
+from .page import number, table, wait
+from .run import SMALL_MODEL, Kind, Run
+from .waits import SHORT_REPLIES, compare
+
+_MODEL = "smol"
+_QUESTION = "What is the capital of France?"
+_A_LINE = Options(temperature=0, max_tokens=16)
+_TRACES: dict[Kind, int] = {"paste": 12, "enter": 6, "click": 4}
+_CALLS = 50
+
+
+class _Engine(NamedTuple):
+    name: str
+    backend: str
+    url: str
+
+    @contextmanager
+    def modes(self) -> Iterator[list[Contender]]:
+        flags = [f"--backend={self.backend}", f"--backend-url={self.url}", f"--model={_MODEL}"]
+        with start_server(flags) as server:
+            yield [Contender("off", "off", server), Contender("draft", "draft", server)]
+
+
+def measure(run: Run) -> str:
+    with start_ollama() as ollama:
+        ollama.create(_MODEL, SMALL_MODEL, "float16")
+        engine = _Engine("Ollama, float16", "ollama", ollama.url)
+        rows, crowd = [_alone(run, engine)], _four_typists(run, engine)
+        narrow = ollama.gguf(_MODEL)
+        files = {"float16": narrow, "float32": widen(narrow, ollama.folder / "wide.gguf")}
+        for dtype, gguf in files.items():
+            with start_llama_server(gguf) as llama:
+                rows.append(
+                    _alone(run, _Engine(f"llama-server, {dtype}", "llama-server", llama.url))
+                )
+    kinds = [f"{run.capped(count)} of {kind}" for kind, count in _TRACES.items()]
+    return f"{table(['engine', *kinds, 'what `off` adds to a direct call'], rows)}\n\n{crowd}"
+
+
+def _alone(run: Run, engine: _Engine) -> list[str]:
+    cells = [engine.name]
+    with engine.modes() as contenders:
+        for kind, count in _TRACES.items():
+            report = compare(contenders, run.traces(kind, count), _A_LINE)
+            run.save(f"{engine.name.lower().replace(', ', '-')}-{kind}", report)
+            off, draft = (each.first_text_ms.p50 for each in report.modes.values())
+            cells.append(f"{number(off)} → {number(draft)} ({number(off / draft)}×)")
+        added = asyncio.run(_overhead_ms(engine, contenders[0].target, run.capped(_CALLS)))
+    return [*cells, number(added)]
+
+
+def _four_typists(run: Run, engine: _Engine) -> str:
+    with engine.modes() as contenders:
+        report = compare(contenders, run.traces("click", 24), SHORT_REPLIES, users=4)
+    run.save("ollama-crowd-of-4", report)
+    rows = [[name, wait(each.first_text_ms, tail="p95")] for name, each in report.modes.items()]
+    return table(["four typists on Ollama's one slot", "first text, p50 / p95"], rows)
+
+
+async def _overhead_ms(engine: _Engine, server: Target, calls: int) -> float:
+    body = {"model": _MODEL, "messages": [{"role": "user", "content": _QUESTION}], "stream": True}
+    if engine.backend == "ollama":
+        path, body = "/api/chat", body | {"options": {"temperature": 0, "num_predict": 2}}
+    else:
+        path, body = "/v1/chat/completions", body | {"temperature": 0, "max_tokens": 2}
+
+    async def directly(http: httpx.AsyncClient) -> float:
+        started, times = time.perf_counter(), []
+        async with http.stream("POST", engine.url + path, json=body) as answer:
+            async for line in answer.raise_for_status().aiter_lines():
+                event = json.loads(line[line.index("{") :]) if "{" in line else {}
+                piece = event.get("message") or (event.get("choices") or [{}])[0].get("delta", {})
+                times += [time.perf_counter()] if piece.get("content") else []
+        return times[0] - started
+
+    async def through_earlyfill() -> float:
+        async with server.connect("off", Options(temperature=0, max_tokens=2)) as chat:
+            started = time.perf_counter()
+            times = [time.perf_counter() async for _ in await chat.submit(_QUESTION)]
+            await chat.delete()
+        return times[0] - started
+
+    async with httpx.AsyncClient(trust_env=False, timeout=None) as http:
+        pairs = [(await directly(http), await through_earlyfill()) for _ in range(calls + 3)][3:]
+    return median(through - direct for direct, through in pairs) * 1000
