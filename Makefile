@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WIDGET := earlyfill/server/static/earlyfill.js
 
-.PHONY: demo install lint test
+.PHONY: benchmarks demo dist install lint test test-install
 
 demo: install
 	$(BIN)/earlyfill demo
@@ -11,6 +11,9 @@ install: $(WIDGET)
 
 # Installing the package also installs the frontend's tools, through hatch_build.py.
 .venv/installed: pyproject.toml constraints.txt frontend/package-lock.json
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+	  || { echo 'earlyfill needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12'; exit 1; }
+	@command -v npm >/dev/null || { echo "Building the widget needs Node.js 20 or later, with npm."; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -27,3 +30,12 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-install: install
+	$(BIN)/pytest --numprocesses 2 -m install tests/test_install.py
+
+dist: install
+	$(BIN)/python -m build
+
+benchmarks: install
+	$(BIN)/python -m benchmarks $(if $(TRACES),--traces '$(TRACES)')

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -52,7 +53,7 @@ def compare(
 def against_rivals(run: Run, model: str, count: int) -> str:
     tokenizer = AutoTokenizer.from_pretrained(model)
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    a_line = {"tokens": _REPLY_TOKENS, "chars": LINE_CHARS}
+    a_line: dict[str, Any] = {"tokens": _REPLY_TOKENS, "chars": LINE_CHARS}
     rows = []
     with start_server([f"--model={model}", "--device=cpu"]) as server, start_ollama() as ollama:
         ollama.create("rival", model, "float16")

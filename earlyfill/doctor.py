@@ -38,7 +38,7 @@ async def examine(settings: Settings) -> list[Finding]:
     backend = start_backend(settings, Metrics())
     try:
         await backend.is_ready()
-        patient = _Patient(backend, settings.system_prompt())
+        patient = _Patient(backend, settings.system_prompt)
         await patient.ask("Hello")
         findings = [*await _check_warming(patient), await _check_rollback(patient)]
         return findings + [Finding("note", caveat) for caveat in backend.caveats]

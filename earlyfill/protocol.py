@@ -8,6 +8,7 @@ from pydantic_core import from_json
 from .errors import EarlyfillError
 
 VERSION = 1
+JSON_BYTES_PER_CHAR = 12  # at most: an escaped surrogate pair
 
 Mode: TypeAlias = Literal["off", "prefill", "draft"]
 MODES: tuple[Mode, ...] = get_args(Mode)  # from the least speculation to the most

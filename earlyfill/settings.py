@@ -2,76 +2,62 @@
 
 import json
 import math
-from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, TypeAlias, cast
 from urllib.parse import urlsplit
 
-from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    SecretStr,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .protocol import Mode, Temperature, TopP
 from .textfile import read_text
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="EARLYFILL_",
-        env_ignore_empty=True,
-        frozen=True,
-        validate_default=True,
-        hide_input_in_errors=True,
-    )
+def _split_commas(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _parse_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _check_url(given: str) -> str:
+    url = urlsplit(given)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("write an address like http://127.0.0.1:8080")
+    return given
+
+
+def _check_origin(given: str) -> str:
+    url = urlsplit(given)
+    if given != "*" and not (url.scheme and url.netloc and url.path in ("", "/")):
+        raise ValueError(f"write an origin like https://example.com, not {given}")
+    return given
+
+
+_Url: TypeAlias = Annotated[str, AfterValidator(_check_url)]
+_Origin: TypeAlias = Annotated[str, AfterValidator(_check_origin)]
+_COMMAS = BeforeValidator(_split_commas)
+
+
+class _Replies(BaseModel):
+    """The model and its replies"""
 
     model: str = Field(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         description="A Hugging Face name, a folder, or the backend's name.",
     )
-    backend: Literal["local", "llama-server", "ollama", "vllm", "sglang", "openai"] = Field(
-        "local", description="The engine that runs the model."
-    )
-    backend_url: Annotated[tuple[str, ...], NoDecode] = Field(
-        (), description="The engine's base address. Repeat it for replicas."
-    )
-    backend_slots: int | None = Field(
-        None, ge=1, description="Requests that one engine serves at once; asked of it, else 1."
-    )
-    backend_options: Annotated[dict[str, Any], NoDecode] = Field(
-        {}, description="A JSON object that is added to each request."
-    )
-    backend_timeout: float = Field(60, gt=0, description="Seconds of silence that fail a reply.")
-    affinity_header: str | None = Field(
-        None,
-        pattern=r"^[A-Za-z0-9_-]+$",
-        description="A header that names the conversation to a router.",
-    )
-    prefill_url: Annotated[tuple[str, ...], NoDecode] = Field(
-        (), description="Experimental: a llama-server that takes the typing. Repeatable."
-    )
-    host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
-    mode: Mode = Field("draft", description="The most that is done during typing; off for openai.")
-    draft_budget: float = Field(
-        0.7, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
-    )
-    guess_endings: bool = Field(
-        True, description="Whether to draft for the guessed end of a nearly finished message."
-    )
     system: str | None = Field(None, description="The system prompt, instead of the template's.")
     system_file: Path | None = Field(None, description="A file that holds the system prompt.")
-    chat_template: str | None = Field(
-        None, description="A Jinja file, or its text, instead of the model's chat template."
-    )
-    reply_prefix: str | None = Field(None, description="Text that every reply starts with.")
-    allow_client_prefix: bool = Field(False, description="Let a client send its own reply_prefix.")
-    context_url: str | None = Field(
-        None, description="The hook that retrieves a message's context."
-    )
-    turn_url: str | None = Field(None, description="The hook that is told of each finished turn.")
-    hook_timeout: float = Field(5, gt=0, description="Seconds that a hook may take.")
-    context_chars: int = Field(
-        32_000, ge=1, description="The most that the context hook may return."
-    )
     max_tokens: int = Field(512, ge=1, description="The longest reply.")
     temperature: Temperature | None = Field(
         None, description="Used where the client gives none, instead of the model's."
@@ -82,24 +68,91 @@ class Settings(BaseSettings):
     context_tokens: int | None = Field(
         None, ge=2, description="The longest prompt plus reply, if less than the model's."
     )
-    message_chars: int = Field(32_000, ge=1, description="The longest message.")
+    reply_prefix: str | None = Field(None, description="Text that every reply starts with.")
+    allow_client_prefix: bool = Field(False, description="Let a client send its own reply_prefix.")
+    mode: Mode = Field("draft", description="The most that is done during typing; off for openai.")
+    draft_budget: float = Field(
+        0.7, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
+    )
+    guess_endings: bool = Field(
+        True, description="Whether to draft for the guessed end of a nearly finished message."
+    )
+
+
+class _EmbeddedEngine(BaseModel):
+    """The embedded engine"""
+
+    chat_template: str | None = Field(
+        None, description="A Jinja file, or its text, instead of the model's chat template."
+    )
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads; by default one to a usable core."
+    )
+    device: str = Field("auto", description="cpu, cuda, mps or another torch device.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="The type that the weights are loaded in."
+    )
+    kv_memory: ByteSize = Field(cast(ByteSize, "2GiB"), description="The cap on cache memory.")
+    cache_dir: Path | None = Field(None, description="A folder for caches of submitted text.")
+    cache_dir_size: ByteSize = Field(cast(ByteSize, "10GiB"), description="The cap on that folder.")
+
+
+class _RemoteEngines(BaseModel):
+    """Remote engines"""
+
+    backend: Literal["local", "llama-server", "ollama", "vllm", "sglang", "openai"] = Field(
+        "local", description="The engine that runs the model."
+    )
+    backend_url: Annotated[tuple[_Url, ...], NoDecode, _COMMAS] = Field(
+        (), description="The engine's base address. Repeat it for replicas."
+    )
+    backend_slots: int | None = Field(
+        None, ge=1, description="Requests that one engine serves at once; asked of it, else 1."
+    )
+    backend_options: Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)] = Field(
+        {}, description="A JSON object that is added to each request."
+    )
+    backend_timeout: float = Field(60, gt=0, description="Seconds of silence that fail a reply.")
+    affinity_header: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9_-]+$",
+        description="A header that names the conversation to a router.",
+    )
+    prefill_url: Annotated[tuple[_Url, ...], NoDecode, _COMMAS] = Field(
+        (), description="Experimental: a llama-server that takes the typing. Repeatable."
+    )
+
+
+class _Hooks(BaseModel):
+    """Hooks"""
+
+    context_url: _Url | None = Field(
+        None, description="The hook that retrieves a message's context."
+    )
+    turn_url: _Url | None = Field(None, description="The hook that is told of each finished turn.")
+    hook_timeout: float = Field(5, gt=0, description="Seconds that a hook may take.")
+    context_chars: int = Field(
+        32_000, ge=1, description="The most that the context hook may return."
+    )
+
+
+class _Service(BaseModel):
+    """The service"""
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
+    allow_origin: Annotated[tuple[_Origin, ...], NoDecode, _COMMAS] = Field(
+        (), description="A page origin that may connect, besides the server's own. Repeatable."
+    )
+    allow_host: Annotated[tuple[str, ...], NoDecode, _COMMAS] = Field(
+        (), description="A Host that a reverse proxy forwards. Repeatable."
+    )
     store: str | None = Field(
         None,
         description="An SQLite file, memory, or redis://; by default a file in your data folder.",
     )
     retention_days: float | None = Field(
         None, gt=0, description="Delete a conversation this long after its last turn."
-    )
-    kv_memory: ByteSize = Field(cast(ByteSize, "2GiB"), description="The cap on cache memory.")
-    cache_dir: Path | None = Field(None, description="A folder for caches of submitted text.")
-    cache_dir_size: ByteSize = Field(cast(ByteSize, "10GiB"), description="The cap on that folder.")
-    max_connections: int = Field(4096, ge=1, description="The most connections, in all.")
-    user_connections: int = Field(32, ge=1, description="The most for one signed-in user.")
-    max_replies: int = Field(256, ge=1, description="The most replies, running and queued.")
-    messages_per_second: int = Field(200, ge=1, description="The most from one connection.")
-    hello_seconds: float = Field(10, gt=0, description="How long a connection has to say hello.")
-    reader_buffer: int = Field(
-        1_000_000, ge=1, description="The most characters that may wait for a slow reader."
     )
     shutdown_seconds: float = Field(
         8, ge=0, description="How long running replies may go on after SIGTERM."
@@ -110,57 +163,52 @@ class Settings(BaseSettings):
     log_format: Literal["auto", "text", "json"] = Field(
         "auto", description="auto is text at a terminal, and otherwise JSON."
     )
-    allow_origin: Annotated[tuple[str, ...], NoDecode] = Field(
-        (), description="A page origin that may connect, besides the server's own. Repeatable."
+
+
+class _Limits(BaseModel):
+    """Limits"""
+
+    message_chars: int = Field(32_000, ge=1, description="The longest message.")
+    messages_per_second: int = Field(200, ge=1, description="The most from one connection.")
+    max_connections: int = Field(4096, ge=1, description="The most connections, in all.")
+    user_connections: int = Field(32, ge=1, description="The most for one signed-in user.")
+    max_replies: int = Field(256, ge=1, description="The most replies, running and queued.")
+    hello_seconds: float = Field(10, gt=0, description="How long a connection has to say hello.")
+    reader_buffer: int = Field(
+        1_000_000, ge=1, description="The most characters that may wait for a slow reader."
     )
-    allow_host: Annotated[tuple[str, ...], NoDecode] = Field(
-        (), description="A Host that a reverse proxy forwards. Repeatable."
+
+
+# As `--help` lists them, under their docstrings.
+GROUPS: tuple[type[BaseModel], ...] = (
+    _Replies,
+    _EmbeddedEngine,
+    _RemoteEngines,
+    _Hooks,
+    _Service,
+    _Limits,
+)
+
+
+class Settings(BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Hooks, _Service, _Limits):
+    model_config = SettingsConfigDict(
+        env_prefix="EARLYFILL_",
+        env_ignore_empty=True,
+        frozen=True,
+        validate_default=True,
+        hide_input_in_errors=True,
     )
-    threads: int | None = Field(
-        None, ge=1, description="CPU threads; by default one to a usable core."
-    )
-    device: str = Field("auto", description="cpu, cuda, mps or another torch device.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="The type that the weights are loaded in."
-    )
+
     # These have no flags, since other users of a machine can read a command line.
     auth_secret: SecretStr | None = None
     backend_key: SecretStr | None = None
     hook_key: SecretStr | None = None
     metrics_key: SecretStr | None = None
 
-    @field_validator("allow_origin", "allow_host", "backend_url", "prefill_url", mode="before")
-    @classmethod
-    def _split_commas(cls, value: Any) -> Any:
-        return value.replace(",", " ").split() if isinstance(value, str) else value
-
-    @field_validator("backend_options", mode="before")
-    @classmethod
-    def _parse_json(cls, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
-
-    @field_validator("backend_url", "prefill_url", "context_url", "turn_url")
-    @classmethod
-    def _check_urls(cls, urls: Any) -> Any:
-        given: Sequence[str] = [urls] if isinstance(urls, str) else urls or ()
-        for url in (urlsplit(each) for each in given):
-            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-                raise ValueError("write an address like http://127.0.0.1:8080")
-        return urls
-
     @model_validator(mode="before")
     @classmethod
     def _hosted_services_get_no_typing_unasked(cls, given: dict[str, Any]) -> dict[str, Any]:
         return {"mode": "off", **given} if given.get("backend") == "openai" else given
-
-    @field_validator("allow_origin")
-    @classmethod
-    def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
-        for origin in origins:
-            url = urlsplit(origin)
-            if origin != "*" and not (url.scheme and url.netloc and url.path in ("", "/")):
-                raise ValueError(f"write an origin like https://example.com, not {origin}")
-        return origins
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -184,5 +232,7 @@ class Settings(BaseSettings):
     def uses_prefixes(self) -> bool:
         return bool(self.reply_prefix or self.allow_client_prefix)
 
+    @cached_property
     def system_prompt(self) -> str | None:
+        """Read once, so that every part of the server has the same."""
         return read_text(self.system_file).strip() if self.system_file else self.system

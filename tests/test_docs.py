@@ -35,9 +35,17 @@ def test_every_setting_is_listed_with_its_default():
             assert f"`{default}`".lower() in listed[flag][0].lower(), flag
 
 
+def test_the_files_that_a_keystroke_passes_exist():
+    sources = [
+        str(path) for folder in ("earlyfill", "frontend/src") for path in (ROOT / folder).rglob("*")
+    ]
+    for name in re.findall(r"`([\w/]+\.(?:py|ts))`", page("keystroke.md")):
+        assert any(source.endswith(f"/{name}") for source in sources), name
+
+
 def test_every_flag_of_bench_is_listed():
     for option in main.commands["bench"].params:
-        assert f"`{option.opts[0]}" in page("benchmarks.md")
+        assert f"`{option.opts[0]}" in page("measuring.md")
 
 
 def test_every_message_is_listed_with_its_fields():

@@ -24,7 +24,11 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[serve, demo, chat, bench, doctor],
-    context_settings={"show_default": True},
+    context_settings={
+        "show_default": True,
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+    },
 )
 @click.version_option(package_name="earlyfill")
 def main() -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from ..doctor import examine
-from .flags import read_settings, settings_flags
+from .flags import SettingsCommand, read_settings
 from .logs import start_logging
 
 
-@click.command(params=settings_flags())
+@click.command(cls=SettingsCommand)
 def doctor(**flags: Any) -> None:
     """Check a model or a backend: does warming shorten the wait, and is rollback right?
 

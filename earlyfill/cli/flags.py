@@ -1,41 +1,68 @@
 """Makes a flag of each setting."""
 
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
-from pydantic import SecretStr, ValidationError
+from pydantic import ByteSize, ValidationError
+from pydantic.fields import FieldInfo
 
 from ..errors import SetupError
-from ..settings import Settings
+from ..settings import GROUPS, Settings
+
+_VALUE_NAMES = {
+    int: "N",
+    float: "NUMBER",
+    Path: "PATH",
+    ByteSize: "SIZE",
+    dict: "JSON",
+    bool: "[true|false]",
+}
+_EPILOG = """Each flag is also an environment variable: --max-tokens is EARLYFILL_MAX_TOKENS.
+Secrets are only variables: EARLYFILL_AUTH_SECRET, EARLYFILL_BACKEND_KEY, EARLYFILL_HOOK_KEY and
+EARLYFILL_METRICS_KEY."""
 
 
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+class SettingsCommand(click.Command):
+    def __init__(self, name: str, **arguments: Any) -> None:
+        self._groups = {
+            str(group.__doc__): [_option(*each) for each in group.model_fields.items()]
+            for group in GROUPS
+        }
+        options = [option for group in self._groups.values() for option in group]
+        arguments.update(params=options, epilog=_EPILOG)
+        super().__init__(name, **arguments)
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, options in self._groups.items():
+            with formatter.section(heading):
+                formatter.write_dl([*filter(None, (o.get_help_record(context) for o in options))])
 
 
-def settings_flags() -> list[click.Parameter]:
-    """Flags have no defaults of their own, so one that is left out leaves room for its variable."""
-    flags: list[click.Parameter] = []
-    for name, field in Settings.model_fields.items():
-        if SecretStr in get_args(field.annotation):
-            continue
-        kind = get_origin(field.annotation)
-        default = "" if field.default in (None, (), {}) else f"  [default: {field.default}]"
-        bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"}  # or with true or false
-        flags.append(
-            click.Option(
-                [flag(name)],
-                metavar="|".join(get_args(field.annotation))
-                if kind is Literal
-                else "[true|false]"
-                if field.annotation is bool
-                else "VALUE",
-                multiple=kind is tuple,
-                **(bare if field.annotation is bool else {}),
-                help=f"{field.description}{default}",
-            )
-        )
-    return flags
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _option(name: str, field: FieldInfo) -> click.Option:
+    """It has no default of its own, so that leaving it out leaves room for the variable."""
+    default = "" if field.default in (None, (), {}) else f"  [default: {field.default}]"
+    may_stand_alone: dict[str, Any] = {"is_flag": False, "flag_value": "true"}
+    return click.Option(
+        [_flag(name)],
+        metavar="URL" if name.endswith("_url") else _value_name(field.annotation),
+        multiple=get_origin(field.annotation) is tuple,
+        help=f"{field.description}{default.lower() if field.annotation is bool else default}",
+        **(may_stand_alone if field.annotation is bool else {}),
+    )
+
+
+def _value_name(annotation: Any) -> str:
+    kind, inner = get_origin(annotation) or annotation, get_args(annotation)
+    if kind is Literal:
+        return f"[{'|'.join(inner)}]"
+    if kind in _VALUE_NAMES:
+        return _VALUE_NAMES[kind]
+    return _value_name(inner[0]) if inner else "TEXT"
 
 
 def read_settings(flags: dict[str, Any]) -> Settings:
@@ -47,4 +74,4 @@ def read_settings(flags: dict[str, Any]) -> Settings:
         if not error["loc"]:
             raise SetupError(f"{problem}.") from None
         name = str(error["loc"][0])
-        raise SetupError(f"{flag(name)} (EARLYFILL_{name.upper()}): {problem}.") from None
+        raise SetupError(f"{_flag(name)} (EARLYFILL_{name.upper()}): {problem}.") from None

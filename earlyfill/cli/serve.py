@@ -10,20 +10,17 @@ import click
 from ..server.app import create_app
 from ..server.listener import address, create_server, listen
 from ..settings import Settings
-from .flags import read_settings, settings_flags
+from .flags import SettingsCommand, read_settings
 from .logs import start_logging
 
 
-@click.command(params=settings_flags())
+@click.command(cls=SettingsCommand)
 def serve(**flags: Any) -> None:
-    """Run the service, with a chat page at /.
-
-    Each flag is also an environment variable: --max-tokens is EARLYFILL_MAX_TOKENS.
-    """
+    """Run the service, with a chat page at /."""
     _run(read_settings(flags), demo=False)
 
 
-@click.command(params=settings_flags())
+@click.command(cls=SettingsCommand)
 def demo(**flags: Any) -> None:
     """Run the service, with a page that shows what it does and measures the wait."""
     _run(read_settings(flags), demo=True)

@@ -36,7 +36,7 @@ class Door:
             settings.user_connections, "rate_limited", "Close one of your other chats."
         )
         self._authenticate, self._system_prompt = authenticate, system_prompt
-        self._system = settings.system_prompt()
+        self._system = settings.system_prompt
         self.metrics.connections.set_function(lambda: self.everyone.open.total())
 
     async def identify(self, socket: WebSocket, hello: Hello) -> tuple[User | None, str | None]:

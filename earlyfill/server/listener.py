@@ -8,11 +8,11 @@ import uvicorn
 from starlette.applications import Starlette
 
 from ..errors import SetupError
+from ..protocol import JSON_BYTES_PER_CHAR
 from ..settings import Settings
 
 # Far above the longest message, so that an overlong one gets `too_long` and keeps its connection.
 _FRAME_BYTES = 4 * 2**20
-_JSON_BYTES_PER_CHAR = 12  # an escaped surrogate pair
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -41,7 +41,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
         app,
         log_config=None,
         log_level="warning",  # uvicorn's debug log would show frames, and so unsent text
-        ws_max_size=max(_FRAME_BYTES, 2 * _JSON_BYTES_PER_CHAR * settings.message_chars),
+        ws_max_size=max(_FRAME_BYTES, 2 * JSON_BYTES_PER_CHAR * settings.message_chars),
         ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content
         timeout_graceful_shutdown=5,
     )

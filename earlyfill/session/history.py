@@ -7,6 +7,8 @@ from ..errors import EarlyfillError
 from ..prompt.chat import Chat, build_chat, with_context
 from ..protocol import Turn
 from ..store.interface import Record, StaleRecordError, Store, StoredTurn
+from .hooks import Event
+from .user import User
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +19,13 @@ def public_id(session: str) -> str:
 
 
 class History:
-    def __init__(self, id: str, record: Record, store: Store) -> None:
+    def __init__(self, id: str, user: User | None, record: Record, store: Store) -> None:
         self.id = id
+        self.identity: Event = {
+            "conversation": id,
+            "user": user.id if user else None,
+            "tenant": user.tenant if user else None,
+        }
         self.record = record
         self._store = store
 
@@ -38,11 +45,11 @@ class History:
             system, ((with_context(t.context, t.text), t.reply) for t in kept), content
         )
 
-    def before(self, position: int) -> list[dict[str, str]]:
-        """As `ready` shows them."""
-        return [
-            turn.model_dump(include=set(Turn.model_fields)) for turn in self.record.turns[:position]
-        ]
+    def event(self, position: int, text: str) -> Event:
+        """What a hook is told of a message. The turns before it are as `ready` shows them."""
+        shown = set(Turn.model_fields)
+        before = [turn.model_dump(include=shown) for turn in self.record.turns[:position]]
+        return {**self.identity, "history": before, "text": text}
 
     async def add(self, turn: StoredTurn, position: int, *, is_followed: bool) -> None:
         turns = [*self.record.turns[:position], turn]
@@ -53,11 +60,7 @@ class History:
                 # If the client moved here in mid-reply, the replica that it left has finished the
                 # same turn. The reply to keep is the one that the client saw.
                 stored = await self._store.load(self.id)
-                is_same = stored and (stored.turns[:-1], stored.turns[-1].id) == (
-                    turns[:-1],
-                    turn.id,
-                )
-                if not (stored and is_same and is_followed):
+                if not (stored and is_followed and _end_in_the_same_turn(stored.turns, turns)):
                     raise
                 await self._save(stored.revision, turns)
         except StaleRecordError:
@@ -70,3 +73,7 @@ class History:
         record = Record(self.record.owner, revision + 1, turns)
         await self._store.save(self.id, record)
         self.record = record
+
+
+def _end_in_the_same_turn(theirs: list[StoredTurn], ours: list[StoredTurn]) -> bool:
+    return theirs[:-1] == ours[:-1] and theirs[-1].id == ours[-1].id

@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 import httpx
 
 from ..errors import EarlyfillError, SetupError
+from ..protocol import JSON_BYTES_PER_CHAR
 from ..settings import Settings
 
 log = logging.getLogger(__name__)
 
 Event: TypeAlias = dict[str, Any]
 Hook: TypeAlias = Callable[[Event], Awaitable[Any]]
-
-_JSON_BYTES_PER_CHAR = 12  # an escaped surrogate pair
 
 
 @dataclass
@@ -95,7 +94,7 @@ class Hooks:
                     raise ValueError(f"it answered {answer.status_code}")
                 async for chunk in answer.aiter_bytes():
                     body += chunk
-                    if len(body) > _JSON_BYTES_PER_CHAR * self.settings.context_chars + 1024:
+                    if len(body) > JSON_BYTES_PER_CHAR * self.settings.context_chars + 1024:
                         raise ValueError("its answer is over --context-chars")
             return body
 

@@ -6,19 +6,23 @@ from collections.abc import Callable, Iterator
 
 from ..backends.interface import Outcome
 from ..prompt.reasoning import Part, ReasoningSplitter
-from ..protocol import Delta, Mode, Reasoning, ServerMessage, Submit
+from ..protocol import Delta, Reasoning, ServerMessage, Submit
 from ..store.interface import StoredTurn
 from ..text import shared_length
+from .preferences import Preferences
 
 
 class Reply:
     """Outlives connections: whoever follows it gets it from the start."""
 
-    def __init__(self, submit: Submit, mode: Mode, prefix: str) -> None:
-        self.submit = submit
-        self.mode = mode
+    def __init__(
+        self, submit: Submit, position: int, system: str | None, asked: Preferences
+    ) -> None:
+        self.submit, self.position, self.system = submit, position, system
+        self.mode = asked.mode
+        self.sampling = asked.sampling(position, submit.reply_prefix)
         self.cancel = asyncio.Event()
-        self._prefix = prefix  # goes out with the model's first text
+        self._prefix = prefix = asked.prefix(submit.reply_prefix)  # goes out with the first text
         # The model is given the prefix without its trailing space, and usually writes that itself.
         self._space = prefix[len(prefix.rstrip()) :]
         self._splitter = ReasoningSplitter()

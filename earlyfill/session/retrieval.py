@@ -19,7 +19,7 @@ _MID_WORD_SECONDS = 0.2  # half a word is asked about only after this much quiet
 class Retrieval:
     """For one message. `latest` is a guess to speculate on; a reply uses `exact`."""
 
-    def __init__(self, hooks: Hooks, changed: Callable[[], None]) -> None:
+    def __init__(self, hooks: Hooks, changed: Callable[[], None] = lambda: None) -> None:
         self.latest: str | None = None
         self._hooks, self._changed = hooks, changed
         self._pace = Throttler(rate_limit=1, period=CALL_SECONDS)
@@ -42,10 +42,14 @@ class Retrieval:
             log.warning("The context hook failed: %r", error.__cause__)  # this text was sent
             raise
 
-    def stop(self, sparing: asyncio.Task[str] | None = None) -> None:
+    def unfollow(self) -> None:
+        """The typing has ended. Calls that are on their way go on."""
         self._changed = lambda: None
         if self._waiting:
             self._waiting.cancel()
+
+    def stop(self, sparing: asyncio.Task[str] | None = None) -> None:
+        self.unfollow()
         self._cancel_calls(sparing)
 
     def _call_for(self, event: Event) -> asyncio.Task[str] | None:

@@ -38,12 +38,12 @@ class Services:
             raise EarlyfillError("rate_limited", "Wait for one of your other replies to end.")
         self._replies[owner] += 1
 
+    def release_reply(self, owner: str) -> None:
+        self._replies -= Counter([owner])
+
     def announce(self, identity: Event, mode: Mode, turn: StoredTurn) -> None:
         """A turn is stored: count it, log it without its text, and tell the application."""
         self.metrics.count_turn(mode, turn.reason, turn.stats)
         about = {"conversation": identity["conversation"], "mode": mode, "reason": turn.reason}
         log.info("Finished a turn", extra=about | turn.stats.model_dump(exclude_none=True))
         self.hooks.report_turn(identity | turn.model_dump(exclude={"context", "reasoning"}))
-
-    def release_reply(self, owner: str) -> None:
-        self._replies -= Counter([owner])

@@ -63,4 +63,22 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
 def test_a_system_file_may_come_from_windows(tmp_path):
     path = tmp_path / "system.txt"
     path.write_bytes(b"\xef\xbb\xbf\r\nBe brief.\r\n\r\nBe kind.\r\n")
-    assert read_settings({"system_file": str(path)}).system_prompt() == "Be brief.\n\nBe kind."
+    assert read_settings({"system_file": str(path)}).system_prompt == "Be brief.\n\nBe kind."
+
+
+def test_a_system_file_is_read_once(tmp_path):
+    path = tmp_path / "system.txt"
+    path.write_text("Be brief.")
+    settings = read_settings({"system_file": str(path)})
+    first = settings.system_prompt
+    path.write_text("Be wordy.")
+    assert settings.system_prompt == first == "Be brief."
+
+
+def test_help_groups_the_flags_and_names_their_values():
+    shown = CliRunner().invoke(main, ["serve", "-h"]).output
+    remote = shown.partition("Remote engines:")[2].partition("Hooks:")[0]
+    assert "--backend-url URL" in remote
+    assert "--backend-slots N" in remote
+    assert "--model" not in remote
+    assert "EARLYFILL_AUTH_SECRET" in shown

@@ -114,3 +114,14 @@ async def test_a_saturated_server_has_its_clients_send_only_at_pauses(server, mo
             await chat.input(text)
         await eventually(lambda: frames and chat.status.drafted_tokens)
         assert [json.loads(frame)["text"] for frame in frames] == ["why?"]
+
+
+async def test_a_delete_past_the_rate_waits_and_still_erases(tiny):
+    async with serve(tiny, messages_per_second=2, max_tokens=1) as server, server.connect() as chat:
+        await ask(chat, "why")
+        session = chat.ready.session
+        for _ in range(40):
+            await chat.cancel("none")
+        await asyncio.wait_for(chat.delete(), 30)
+        async with server.connect(session=session) as again:
+            assert again.ready.history == []

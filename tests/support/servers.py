@@ -114,9 +114,9 @@ def token(sub="ann", secret=SECRET, algorithm="HS256", **claims):
 
 
 @asynccontextmanager
-async def serve_in_process(*flags):
+async def serve_in_process(*flags, command=(sys.executable, "-m", "earlyfill", "serve")):
     """`earlyfill serve` itself, for tests that signal it or read its output."""
-    command = [sys.executable, "-m", "earlyfill", "serve", "--port=0", *flags]
+    command = [*command, "--port=0", *flags]
     process = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=PIPE)
     log = asyncio.create_task(process.stderr.read())
     try:

@@ -9,7 +9,7 @@ import numpy as np
 from ..interface import Ending
 from .runner import Logits
 
-Probe: TypeAlias = Callable[[list[int]], Awaitable[Logits]]
+LogitsAfter: TypeAlias = Callable[[list[int]], Awaitable[Logits]]
 
 _WORD_TOKENS = 3  # half a word can be cut into this many tokens where the whole is one
 _WORTH_A_PASS = 0.25  # the least chance that a word is complete, for asking what follows it
@@ -31,7 +31,7 @@ class Forecaster:
         }
         self._marks = {mark: tokens[1] for mark, tokens in after_word.items() if len(tokens) == 2}
 
-    async def endings(self, typed: list[int], probe: Probe, guess: bool) -> list[Ending]:
+    async def endings(self, typed: list[int], probe: LogitsAfter, guess: bool) -> list[Ending]:
         """Costs a pass for each word and not for each key, if `probe` remembers its answers."""
         start, candidates = self._last_word(typed)
         if not len(candidates):
@@ -48,7 +48,7 @@ class Forecaster:
         return []
 
     async def _endings_after(
-        self, tokens: list[int], rest: str, chance: float, probe: Probe, guess: bool
+        self, tokens: list[int], rest: str, chance: float, probe: LogitsAfter, guess: bool
     ) -> list[Ending]:
         following = _softmax(await probe(tokens))
         marks = {mark: float(following[token]) for mark, token in self._marks.items()}

@@ -28,7 +28,7 @@ _ROUNDING = "Identical replies aren't promised: through transformers, rounding v
 
 
 def load_backend(settings: Settings, metrics: Metrics) -> LocalBackend:
-    name, system = settings.model, settings.system_prompt()
+    name, system = settings.model, settings.system_prompt
     with explained(f"Can't find the model {name}. Give a Hugging Face name or a folder"):
         config = AutoConfig.from_pretrained(name)
     with explained(f"Can't load the tokenizer of {name}"):

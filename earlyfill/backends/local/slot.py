@@ -12,7 +12,8 @@ from ...prompt.chat import Chat
 from ...protocol import Status
 from ...text import shared_length
 from ..interface import Ending, Extent, Outcome, Sampling
-from .jobs import Generation, Job, Prefill, Probe
+from .drafts import Draft, draft_key
+from .jobs import Job, Prefill, Probe
 from .meter import Meter
 from .requests import Errand, Kind, Request, Result, Submission
 from .runner import Logits
@@ -25,32 +26,6 @@ _Value = TypeVar("_Value")
 
 _DRAFTS_KEPT = 4
 _PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memory doesn't count
-
-
-class _Draft:
-    """A reply whose text is held back until it is adopted."""
-
-    generation: Generation
-
-    def __init__(self, chat: Chat, prompt: list[int], sampling: Sampling) -> None:
-        self.key = _key(chat, sampling)
-        self.prompt = prompt
-        self.sampling = sampling
-        self._held: list[str] = []
-        self._write: Callable[[str], None] = self._held.append
-
-    def receive(self, text: str) -> None:
-        self._write(text)
-
-    def adopt(self, write: Callable[[str], None]) -> None:
-        self._write = write
-        if self._held:
-            write("".join(self._held))
-
-
-def _key(chat: Chat, sampling: Sampling) -> object:
-    """Equal keys mean equal prompts, with no need to tokenise. Templates may insert the date."""
-    return chat, sampling, date.today()
 
 
 class LocalSlot:
@@ -72,7 +47,7 @@ class LocalSlot:
         self._forgetting: asyncio.TimerHandle | None = None
         self._report = report
         self._box: tuple[str, list[int]] = "", []  # the unsent text, and the prompt up to its end
-        self._drafts: list[_Draft] = []  # the newest first
+        self._drafts: list[Draft] = []  # the newest first
         self._probed: dict[tuple[int, ...], Logits] = {}
 
     @property
@@ -85,10 +60,8 @@ class LocalSlot:
         return self._engine.busy.read(now) - self._sequence.user.read(now)
 
     async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
-        room, template = (
-            sampling.room_for_prompt(self._backend.context_tokens),
-            self._backend.template,
-        )
+        room = sampling.room_for_prompt(self._backend.context_tokens)
+        template = self._backend.template
         # No token is shorter than a byte, so most chats fit without being tokenised.
         text = sum(len(each.content.encode()) for each in chat) + len(sampling.prefix.encode())
         if text + len(template.opening) + 2 * len(chat) * (len(template.closing) + 1) <= room:
@@ -191,16 +164,16 @@ class LocalSlot:
         chars = max(0, len(text) - len(uncached))
         self._report(progress.status.model_copy(update={"prefilled_chars": chars}))
 
-    async def _draft_for(self, chat: Chat, sampling: Sampling, submitted: bool) -> _Draft:
+    async def _draft_for(self, chat: Chat, sampling: Sampling, submitted: bool) -> Draft:
         """The one place where a draft is matched, and only on its whole prompt and sampling."""
-        key = _key(chat, sampling)
+        key = draft_key(chat, sampling)
         if same_text := next((each for each in self._drafts if each.key == key), None):
             return same_text
         prompt = await self._encode(chat, sampling.prefix, submitted)
         for each in self._drafts:
             if (each.prompt, each.sampling) == (prompt, sampling):  # the template trims, say
                 return each
-        draft = _Draft(chat, prompt, sampling)
+        draft = Draft(key, prompt, sampling)
         draft.generation = self._backend.generation(prompt, sampling, self._on_loop(draft.receive))
         return draft
 

@@ -35,7 +35,7 @@ class RemoteBackend:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         if not settings.backend_url:
             raise SetupError(f"Give --backend-url: the address of {settings.backend}.")
-        self.settings, self.metrics, self.system = settings, metrics, settings.system_prompt()
+        self.settings, self.metrics, self.system = settings, metrics, settings.system_prompt
         self.replicas = [self._replica(url) for url in settings.backend_url]
         self.prefillers = [self._replica(url) for url in settings.prefill_url]
         self._watching: asyncio.Task[None] | None = None
@@ -79,12 +79,13 @@ class RemoteBackend:
         return caveats
 
     async def is_ready(self) -> bool:
-        self._watching = self._watching or asyncio.create_task(self._watch())
+        self._start_watching()
         await self._connect_all()
+        await asyncio.gather(*(replica.check() for replica in self.replicas))
         return any(each.facts and not each.down for each in self.replicas)
 
     def open(self, owner: Owner, report: Callable[[Status], None]) -> RemoteSlot:
-        self._watching = self._watching or asyncio.create_task(self._watch())
+        self._start_watching()
         return RemoteSlot(self, owner, report)
 
     def choose(self, replicas: list[Replica], conversation: str) -> Replica:
@@ -92,7 +93,7 @@ class RemoteBackend:
 
         def rank(replica: Replica) -> tuple[bool, bool, bytes]:
             digest = hashlib.sha256(f"{conversation} {replica.name}".encode()).digest()
-            return replica.down, not replica.has_room(Occupant(lambda: None)), digest
+            return replica.down, not replica.has_room(), digest
 
         return min(replicas, key=rank)
 
@@ -106,6 +107,9 @@ class RemoteBackend:
         return Replica(
             DIALECTS[self.settings.backend](Http(url, self.settings), self.settings), self.settings
         )
+
+    def _start_watching(self) -> None:
+        self._watching = self._watching or asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
         while True:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import httpx
@@ -79,6 +79,11 @@ class Http:
                 for line in lines:
                     if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
                         yield self._event(data)
+
+    async def knock(self) -> None:
+        """Raises only if nothing is listening. A busy engine may answer late, or with an error."""
+        with self._failures(), suppress(httpx.ReadTimeout, httpx.ReadError, httpx.ProtocolError):
+            await self._client.head("", timeout=1)
 
     async def close(self) -> None:
         await self._client.aclose()

@@ -3,7 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
-from ...prompt.chat import Chat
+from ...prompt.chat import Chat, Message
+from ...protocol import Stats
 from ...text import shared_length
 from .dialect import End
 from .replica import Replica
@@ -23,9 +24,9 @@ class Ledger:
         self._system = system
         self._last_turn: _Prompt | None = None  # with its reply
         self._warmed: deque[_Prompt] = deque(maxlen=_PROMPTS_KEPT)
-        self.speculated: int | None = 0  # None once the engine has left a part uncounted
+        self._speculated: int | None = 0  # None once the engine has left a part uncounted
 
-    def reuse(self, chat: Chat, end: End) -> int | None:
+    def _reuse(self, chat: Chat, end: End) -> int | None:
         """The engine's figure, cut to what our own prompts explain. More would tell of others'."""
         if end.reused_tokens is None or self._replica.dialect.salts_cache:
             return end.reused_tokens
@@ -50,24 +51,40 @@ class Ledger:
         return self._replica.opening_tokens if system == self._system else 0
 
     def add_speculation(self, chat: Chat, end: End) -> None:
-        reused = self.reuse(chat, end)
-        if end.prompt_tokens is None or reused is None or self.speculated is None:
-            self.speculated = None
+        reused = self._reuse(chat, end)
+        if end.prompt_tokens is None or reused is None or self._speculated is None:
+            self._speculated = None
         else:
-            self.speculated += end.prompt_tokens - reused
+            self._speculated += end.prompt_tokens - reused
         if end.prompt_tokens:
             self._warmed.append(_Prompt(chat, end.prompt_tokens, end.left_open))
 
     def add_drafted(self, tokens: int) -> None:
-        if self.speculated is not None:
-            self.speculated += tokens
+        if self._speculated is not None:
+            self._speculated += tokens
 
     def forget_unsent(self) -> None:
         self._warmed.clear()
 
-    def close_turn(self, chat: Chat, end: End | None) -> None:
-        """`chat` ends with the reply."""
-        tokens = (end.prompt_tokens or 0) + (end.output_tokens or 0) if end else 0
-        self._last_turn = _Prompt(chat, tokens) if tokens else self._last_turn
+    def close_turn(self, chat: Chat, reply: str, end: End, drafted: int) -> Stats:
+        """The turn's token counts. `drafted` of its reply were at hand at the submit."""
+        if drafted:
+            self.add_speculation(chat, end)
+            self.add_drafted(drafted)
+        reused = end.prompt_tokens if drafted else self._reuse(chat, end)
+        speculated, wasted = self._speculated, None
+        if speculated is not None and (reused is not None or not speculated):
+            useful = max(0, (reused or 0) - self.without_speculation(chat)) + drafted
+            wasted = max(0, speculated - useful)
+        if tokens := (end.prompt_tokens or 0) + (end.output_tokens or 0):
+            self._last_turn = _Prompt((*chat, Message("assistant", reply)), tokens)
         self._warmed.clear()
-        self.speculated = 0
+        self._speculated = 0
+        return Stats(
+            prompt_tokens=end.prompt_tokens,
+            reused_tokens=reused,
+            drafted_tokens=drafted,
+            output_tokens=end.output_tokens,
+            speculative_tokens=speculated,
+            wasted_tokens=wasted,
+        )

@@ -45,9 +45,7 @@ class Ollama(Dialect):
             raise unfinished()
         yield End(
             "length" if end.get("done_reason") == "length" else "stop",
-            prompt_tokens=end.get(
-                "prompt_eval_count"
-            ),  # with the cached ones, which it doesn't count
+            prompt_tokens=end.get("prompt_eval_count"),  # the cached ones too
             output_tokens=end.get("eval_count"),
             prefill_ms=end["prompt_eval_duration"] / 1e6 if "prompt_eval_duration" in end else None,
         )

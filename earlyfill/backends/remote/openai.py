@@ -1,7 +1,7 @@
-"""Any server with OpenAI's chat completions. Three other dialects build on it."""
+"""Any server with OpenAI's chat completions. All dialects but Ollama's build on it."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 from .dialect import Call, Dialect, End, Facts, Piece, unfinished
@@ -30,11 +30,6 @@ class OpenAi(Dialect):
     def additions(self, call: Call) -> dict[str, Any]:
         """The engine's own fields."""
         return {}
-
-    def continuation(self, call: Call) -> dict[str, Any]:
-        """How vLLM and SGLang are told to go on from a reply's prefix."""
-        fields = {"continue_final_message": True, "add_generation_prompt": False}
-        return fields if call.sampling.prefix else {}
 
     async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
         body = {
@@ -71,9 +66,3 @@ class OpenAi(Dialect):
             output_tokens=usage.get("completion_tokens"),
             prefill_ms=timings.get("prompt_ms"),
         )
-
-    async def optional(self, path: str) -> str:
-        """A router in front of the engine may not pass its other routes on."""
-        with suppress(EngineError):
-            return await self.http.text(path)
-        return ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import secrets
 import time
@@ -21,6 +22,7 @@ ONE_TOKEN = Sampling(max_tokens=1, temperature=0, top_p=None, seed=0)
 _ACTIVE_SECONDS = 20  # after a key or a reply, a conversation counts as needing a slot
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _UNMEASURED_CLOSING = 32
+_CHECK_SECONDS = 1  # between two knocks, however often /healthz is asked
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class Replica:
         self.down = False  # from a failure until it answers again
         self.backing_off = Pause()
         self._settings = settings
+        self._checked = -math.inf
         self._connecting: asyncio.Task[None] | None = None
 
     @property
@@ -80,6 +83,15 @@ class Replica:
             self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._connecting)
 
+    async def check(self) -> None:
+        """Notices that the engine has gone, so that it takes no failed reply to find out."""
+        if not self.down and time.monotonic() - self._checked > _CHECK_SECONDS:
+            self._checked = time.monotonic()
+            try:
+                await self.dialect.http.knock()
+            except EngineError as error:
+                self.fail(error)
+
     def fail(self, error: EngineError) -> None:
         if not self.down:
             log.warning("The engine at %s %s", self.name, error)
@@ -93,7 +105,7 @@ class Replica:
             self._connecting.cancel()
         await self.dialect.http.close()
 
-    def has_room(self, occupant: Occupant) -> bool:
+    def has_room(self, occupant: Occupant | None = None) -> bool:
         """Where each slot caches one prompt, everyone who is active needs one of their own."""
         others = self.occupants - {occupant}
         if self.dialect.cache_per_slot:
@@ -141,14 +153,14 @@ class Replica:
 
     async def _check_for_echo(self) -> None:
         """Some versions of llama-server send a reply's prefix back, and some don't."""
-        chat = build_chat(self._settings.system_prompt(), (), "a")
+        chat = build_chat(self._settings.system_prompt, (), "a")
         call = Call(self.model, chat, replace(ONE_TOKEN, prefix="Zq7:"), slot=0)
         pieces = [each.text async for each in self.dialect.stream(call) if isinstance(each, Piece)]
         self.dialect.echoes_prefix = "".join(pieces).startswith("Zq7:")
 
     async def _measure_template(self) -> None:
         """Caches the system prompt, and learns how many tokens the template puts around a text."""
-        system, ends = self._settings.system_prompt(), []
+        system, ends = self._settings.system_prompt, []
         for text in ("a", f"~{secrets.token_hex(4)}"):
             call = Call(self.model, build_chat(system, (), text), ONE_TOKEN, slot=0)
             ends += [each async for each in self.dialect.stream(call) if isinstance(each, End)]

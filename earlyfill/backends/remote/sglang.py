@@ -4,14 +4,10 @@ import json
 from typing import Any
 
 from .dialect import Call, Facts
-from .openai import OpenAi
+from .shared_cache import SharedCache
 
 
-class Sglang(OpenAi):
-    api = "/v1"
-    cache_per_slot = False
-    salts_cache = True
-    step_chars = 4
+class Sglang(SharedCache):
     cache_advice = "Start SGLang without --disable-radix-cache, and with --enable-cache-report."
     _takes_priority = False
 
@@ -24,12 +20,8 @@ class Sglang(OpenAi):
 
     def additions(self, call: Call) -> dict[str, Any]:
         priority = {"priority": 0 if call.speculative else 1}  # higher runs first
-        return {
-            "rid": call.id,
-            "cache_salt": call.salt,
-            **self.continuation(call),
-            **(priority if self._takes_priority else {}),
-        }
+        fields = super().additions(call) | {"rid": call.id}
+        return fields | priority if self._takes_priority else fields
 
     async def abort(self, call: Call) -> None:
         await self.http.text("/abort_request", {"rid": call.id})

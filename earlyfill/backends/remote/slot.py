@@ -3,13 +3,12 @@
 import asyncio
 import hashlib
 import logging
-import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ...errors import EarlyfillError
-from ...prompt.chat import Chat, Message
+from ...prompt.chat import Chat
 from ...protocol import Stats, Status
 from ..interface import Ending, Extent, Outcome, Owner, Sampling
 from .attempt import Attempt
@@ -80,10 +79,7 @@ class RemoteSlot:
 
     def forget_unsent(self) -> None:
         for warmer in filter(None, (self._home, self._prefiller)):
-            warmer.stop()
-            warmer.warmed = ()
-            warmer.occupant.seen = -math.inf  # so that someone else may have its slot at once
-            warmer.ledger.forget_unsent()
+            warmer.forget_unsent()
 
     def close(self, erase: bool) -> None:
         for warmer in filter(None, (self._home, self._prefiller)):
@@ -171,31 +167,19 @@ class RemoteSlot:
     def _close_accounts(self, attempt: Attempt, end: End | None) -> Stats:
         if not self._home:
             return Stats()
-        typist, chat = self._prefiller or self._home, attempt.chat
-        ledger, drafted = typist.ledger, attempt.drafted or 0
-        report = end or End("stop")
-        if drafted:
-            ledger.add_speculation(chat, report)
-            ledger.add_drafted(drafted)
-        reused = report.prompt_tokens if drafted else ledger.reuse(chat, report)
-        speculated, wasted = ledger.speculated, None
-        if speculated is not None and (reused is not None or not speculated):
-            useful = max(0, (reused or 0) - ledger.without_speculation(chat)) + drafted
-            wasted = max(0, speculated - useful)
-            self._backend.metrics.count_speculation(speculated, wasted)
-        ledger.close_turn(
-            (*chat, Message("assistant", attempt.sampling.prefix + attempt.text)), end
-        )
-        typist.stop()
-        typist.warmed = ()
-        return Stats(
-            prompt_tokens=report.prompt_tokens,
-            reused_tokens=reused,
-            drafted_tokens=drafted,
-            adoption="none" if attempt.drafted is None else "whole",
-            output_tokens=report.output_tokens,
-            speculative_tokens=speculated,
-            wasted_tokens=wasted,
-            queue_ms=round((attempt.sent - attempt.submitted) * 1000, 2),
-            prefill_ms=0 if drafted else report.prefill_ms if attempt.drafted is None else None,
+        typist, drafted = self._prefiller or self._home, attempt.drafted or 0
+        reply = attempt.sampling.prefix + attempt.text
+        stats = typist.ledger.close_turn(attempt.chat, reply, end or End("stop"), drafted)
+        typist.start_over()
+        if stats.speculative_tokens is not None and stats.wasted_tokens is not None:
+            self._backend.metrics.count_speculation(stats.speculative_tokens, stats.wasted_tokens)
+        was_adopted = attempt.drafted is not None
+        # A draft that had no text yet was prefilled partly before the submit, and partly after.
+        prefill_ms = 0.0 if drafted else None if was_adopted or not end else end.prefill_ms
+        return stats.model_copy(
+            update={
+                "adoption": "whole" if was_adopted else "none",
+                "queue_ms": round((attempt.sent - attempt.submitted) * 1000, 2),
+                "prefill_ms": prefill_ms,
+            }
         )

@@ -7,14 +7,10 @@ from typing import Any
 
 from .dialect import Call, End, Facts, Piece
 from .http import EngineError
-from .openai import OpenAi
+from .shared_cache import SharedCache
 
 
-class Vllm(OpenAi):
-    api = "/v1"
-    cache_per_slot = False
-    salts_cache = True
-    step_chars = 4
+class Vllm(SharedCache):
     cache_advice = "Start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details."
     _takes_priority = True
 
@@ -25,8 +21,7 @@ class Vllm(OpenAi):
 
     def additions(self, call: Call) -> dict[str, Any]:
         later = call.speculative and self._takes_priority
-        fields = {"cache_salt": call.salt, **self.continuation(call)}
-        return fields | ({"priority": 1} if later else {})  # lower runs first
+        return super().additions(call) | ({"priority": 1} if later else {})  # lower runs first
 
     async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
         try:

@@ -1,6 +1,7 @@
 """One conversation's speculation on one replica: a request at a time, toward the newest text."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -84,6 +85,16 @@ class Warmer:
         self._drop_draft()
         if self._warm_up:
             self._warm_up.abort()
+
+    def start_over(self) -> None:
+        """The text that was warmed has been submitted or withdrawn."""
+        self.stop()
+        self.warmed = ()
+
+    def forget_unsent(self) -> None:
+        self.start_over()
+        self.occupant.seen = -math.inf  # so that someone else may have its slot at once
+        self.ledger.forget_unsent()
 
     def leave(self) -> None:
         self.stop()

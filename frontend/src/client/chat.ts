@@ -1,5 +1,6 @@
 /** One conversation, with no interface of its own. */
 
+import { Box } from "./box.js";
 import { ChatError } from "./error.js";
 import { Link, type State } from "./link.js";
 import {
@@ -11,7 +12,7 @@ import {
   type Status,
   type Submission,
 } from "./protocol.js";
-import { load, type Saved, save } from "./saved.js";
+import { load, save } from "./saved.js";
 import { newTurnId, OpenTurn, type Turn } from "./turn.js";
 import { Typing } from "./typing.js";
 
@@ -42,12 +43,11 @@ export class Chat {
   readonly #events = new EventTarget();
   readonly #storageKey?: string;
   readonly #link: Link;
+  readonly #box: Box;
   readonly #typing = new Typing((message) => this.#link.send(message));
   #shareTyping: boolean;
   #session?: string;
   #server?: ChatEvents["ready"];
-  #box: string;
-  #editing: Saved["editing"];
   #history: Turn[] = [];
   #open?: OpenTurn;
   #turns: readonly Turn[] = [];
@@ -58,8 +58,7 @@ export class Chat {
     this.#storageKey = storageKey;
     this.#shareTyping = shareTyping ?? true;
     this.#session = session ?? saved?.session;
-    this.#box = saved?.box ?? "";
-    this.#editing = saved?.editing;
+    this.#box = new Box(saved);
     this.#open = saved?.open && new OpenTurn(saved.open, { resumed: true });
     this.#link = new Link(url, {
       hello: async () => {
@@ -100,12 +99,12 @@ export class Chat {
 
   /** The unsent text. A message that fails comes back here. */
   get box(): string {
-    return this.#box;
+    return this.#box.text;
   }
 
   /** The id of the turn that the box will replace. */
   get editing(): string | undefined {
-    return this.#editing?.id;
+    return this.#box.editing?.id;
   }
 
   /** While false, no text leaves the browser before it is submitted. */
@@ -130,18 +129,15 @@ export class Chat {
 
   /** The box now holds `text`. */
   input(text: string): void {
-    if (text === this.#box) return;
-    this.#box = text;
+    if (text === this.box) return;
+    this.#box.text = text;
     this.#boxChanged();
   }
 
   /** Send the box, or other text. While offline, the message waits for the connection. */
-  submit(text: string = this.#box): Promise<Turn> {
-    if (text.trim() !== this.#box.trim()) return this.#begin(text);
-    return this.#begin(text, this.editing, () => {
-      this.#box = this.#editing?.setAside ?? "";
-      this.#editing = undefined;
-    });
+  submit(text: string = this.box): Promise<Turn> {
+    if (text.trim() !== this.box.trim()) return this.#begin(text);
+    return this.#begin(text, this.editing, () => this.#box.empty());
   }
 
   /** Ask for another reply to a turn. Later turns go. */
@@ -151,10 +147,7 @@ export class Chat {
 
   /** Put an earlier message in the box, for the next submit to replace. Without an id, undo that. */
   edit(id?: string): void {
-    const setAside = this.#editing?.setAside ?? this.#box;
-    const turn = this.#stored(id);
-    this.#editing = turn && { id: turn.id, setAside };
-    this.#box = turn?.text ?? setAside;
+    this.#box.edit(this.#stored(id));
     this.#boxChanged();
   }
 
@@ -242,7 +235,7 @@ export class Chat {
       const turn = this.#open.finish(message);
       this.#history = this.#withTurn(turn);
       this.#open = undefined;
-      this.#dropStaleEdit();
+      this.#box.dropStaleEdit(this.#history);
       this.#changed();
       this.#emit("turn", turn);
     } else if (message.type === "delta" || message.type === "reasoning") {
@@ -272,40 +265,26 @@ export class Chat {
     if (this.#open && !this.#stored(this.#open.submission.replaces)) {
       this.#open.submission.replaces = undefined;
     }
-    this.#dropStaleEdit();
+    this.#box.dropStaleEdit(this.#history);
     this.#sendOpenTurn();
   }
 
-  /** The open turn has failed, so its text returns to the box, before anything typed since. */
+  /** The open turn has failed. */
   #giveBack(error: ChatError): void {
     const open = this.#open;
     if (!open) return;
     this.#open = undefined;
-    const { text, replaces } = open.submission;
-    if (replaces === undefined || this.#editing) {
-      this.#box = joined(text, this.#box);
-    } else if (text !== this.#stored(replaces)?.text) {
-      this.#editing = { id: replaces, setAside: this.#box };
-      this.#box = text;
-    }
+    this.#box.takeBack(open.submission, this.#stored(open.submission.replaces));
     open.fail(error);
     this.#boxChanged();
     this.#emit("error", error);
-  }
-
-  /** When the turn being edited has gone, the edit becomes an ordinary message. */
-  #dropStaleEdit(): void {
-    if (this.#editing && !this.#stored(this.#editing.id)) {
-      this.#box = joined(this.#box, this.#editing.setAside);
-      this.#editing = undefined;
-    }
   }
 
   #clear(): void {
     this.#open?.fail(new ChatError("closed", "The conversation was left."));
     this.#open = undefined;
     this.#history = [];
-    this.#dropStaleEdit();
+    this.#box.dropStaleEdit(this.#history);
   }
 
   #stored(id?: string): Turn | undefined {
@@ -324,10 +303,10 @@ export class Chat {
   }
 
   #boxChanged(): void {
-    if (!this.#shareTyping || this.#server?.mode === "off" || !this.#fits(this.#box)) {
+    if (!this.#shareTyping || this.#server?.mode === "off" || !this.#fits(this.box)) {
       this.#typing.withdraw();
     } else {
-      this.#typing.update(this.#box, this.editing);
+      this.#typing.update(this.box, this.editing);
     }
     this.#changed();
   }
@@ -337,7 +316,7 @@ export class Chat {
     this.#turns = open ? this.#withTurn(open.turn) : this.#history;
     this.#link.awaitAnswer(this.busy);
     if (this.#storageKey !== undefined) {
-      const saved = { session: this.#session, box: this.#box, editing: this.#editing };
+      const saved = { session: this.#session, box: this.box, editing: this.#box.editing };
       save(this.#storageKey, { ...saved, open: open?.submission });
     }
     this.#emit("change", this);
@@ -346,8 +325,4 @@ export class Chat {
   #emit<Type extends keyof ChatEvents>(type: Type, detail: ChatEvents[Type]): void {
     this.#events.dispatchEvent(new CustomEvent(type, { detail }));
   }
-}
-
-function joined(...texts: string[]): string {
-  return texts.filter((text) => text.trim()).join("\n\n");
 }

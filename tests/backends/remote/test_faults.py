@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import AsyncExitStack
 
 import httpx
 import pytest
@@ -96,3 +97,13 @@ async def test_a_kept_connection_that_turns_out_closed_costs_no_reply(engine, mo
         monkeypatch.setattr(httpx.AsyncClient, "send", stale)
         assert (await ask(chat, "two")).text
     assert faults == []
+
+
+async def test_healthz_notices_a_dead_engine_without_a_failed_reply():
+    async with AsyncExitStack() as running, httpx.AsyncClient(trust_env=False) as http:
+        engine = await running.enter_async_context(stand_in())
+        async with in_front_of(engine.url) as server, asyncio.timeout(30):
+            assert (await http.get(f"{server.http}/healthz")).status_code == 200
+            await running.aclose()
+            while (await http.get(f"{server.http}/healthz")).status_code != 503:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)

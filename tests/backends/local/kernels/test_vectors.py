@@ -1,3 +1,9 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 from earlyfill.backends.local.kernels.vectors import WIDTH, exp, kernel, load, store
@@ -20,3 +26,18 @@ def test_exp_of_a_masked_score_is_exactly_zero():
     values = np.resize(np.float32([-np.inf, -88, -1e30]), WIDTH)
     exp_in_place(values)
     assert not values.any()
+
+
+def test_the_kernels_are_right_at_the_width_of_other_processors(tmp_path):
+    """LLVM splits or joins vectors to suit this one, so AVX2 can check AVX-512's layout."""
+    root = Path(__file__).parents[4]
+    for name in ("benchmarks", "earlyfill", "tests"):
+        shutil.copytree(root / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(root / "pyproject.toml", tmp_path)
+    source = tmp_path / "earlyfill/backends/local/kernels/vectors.py"
+    other = 32 if WIDTH == 16 else 16
+    source.write_text(re.sub(r"(?m)^WIDTH = .*", f"WIDTH = {other}", source.read_text()))
+    check = "from earlyfill.backends.local.kernels.vectors import WIDTH; import pytest, sys; "
+    check += f"assert WIDTH == {other}; sys.exit(pytest.main(sys.argv[1:]))"
+    tests = ["tests/backends/local/test_runners.py", "tests/backends/local/test_archive.py"]
+    subprocess.run([sys.executable, "-c", check, *tests], cwd=tmp_path, check=True)
