@@ -29,7 +29,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:,.1f}" if value < 20 else f"{value:,.0f}"
+    return f"{value:z,.1f}" if value < 20 else f"{value:,.0f}"
 
 
 def wait(waits: Percentiles, baseline: Percentiles | None = None, tail: str = "p90") -> str:

@@ -79,7 +79,7 @@ def bench(
     json_file: TextIO | None,
     html_file: TextIO | None,
 ) -> None:
-    """Replay typing in real time, and report what the typist would have waited.
+    """Replay typing in real time, and report the wait in each mode.
 
     A server that it starts takes its other settings from EARLYFILL_ variables.
     """

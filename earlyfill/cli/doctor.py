@@ -12,9 +12,10 @@ from .logs import start_logging
 
 @click.command(cls=SettingsCommand)
 def doctor(**flags: Any) -> None:
-    """Check a model or a backend: does warming shorten the wait, and is rollback right?
+    """Check that early prefill helps on a model or a backend.
 
-    It takes the flags of serve, and exits with 1 if a check fails.
+    It tests that warming shortens the wait and that an edit leaves the reply the same. It takes
+    the flags of serve, and exits with 1 if a check fails.
     """
     settings = read_settings(flags | {"log_format": flags["log_format"] or "text"})
     start_logging(settings)

@@ -22,7 +22,7 @@ def serve(**flags: Any) -> None:
 
 @click.command(cls=SettingsCommand)
 def demo(**flags: Any) -> None:
-    """Run the service, with a page that shows what it does and measures the wait."""
+    """Run the service, with a page that shows and measures the wait."""
     _run(read_settings(flags), demo=True)
 
 
