@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .kernels.layout import Matrix, Weights
-from .kernels.vectors import WIDTH, Array
+from .kernels.vectors import CACHE_LINE_BYTES, WIDTH, Array
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
@@ -17,7 +17,6 @@ _STORAGE: dict[torch.dtype, type[np.generic]] = {
     torch.float16: np.uint16,
     torch.float32: np.float32,
 }
-_CACHE_LINE = 64
 _NO_WINDOW = 2**62
 
 
@@ -36,8 +35,8 @@ def why_unsupported(config: Any) -> str | None:
 def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
     """Zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % _CACHE_LINE
+    raw = np.zeros(size + CACHE_LINE_BYTES, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE_BYTES
     return raw[start : start + size].view(dtype).reshape(shape)
 
 

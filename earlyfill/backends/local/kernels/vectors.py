@@ -22,6 +22,7 @@ from numba.extending import (
 
 # Two registers wide: four rows of sums then keep both multiply-add units busy.
 WIDTH = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+CACHE_LINE_BYTES = 64
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Vector: TypeAlias = Any
@@ -128,9 +129,12 @@ def store(builder: Any, data: Any, index: Any, value: Any) -> None:
 
 @instruction(types.void)
 def prefetch(builder: Any, data: Any, index: Any) -> None:
-    """Start reading into the second-level cache. An index past the end is harmless."""
-    address = _at(builder, data, index, ir.IntType(8))
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+    """Start reading a vector into the second-level cache. An index past the end is harmless."""
+    start = _at(builder, data, index, ir.IntType(8))
+    item_bytes = 4 if data.type.pointee == ir.FloatType() else 2
+    for offset in range(0, WIDTH * item_bytes, CACHE_LINE_BYTES):
+        line = builder.gep(start, [_I32(offset)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
 
 
 @instruction(_vector)
