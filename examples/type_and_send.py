@@ -23,4 +23,7 @@ async def main(url: str = "ws://127.0.0.1:8000/ws") -> None:
         print(f"The first text took {stats.first_token_ms} ms.")
 
 
-asyncio.run(main(*sys.argv[1:]))
+try:
+    asyncio.run(main(*sys.argv[1:]))
+except ConnectionRefusedError:
+    sys.exit("No server is listening. Start `earlyfill serve` first.")

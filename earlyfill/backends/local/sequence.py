@@ -107,7 +107,9 @@ class Sequence:
 
     def _close_accounts(self, submission: Submission) -> None:
         job = submission.job
-        submission.reused_tokens = min(len(self.cached), job.prompt_length)
+        # A finished draft needs no pass, even if later keys have rolled it out of the cache.
+        ready = len(job.tokens if job.reason else self.cached)
+        submission.reused_tokens = min(ready, job.prompt_length)
         submission.speculative_tokens = self.speculated
         submission.wasted_tokens = self.speculated - (len(self.cached) - self.sent)
         if job.output_length:

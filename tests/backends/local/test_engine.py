@@ -138,11 +138,15 @@ def test_a_pass_that_fails_halfway_gives_an_error_and_then_the_right_reply(refer
     assert user.output() == user.expected("what is the universe")
 
 
-def test_a_finished_draft_is_the_reply_without_another_pass(reference):
+@pytest.mark.parametrize("typed_since", [[], ["what"]])
+def test_a_finished_draft_is_the_reply_without_another_pass(reference, typed_since):
     rig = Rig(reference)
     user = User(rig)
     user.draft("what is")
     rig.settle()
+    for text in typed_since:  # rolls the draft out of the cache
+        user.type(text)
+        rig.settle()
     user.submit("what is")
     stats = user.results[0].stats
     assert (stats.adoption, stats.drafted_tokens) == ("whole", len(user.expected("what is")))
