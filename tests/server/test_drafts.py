@@ -62,7 +62,7 @@ async def test_a_draft_is_found_again_after_a_detour(server, reference):
         done = await ask(chat, "what is?")
         after = await ask(chat, "why")
     assert done.stats.adoption == "whole"
-    assert done.stats.reused_tokens < done.stats.prompt_tokens
+    assert done.stats.reused_tokens == done.stats.prompt_tokens  # it had finished
     assert after.text == reference.reply("what is?", done.text, "why", max_tokens=12)
 
 
