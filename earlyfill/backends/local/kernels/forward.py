@@ -9,7 +9,7 @@ import numpy as np
 from numba import njit
 
 from .attention import attend, write_cache
-from .layout import Activations, Batch, Weights
+from .layout import TILE_ROWS, Activations, Batch, Weights
 from .matmul import project, project_gated, share
 from .tickets import finish, goes_on, take, wait_for
 from .vectors import WIDTH, Array, kernel, lane, load_weights
@@ -18,11 +18,14 @@ EMBED, ATTENTION_NORM, QKV, ROTATE, ATTEND, ATTENTION_OUT, MLP_NORM, GATE_UP, DO
 FINAL_NORM, HEAD = range(9, 11)
 
 _TASKS_PER_THREAD = 2
+# A long pass is cut finer, so that the others have work while one thread has lost its core.
+_MOST_EXTRA_TASKS = 14
 
 
 def plan_stages(weights: Weights, batch: Batch, threads: int) -> Array:
     """Rows of (stage, layer, tasks). A stage starts when the one before it has finished."""
-    by_column = threads * _TASKS_PER_THREAD
+    extra = min(2 * ((len(batch.tokens) - 1) // TILE_ROWS), _MOST_EXTRA_TASKS)
+    by_column = threads * _TASKS_PER_THREAD + extra
     by_row = min(threads, len(batch.tokens))
     layer = [
         (ATTENTION_NORM, 0, by_row),
