@@ -40,7 +40,7 @@ _BUDGETS = {
     "draft": [],
     "draft, budget 4": ["--draft-budget=4"],
 }
-_CROWDS = {8: 24, 24: 72, 96: 72}  # typists, and the traces that they share
+_CROWDS = {8: 24, 24: 72, 96: 72, 170: 72}  # typists, and the traces that they share
 
 
 def compare(

@@ -1,6 +1,7 @@
 """An async client for the WebSocket protocol."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -82,6 +83,7 @@ class Client:
         self._socket = socket
         self._box = ""
         self._waiting_input: asyncio.Task[None] | None = None
+        self._last_input: tuple[str, str | None, float] = "", None, 0  # with its time
         self._replies: dict[str, Reply] = {}
         self._readies: asyncio.Queue[Ready | Exception] = asyncio.Queue()
         self._failure: Exception = ConnectionError("The connection to earlyfill has closed.")
@@ -90,11 +92,12 @@ class Client:
         """Tell the server that the box now holds `text`. Only what changed is sent."""
         if self.ready.mode == "off" or len(text) > self.ready.limits.message_chars:
             return
-        self._cancel_input()
-        if self.status.debounce_ms:
-            self._waiting_input = asyncio.create_task(self._input_after_pause(text, replaces))
-        else:
+        self._last_input = text, replaces, time.monotonic()
+        if not self.status.debounce_ms:
+            self._cancel_input()
             await self._send_input(text, replaces)
+        elif not self._waiting_input:
+            self._waiting_input = asyncio.create_task(self._input_after_pause())
 
     async def submit(
         self,
@@ -126,14 +129,21 @@ class Client:
         """Erase the conversation, and go on in a new one."""
         await self._begin(Delete())
 
-    async def _input_after_pause(self, text: str, replaces: str | None) -> None:
-        await asyncio.sleep(self.status.debounce_ms / 1000)
+    async def _input_after_pause(self) -> None:
+        """One task for a whole burst of keys, as a load test runs hundreds of clients."""
+        while True:
+            text, replaces, typed = self._last_input
+            if (left := typed + self.status.debounce_ms / 1000 - time.monotonic()) <= 0:
+                break
+            await asyncio.sleep(left)
+        self._waiting_input = None
         with suppress(ConnectionError, EarlyfillError):  # the next call will raise it
             await self._send_input(text, replaces)
 
     def _cancel_input(self) -> None:
         if self._waiting_input:
             self._waiting_input.cancel()
+            self._waiting_input = None
 
     def _empty_box(self) -> None:
         self._cancel_input()

@@ -58,6 +58,10 @@ class Slot(Protocol):
     def load(self) -> float:
         """How busy other users are keeping the engine, from 0 to 1."""
 
+    @property
+    def overloaded(self) -> bool:
+        """Whether replies need all of this machine, so that any other work would delay them."""
+
     async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
         """Whether the prompt leaves room for the reply. It depends on the text alone."""
 

@@ -10,7 +10,7 @@ from ..store.interface import Record, StoredTurn
 from .answering import answer
 from .history import History, public_id
 from .peer import Peer
-from .policy import DEBOUNCE_MS, SATURATED
+from .policy import DEBOUNCE_MS, OVERLOAD_DEBOUNCE_MS, SATURATED
 from .reply import Reply, pieces
 from .retrieval import Retrieval
 from .services import Services
@@ -80,9 +80,9 @@ class Conversation:
         peer.box, peer.replaces, peer.typing = box, edit.replaces, True
         if edit.reply_prefix is not None and self._services.settings.allow_client_prefix:
             peer.reply_prefix = edit.reply_prefix
-        if not (self._services.keys.allows() or peer.debounce_ms) and self._slot.load > SATURATED:
-            peer.debounce_ms = DEBOUNCE_MS
-            peer.send(Status(debounce_ms=DEBOUNCE_MS))
+        if (debounce_ms := self._debounce_ms()) > peer.debounce_ms:
+            peer.debounce_ms = debounce_ms
+            peer.send(Status(debounce_ms=debounce_ms))
         self._speculate()
 
     def submit(self, peer: Peer, submit: Submit) -> None:
@@ -161,12 +161,21 @@ class Conversation:
         self._reply = self._writing = None
         self._speculate()  # on what was typed meanwhile
 
+    def _debounce_ms(self) -> int:
+        """Called for each key, which it counts."""
+        is_one_of_many = not self._services.keys.allows()
+        if self._slot.overloaded:
+            return OVERLOAD_DEBOUNCE_MS
+        return DEBOUNCE_MS if is_one_of_many and self._slot.load > SATURATED else 0
+
     def _speculate(self) -> None:
-        if self.peer and self.peer.typing and not self._reply:
-            self._unsent = self._unsent or Unsent(
-                self.peer, self.history, self._slot, self._services
-            )
-            self._unsent.follow()
+        if self._reply or not (self.peer and self.peer.typing):
+            return
+        if self._slot.overloaded:
+            self._services.metrics.shed.labels("load").inc()
+            return
+        self._unsent = self._unsent or Unsent(self.peer, self.history, self._slot, self._services)
+        self._unsent.follow()
 
     def _end_unsent(self) -> Retrieval | None:
         unsent, self._unsent = self._unsent, None

@@ -29,6 +29,7 @@ CROWDED_CHARS = 24  # then, text is prefilled in pieces of this size
 # Merely receiving a key takes a core from the engine for half a millisecond. So above this load
 # and this many keys a second in all, clients are asked to send only when their typist pauses.
 SATURATED, SATURATED_KEYS, DEBOUNCE_MS = 0.8, 40, 400
+OVERLOAD_DEBOUNCE_MS = 3000  # nothing is done with the keys then, so hardly any should come
 
 
 class Rhythm:

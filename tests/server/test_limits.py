@@ -7,6 +7,7 @@ import pytest
 import websockets
 
 from earlyfill import EarlyfillError
+from earlyfill.session.policy import OVERLOAD_DEBOUNCE_MS
 from earlyfill.session.rate import RateLimit
 from tests.support.servers import SECRET, ask, eventually, serve, token
 
@@ -114,6 +115,19 @@ async def test_a_saturated_server_has_its_clients_send_only_at_pauses(server, mo
             await chat.input(text)
         await eventually(lambda: frames and chat.status.drafted_tokens)
         assert [json.loads(frame)["text"] for frame in frames] == ["why?"]
+
+
+async def test_an_overloaded_server_spends_nothing_on_typing_until_it_recovers(server, monkeypatch):
+    async with server.connect() as chat:
+        with monkeypatch.context() as patch:
+            patch.setattr("earlyfill.backends.local.slot._OVERLOAD_REPLIES", -1)
+            await chat.input("why?")
+            await eventually(lambda: chat.status.debounce_ms == OVERLOAD_DEBOUNCE_MS)
+            await eventually(lambda: server.metric("shed_total", reason="load"))
+            assert (await ask(chat, "why?")).stats.speculative_tokens == 0
+        await chat.input("what is?")
+        await eventually(lambda: chat.status.drafted_tokens)
+        assert not chat.status.debounce_ms
 
 
 async def test_a_delete_past_the_rate_waits_and_still_erases(tiny):

@@ -34,7 +34,7 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.clock = clock
-        self.busy = Meter()
+        self.busy, self.replies = Meter(), Meter()
         self.memory = CacheMemory(runner, opening, memory_bytes, metrics, self._shed)
         self._runner = runner
         self._sizes = sizes
@@ -176,6 +176,7 @@ class Engine:
         results = self._runner.run([self._chunk(share) for share in shares])
         ended, rows = self.clock(), sum(share.rows for share in shares)
         self.busy.add(ended, ended - started)
+        self.replies.add(ended, ended - started, self._depth("reply"))
         for share, logits in zip(shares, results, strict=True):
             for meter in (share.sequence.tenant, share.sequence.user):
                 meter.add(ended, (ended - started) * share.rows / rows)

@@ -15,5 +15,6 @@ class Meter:
         then, share = self._last
         return share * math.exp(min(0, then - now) / _MEMORY_SECONDS)
 
-    def add(self, now: float, seconds: float) -> None:
-        self._last = now, self.read(now) - math.expm1(-seconds / _MEMORY_SECONDS)
+    def add(self, now: float, seconds: float, count: int = 1) -> None:
+        """With a `count` of things at once, the share becomes their average number."""
+        self._last = now, self.read(now) - count * math.expm1(-seconds / _MEMORY_SECONDS)

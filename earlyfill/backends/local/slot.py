@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _Value = TypeVar("_Value")
 
+# With more at once on average, a pass is bound by arithmetic and the engine never rests.
+_OVERLOAD_REPLIES = 8
 _DRAFTS_KEPT = 4
 _PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memory doesn't count
 
@@ -58,6 +60,10 @@ class LocalSlot:
     def load(self) -> float:
         now = self._engine.clock()
         return self._engine.busy.read(now) - self._sequence.user.read(now)
+
+    @property
+    def overloaded(self) -> bool:
+        return self._engine.replies.read(self._engine.clock()) > _OVERLOAD_REPLIES
 
     async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
         room = sampling.room_for_prompt(self._backend.context_tokens)

@@ -31,7 +31,7 @@ _FAILED = "The model's server failed. Send the message again."
 
 
 class RemoteSlot:
-    load = 0.0  # a replica refuses speculation itself, when it has no slot free
+    load, overloaded = 0.0, False  # a replica refuses speculation itself, when it has no slot free
 
     def __init__(
         self, backend: "RemoteBackend", owner: Owner, report: Callable[[Status], None]

@@ -67,6 +67,17 @@ def test_many_conversations_get_no_more_speculation_than_one(reference, crowd):
     assert tokens[modest] == sum(tokens[user] for user in greedy)
 
 
+def test_the_replies_at_once_are_averaged_over_time_and_typists_dont_count(reference):
+    rig = Rig(reference)
+    for _ in range(5):
+        User(rig).submit("why")
+        User(rig).type(PASTE)
+    rig.engine.clock = lambda: len(rig.passes) * 30  # so long that only this pass matters
+    rig.engine.step()
+    assert rig.engine.replies.read(30) == pytest.approx(5, abs=0.01)
+    assert rig.engine.replies.read(60) < 0.01
+
+
 def test_a_submit_breaks_off_a_pass_of_speculation_and_nothing_is_lost(reference, monkeypatch):
     rig, forward = Rig(reference), kernel_runner.forward
     typist, asker = User(rig), User(rig)
