@@ -179,17 +179,7 @@ class _Limits(BaseModel):
     )
 
 
-# As `--help` lists them, under their docstrings.
-GROUPS: tuple[type[BaseModel], ...] = (
-    _Replies,
-    _EmbeddedEngine,
-    _RemoteEngines,
-    _Hooks,
-    _Service,
-    _Limits,
-)
-
-
+# `--help` lists these groups in this order, under their docstrings.
 class Settings(BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Hooks, _Service, _Limits):
     model_config = SettingsConfigDict(
         env_prefix="EARLYFILL_",

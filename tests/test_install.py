@@ -24,6 +24,15 @@ def run(*command, **options):
     return result.stdout
 
 
+def copy_sources(target):
+    """Into a new repository, as the checkout may be an archive with none."""
+    run("git", "init", target)
+    listed = run("git", f"--work-tree={ROOT}", "ls-files", "-oz", "--exclude-standard", cwd=target)
+    for name in filter(None, listed.split("\0")):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, target / name)
+
+
 def as_wheel(source):
     run(sys.executable, "-m", "build", source)  # by way of the source archive, which checks it too
     (wheel,) = (source / "dist").glob("*.whl")
@@ -32,7 +41,7 @@ def as_wheel(source):
 
 def as_git_url(source):
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for arguments in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "All"]):
+    for arguments in (["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "All"]):
         run("git", *arguments, cwd=source)
     return f"git+{source.as_uri()}"
 
@@ -41,10 +50,7 @@ def as_git_url(source):
 def programs(request, tmp_path):
     """The `bin` of a new environment, whose source is gone."""
     source, environment = tmp_path / "source", tmp_path / "environment"
-    built = [
-        line.split("/")[-2] for line in (ROOT / ".gitignore").read_text().split() if "/" in line
-    ]
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".git", *built))
+    copy_sources(source)
     package = request.param(source)
     run(sys.executable, "-m", "venv", environment)
     pins = ROOT / "constraints.txt"

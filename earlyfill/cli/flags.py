@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
-from pydantic import ByteSize, ValidationError
+from pydantic import BaseModel, ByteSize, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings
 
 from ..errors import SetupError
-from ..settings import GROUPS, Settings
+from ..settings import Settings
 
 _VALUE_NAMES = {
     int: "N",
@@ -18,23 +19,28 @@ _VALUE_NAMES = {
     dict: "JSON",
     bool: "[true|false]",
 }
-_EPILOG = """Each flag is also an environment variable: --max-tokens is EARLYFILL_MAX_TOKENS.
-Secrets are only variables: EARLYFILL_AUTH_SECRET, EARLYFILL_BACKEND_KEY, EARLYFILL_HOOK_KEY and
-EARLYFILL_METRICS_KEY."""
+_SECRETS = [
+    f"EARLYFILL_{name.upper()}"
+    for name, field in Settings.model_fields.items()
+    if SecretStr in get_args(field.annotation)
+]
+_EPILOG = f"""Each flag is also an environment variable: --max-tokens is EARLYFILL_MAX_TOKENS.
+Secrets are only variables: {", ".join(_SECRETS)}."""
 
 
 class SettingsCommand(click.Command):
     def __init__(self, name: str, **arguments: Any) -> None:
-        self._groups = {
+        self._groups: dict[str, list[click.Parameter]] = {
             str(group.__doc__): [_option(*each) for each in group.model_fields.items()]
-            for group in GROUPS
+            for group in Settings.__bases__
+            if issubclass(group, BaseModel) and group is not BaseSettings
         }
         options = [option for group in self._groups.values() for option in group]
         arguments.update(params=options, epilog=_EPILOG)
         super().__init__(name, **arguments)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, options in self._groups.items():
+        for heading, options in (self._groups | {"Help": self.get_params(context)[-1:]}).items():
             with formatter.section(heading):
                 formatter.write_dl([*filter(None, (o.get_help_record(context) for o in options))])
 

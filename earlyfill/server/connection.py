@@ -102,23 +102,22 @@ class Connection:
             if event.get("text") is None:
                 raise EarlyfillError("bad_message", "Send JSON in a text frame, not binary.")
             message = parse_client_message(event["text"])
-            if await self._is_within_rate(message):
+            if (self._keys if isinstance(message, Input) else self._commands).allows():
                 await self._handle(message)
+            else:
+                await self._handle_excess(message)
         except ClosingError:
             raise
         except EarlyfillError as error:
             self._send(Error.of(error, message.id if type(message) is Submit else None))
 
-    async def _is_within_rate(self, message: ClientMessage) -> bool:
-        is_key, limit = isinstance(message, Input), self._door.settings.messages_per_second
-        if (self._keys if is_key else self._commands).allows():
-            return True
+    async def _handle_excess(self, message: ClientMessage) -> None:
+        limit = self._door.settings.messages_per_second
         if isinstance(message, Delete):  # it has no id, so a refusal would look like a key's
             await asyncio.sleep(1 / limit)
-            return True
-        if is_key and not self._complaints.allows():
-            return False
-        raise EarlyfillError("rate_limited", f"Send at most {limit} messages a second.")
+            await self._handle(message)
+        elif not isinstance(message, Input) or self._complaints.allows():
+            raise EarlyfillError("rate_limited", f"Send at most {limit} messages a second.")
 
     async def _handle(self, message: ClientMessage) -> None:
         if not self._joined:

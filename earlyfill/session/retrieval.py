@@ -19,16 +19,18 @@ _MID_WORD_SECONDS = 0.2  # half a word is asked about only after this much quiet
 class Retrieval:
     """For one message. `latest` is a guess to speculate on; a reply uses `exact`."""
 
-    def __init__(self, hooks: Hooks, changed: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, hooks: Hooks) -> None:
         self.latest: str | None = None
-        self._hooks, self._changed = hooks, changed
+        self._hooks = hooks
+        self._changed: Callable[[], None] | None = None
         self._pace = Throttler(rate_limit=1, period=CALL_SECONDS)
         self._waiting: asyncio.Task[None] | None = None
         self._calls: list[tuple[Event, asyncio.Task[str]]] = []  # the newest last
 
-    def follow(self, event: Event) -> None:
-        if self._waiting:
-            self._waiting.cancel()
+    def follow(self, event: Event, changed: Callable[[], None]) -> None:
+        """`changed` is called whenever `latest` has."""
+        self.unfollow()
+        self._changed = changed
         if event["text"].strip() and not self._call_for(event):
             self._waiting = asyncio.create_task(self._call_soon(event))
 
@@ -43,8 +45,8 @@ class Retrieval:
             raise
 
     def unfollow(self) -> None:
-        """The typing has ended. Calls that are on their way go on."""
-        self._changed = lambda: None
+        """Calls that are on their way go on."""
+        self._changed = None
         if self._waiting:
             self._waiting.cancel()
 
@@ -79,4 +81,5 @@ class Retrieval:
             is_newest = self._calls and self._calls[-1][1] is call
             if context != self.latest and (is_newest or self.latest is None):
                 self.latest = context
-                self._changed()
+                if self._changed:
+                    self._changed()

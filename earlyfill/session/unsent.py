@@ -29,8 +29,8 @@ class Unsent:
         if position is None:
             return
         if self._hooks.context:
-            self._retrieval = self._retrieval or Retrieval(self._hooks, self.follow)
-            self._retrieval.follow(self._history.event(position, text))
+            self._retrieval = self._retrieval or Retrieval(self._hooks)
+            self._retrieval.follow(self._history.event(position, text), self.follow)
             if self._retrieval.latest is None:
                 text = ""  # it will come after the context, so only the history is worth caching
         chat = self._history.chat(peer.system, position, self._with_context(text))

@@ -82,3 +82,4 @@ def test_help_groups_the_flags_and_names_their_values():
     assert "--backend-slots N" in remote
     assert "--model" not in remote
     assert "EARLYFILL_AUTH_SECRET" in shown
+    assert "-h, --help" in shown

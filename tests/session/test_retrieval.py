@@ -23,10 +23,10 @@ def test_calls_are_paced_stale_ones_are_cancelled_and_the_last_is_not_repeated(h
         return event["text"].upper()
 
     async def scenario():
-        retrieval = Retrieval(Hooks(Settings(), hook), lambda: guesses.append(retrieval.latest))
+        retrieval = Retrieval(Hooks(Settings(), hook))
         for length in range(1, len(TEXT) + 1):
             await asyncio.sleep(0.05)
-            retrieval.follow({"text": TEXT[:length]})
+            retrieval.follow({"text": TEXT[:length]}, lambda: guesses.append(retrieval.latest))
         assert guesses  # even a slow hook has answered once
         await asyncio.sleep(pause)
         return await retrieval.exact({"text": TEXT})

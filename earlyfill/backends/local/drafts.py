@@ -8,9 +8,9 @@ from ..interface import Sampling
 from .jobs import Generation
 
 
-def draft_key(chat: Chat, sampling: Sampling) -> object:
+def prompt_key(chat: Chat, prefix: str) -> object:
     """Equal keys mean equal prompts, with no need to tokenise. Templates may insert the date."""
-    return chat, sampling, date.today()
+    return chat, prefix, date.today()
 
 
 class Draft:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import date
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -12,7 +11,7 @@ from ...prompt.chat import Chat
 from ...protocol import Status
 from ...text import shared_length
 from ..interface import Ending, Extent, Outcome, Sampling
-from .drafts import Draft, draft_key
+from .drafts import Draft, prompt_key
 from .jobs import Job, Prefill, Probe
 from .meter import Meter
 from .requests import Errand, Kind, Request, Result, Submission
@@ -154,7 +153,7 @@ class LocalSlot:
         self._probed.clear()
 
     async def _encode(self, chat: Chat, prefix: str, submitted: bool) -> list[int]:
-        key = chat, prefix, date.today()
+        key = prompt_key(chat, prefix)
         if key != self._encoded[0]:
             self._encoded = key, await self._backend.encode(chat, prefix, submitted)
         return self._encoded[1]
@@ -172,9 +171,10 @@ class LocalSlot:
 
     async def _draft_for(self, chat: Chat, sampling: Sampling, submitted: bool) -> Draft:
         """The one place where a draft is matched, and only on its whole prompt and sampling."""
-        key = draft_key(chat, sampling)
-        if same_text := next((each for each in self._drafts if each.key == key), None):
-            return same_text
+        key = prompt_key(chat, sampling.prefix)
+        for each in self._drafts:
+            if (each.key, each.sampling) == (key, sampling):
+                return each
         prompt = await self._encode(chat, sampling.prefix, submitted)
         for each in self._drafts:
             if (each.prompt, each.sampling) == (prompt, sampling):  # the template trims, say

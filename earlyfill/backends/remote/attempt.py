@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ...prompt.chat import Chat
 from ...prompt.reasoning import CLOSE, OPEN
+from ...protocol import Stats
 from ..interface import Sampling
 from .dialect import End, Piece
 from .request import Request
@@ -24,6 +25,21 @@ class Attempt:
         self.request = request
         request.follow(self._receive)
         return await request.result()
+
+    def with_timings(self, counts: Stats, end: End | None) -> Stats:
+        return counts.model_copy(
+            update={
+                "adoption": "none" if self.drafted is None else "whole",
+                "queue_ms": round((self.sent - self.submitted) * 1000, 2),
+                "prefill_ms": self._prefill_ms(end),
+            }
+        )
+
+    def _prefill_ms(self, end: End | None) -> float | None:
+        if self.drafted is None:
+            return end.prefill_ms if end else None
+        # A draft that had no text yet was prefilled partly before the submit, and partly after.
+        return 0.0 if self.drafted else None
 
     def _receive(self, piece: Piece) -> None:
         if piece.is_reasoning and not self.text:

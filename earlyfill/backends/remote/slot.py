@@ -173,13 +173,4 @@ class RemoteSlot:
         typist.start_over()
         if stats.speculative_tokens is not None and stats.wasted_tokens is not None:
             self._backend.metrics.count_speculation(stats.speculative_tokens, stats.wasted_tokens)
-        was_adopted = attempt.drafted is not None
-        # A draft that had no text yet was prefilled partly before the submit, and partly after.
-        prefill_ms = 0.0 if drafted else None if was_adopted or not end else end.prefill_ms
-        return stats.model_copy(
-            update={
-                "adoption": "whole" if was_adopted else "none",
-                "queue_ms": round((attempt.sent - attempt.submitted) * 1000, 2),
-                "prefill_ms": prefill_ms,
-            }
-        )
+        return attempt.with_timings(stats, end)
