@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _Value = TypeVar("_Value")
 
-# With more at once on average, a pass is bound by arithmetic and the engine never rests.
-_OVERLOAD_REPLIES = 8
+# With more at once on average, the engine is free of replies for under 2% of the time.
+_OVERLOAD_REPLIES = 4
 _DRAFTS_KEPT = 4
 _PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memory doesn't count
 
