@@ -1,6 +1,6 @@
 """Measures the sections of docs/benchmarks.md, and writes the page with this machine's figures.
 
-Name some sections, or none for all of them, which takes about two hours.
+Name some sections, or none for all of them, which takes two to three hours.
 """
 
 import time
@@ -19,7 +19,7 @@ from .run import DEFAULT_MODEL, SMALL_MODEL, Run
 
 SECTIONS: dict[str, Callable[[Run], str]] = {
     "machine": machine.describe,
-    "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=20),
+    "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
     "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
     "budgets": waits.at_budgets,
     "engine-135m": partial(engine.measure, name=SMALL_MODEL),

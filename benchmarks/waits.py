@@ -99,7 +99,7 @@ def in_crowds(run: Run) -> str:
     with start_server([f"--model={SMALL_MODEL}"]) as server:
         contenders = [Contender("off", "off", server), Contender("draft", "draft", server)]
         for users, count in _CROWDS.items():
-            report = compare(contenders, run.traces("click", count), SHORT_REPLIES, users)
+            report = _in_both_orders(contenders, run.traces("click", count), users)
             run.save(f"crowd-of-{users}", report)
             for name, each in report.modes.items():
                 waits = (each.first_text_ms, each.first_60_chars_ms, each.whole_reply_ms)
@@ -108,6 +108,16 @@ def in_crowds(run: Run) -> str:
                 rows.append([users, name, *cells, cpu, adopted, same])
     headings = ["typists", "mode", *_HEADINGS[:2], "whole reply", "CPU time", *_HEADINGS[-2:]]
     return table(headings, rows)
+
+
+def _in_both_orders(contenders: Sequence[Contender], traces: Sequence[Trace], users: int) -> Report:
+    """Near saturation, a machine that slows by a tenth over the run would decide the result."""
+    forth, back = (
+        asyncio.run(replay_all(order, traces, SHORT_REPLIES, users=users))
+        for order in (contenders, contenders[::-1])
+    )
+    results = {name: forth[name] + back[name] for name in forth}
+    return summarise(f"{len(traces)} traces, twice", results, users)
 
 
 def _row(name: str, summary: Summary, off: Summary) -> list[str]:
