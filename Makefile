@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-WIDGET := earlyfill/server/static/earlyfill.js
+WIDGET := earlyfill/api/static/earlyfill.js
 
 .PHONY: benchmarks demo dist install lint test test-install
 

@@ -13,9 +13,9 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from earlyfill.backends.local.kernel_runner import KernelRunner
-from earlyfill.backends.local.runner import Chunk
 from earlyfill.bench.target import start_server
+from earlyfill.engine.runners.interface import Chunk
+from earlyfill.engine.runners.kernel_runner import KernelRunner
 from earlyfill.text import filler
 
 from .ollama import start_ollama

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from earlyfill import EarlyfillError, Options
 from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import generate_traces
-from earlyfill.session.directory import LINGER_SECONDS
+from earlyfill.conversation.registry import LINGER_SECONDS
 
 from .page import table
 from .run import SMALL_MODEL, Run

@@ -10,9 +10,9 @@ from uuid import uuid4
 
 from .backends.interface import Backend, Owner, Sampling
 from .backends.registry import start_backend
+from .core.request import build_chat
 from .errors import EarlyfillError, SetupError
 from .metrics import Metrics
-from .prompt.chat import build_chat
 from .protocol import Stats, Status
 from .settings import Settings
 from .text import filler

@@ -46,7 +46,7 @@ class Metrics:
         self.load = gauge("engine_load", "The share of the last seconds that the engine was busy.")
         self.computed = counter("computed_tokens", "Tokens through the model.", "kind")
         self.speculated = counter("speculative_tokens", "Tokens computed early.", "outcome")
-        self.shed = counter("shed", "Speculation that was given up.", "reason")
+        self.dropped_speculation = counter("shed", "Speculation that was given up.", "reason")
         self.cache_bytes = gauge("cache_bytes", "Memory in the local engine's caches.")
         self.cache_limit = gauge("cache_limit_bytes", "The most that they may take.")
         self.evictions = counter("cache_evictions", "Caches dropped for memory.", "kind")

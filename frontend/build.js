@@ -13,7 +13,7 @@ const stylesAsText = {
 };
 
 const forNpm = process.argv[2] === "npm";
-const outdir = forNpm ? "dist" : "../earlyfill/server/static";
+const outdir = forNpm ? "dist" : "../earlyfill/api/static";
 const common = { outdir, bundle: true, format: "esm", target: "es2022", plugins: [stylesAsText] };
 
 await rm(outdir, { recursive: true, force: true });

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import pytest
 
+from earlyfill.backends.embedded.session import EmbeddedSession
 from earlyfill.backends.interface import Outcome
-from earlyfill.backends.local.kernel_runner import KernelRunner
-from earlyfill.backends.local.slot import LocalSlot
+from earlyfill.engine.runners.kernel_runner import KernelRunner
 from earlyfill.protocol import Stats
 from tests.support.models import Reference, save_tiny_model
 from tests.support.programs import redis_server
@@ -93,5 +93,5 @@ def puppet(monkeypatch):
                 write(line)
         return Outcome("cancelled", Stats())
 
-    monkeypatch.setattr(LocalSlot, "reply", reply)
+    monkeypatch.setattr(EmbeddedSession, "reply", reply)
     return puppet

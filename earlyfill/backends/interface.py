@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from ..prompt.chat import Chat
+from ..core.request import Chat
 from ..protocol import Reason, Stats, Status
 
 # How much of an unsent message to prefill: all but the last token, which the next key will

@@ -9,6 +9,6 @@ from .remote.backend import RemoteBackend
 def start_backend(settings: Settings, metrics: Metrics) -> Backend:
     if settings.backend != "local":
         return RemoteBackend(settings, metrics)
-    from .local.loading import load_backend  # brings in torch, which takes seconds
+    from .embedded.loading import load_backend  # brings in torch, which takes seconds
 
     return load_backend(settings, metrics)

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from ..server.app import create_app
-from ..server.listener import address, create_server, listen
+from ..api.app import create_app
+from ..api.listener import address, create_server, listen
 from ..settings import Settings
 from .flags import SettingsCommand, read_settings
 from .logs import start_logging

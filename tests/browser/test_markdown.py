@@ -1,7 +1,7 @@
 import pytest
 from playwright.async_api import expect
 
-from earlyfill.server import pages
+from earlyfill.api import pages
 from tests.support.widget import Widget, axe_violations
 
 RICH = """### A *title*

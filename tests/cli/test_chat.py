@@ -7,7 +7,7 @@ import sys
 import pexpect
 import pytest
 
-from earlyfill.session.conversation import Conversation
+from earlyfill.conversation.conversation import Conversation
 
 
 class Terminal:

@@ -14,10 +14,10 @@ import torch
 from safetensors.numpy import save_file
 
 from benchmarks.run import Run
-from earlyfill.backends.local.kernel_runner import KernelRunner
-from earlyfill.backends.local.kernels.vectors import WIDTH
-from earlyfill.backends.local.runner import Chunk
-from earlyfill.backends.local.transformers_runner import TransformersRunner
+from earlyfill.engine.runners.interface import Chunk
+from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.runners.kernels.vectors import WIDTH
+from earlyfill.engine.runners.transformers_runner import TransformersRunner
 from tests.support.models import Reference, save_tiny_model
 from tests.support.servers import SECRET, ask, serve, token
 

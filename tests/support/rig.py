@@ -4,16 +4,16 @@ import itertools
 
 import torch
 
-from earlyfill.backends.local.engine import Engine
-from earlyfill.backends.local.jobs import Generation, Prefill, Probe
-from earlyfill.backends.local.kernel_runner import KernelRunner
-from earlyfill.backends.local.meter import Meter
-from earlyfill.backends.local.requests import Errand, Submission
-from earlyfill.backends.local.sampler import Sampler
-from earlyfill.backends.local.scheduler import PassSizes
+from earlyfill.backends.embedded.template import Template
+from earlyfill.engine.detokenizer import Detokenizer
+from earlyfill.engine.engine import Engine
+from earlyfill.engine.jobs import Generation, Prefill, Probe
+from earlyfill.engine.meter import Meter
+from earlyfill.engine.requests import SpeculativeRequest, Submission
+from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.sampler import Sampler
+from earlyfill.engine.scheduler import PassSizes
 from earlyfill.metrics import Metrics
-from earlyfill.prompt.detokenizer import Detokenizer
-from earlyfill.prompt.template import Template
 from tests.support.typing import random_typing
 
 MAX_TOKENS = 10
@@ -31,7 +31,7 @@ class Rig:
         self.time = itertools.count(step=0.01)
         self.engine = Engine(
             self.runner,
-            self.template.opening,
+            self.template.system_prefix,
             sizes or PassSizes(),
             memory,
             self.metrics,
@@ -47,10 +47,10 @@ class Rig:
     def check_memory(self):
         """The pages that really exist are within the account, and the account within the limit."""
         sequences = [user.sequence for user in self.users if user.sequence.cache is not None]
-        caches = [self.engine._opening_cache, *(each.cache for each in sequences)]
+        caches = [self.engine._prefix_cache, *(each.cache for each in sequences)]
         pages = {id(page): page.nbytes for cache in caches for page in cache.pages}
         sizes = [self.runner.size(len(each.cached), each.shared) for each in sequences]
-        accounted = self.runner.size(len(self.template.opening), 0) + sum(sizes)
+        accounted = self.runner.size(len(self.template.system_prefix), 0) + sum(sizes)
         assert sum(pages.values()) <= accounted == self.engine.memory.used <= self.memory
 
     def computed(self):
@@ -73,7 +73,7 @@ class User:
 
     def type(self, text, job=Prefill):
         prompt = self.prompt(text)
-        self.begin(Errand(job(prompt[: self.rig.template.open_length(prompt)])))
+        self.begin(SpeculativeRequest(job(prompt[: self.rig.template.open_length(prompt)])))
 
     def draft(self, text, chars=1000, passes=1000):
         if text not in self.drafts:
@@ -82,7 +82,7 @@ class User:
                 self.prompt(text), MAX_TOKENS, {1}, self.sampler, decoder, pieces.append
             )
             self.drafts[text] = job, pieces
-        self.begin(Errand(self.drafts[text][0], chars=chars, passes=passes))
+        self.begin(SpeculativeRequest(self.drafts[text][0], chars=chars, passes=passes))
 
     def submit(self, text):
         self.draft(text, passes=0)

@@ -13,7 +13,7 @@ import websockets
 from starlette.applications import Starlette
 
 from earlyfill import Settings, connect, create_app
-from earlyfill.server.listener import address, create_server, listen
+from earlyfill.api.listener import address, create_server, listen
 
 
 class Served:

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
-from ...prompt.chat import Chat
-from ...prompt.reasoning import CLOSE, OPEN
+from ...core.request import Chat
 from ...protocol import Stats
 from ..interface import Sampling
-from .dialect import End, Piece
+from ..output import CLOSE, OPEN
+from .dialects.interface import End, Piece
 from .request import Request
 
 

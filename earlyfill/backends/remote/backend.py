@@ -10,15 +10,15 @@ from ...metrics import Metrics
 from ...protocol import Status
 from ...settings import Settings
 from ..interface import Owner
-from .dialect import Dialect
+from .dialects.interface import Dialect
+from .dialects.llama_server import LlamaServer
+from .dialects.ollama import Ollama
+from .dialects.openai import OpenAi
+from .dialects.sglang import Sglang
+from .dialects.vllm import Vllm
 from .http import EngineError, Http
-from .llama_server import LlamaServer
-from .ollama import Ollama
-from .openai import OpenAi
-from .replica import Occupant, Replica
-from .sglang import Sglang
-from .slot import RemoteSlot
-from .vllm import Vllm
+from .replica import Replica, SlotLease
+from .session import RemoteSession
 
 DIALECTS: dict[str, type[Dialect]] = {
     "llama-server": LlamaServer,
@@ -40,7 +40,7 @@ class RemoteBackend:
         self.prefillers = [self._replica(url) for url in settings.prefill_url]
         self._watching: asyncio.Task[None] | None = None
 
-        def depth(doing: Callable[[Occupant], bool]) -> Callable[[], float]:
+        def depth(doing: Callable[[SlotLease], bool]) -> Callable[[], float]:
             everywhere = self.replicas + self.prefillers
             return lambda: sum(doing(each) for replica in everywhere for each in replica.occupants)
 
@@ -84,9 +84,9 @@ class RemoteBackend:
         await asyncio.gather(*(replica.check() for replica in self.replicas))
         return any(each.facts and not each.down for each in self.replicas)
 
-    def open(self, owner: Owner, report: Callable[[Status], None]) -> RemoteSlot:
+    def open(self, owner: Owner, report: Callable[[Status], None]) -> RemoteSession:
         self._start_watching()
-        return RemoteSlot(self, owner, report)
+        return RemoteSession(self, owner, report)
 
     def choose(self, replicas: list[Replica], conversation: str) -> Replica:
         """By rendezvous hashing, so that every replica of earlyfill tends to pick the same."""

@@ -4,11 +4,11 @@ import logging
 import secrets
 from collections.abc import Callable
 
-from ...prompt.chat import Chat
+from ...core.request import Chat
 from ..interface import Sampling
-from .dialect import Call
+from .dialects.interface import Call
+from .dialects.llama_server import LlamaServer
 from .http import EngineError
-from .llama_server import LlamaServer
 from .replica import ONE_TOKEN
 from .request import Request
 from .warmer import Warmer

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ...prompt.chat import build_chat
+from ...core.request import build_chat
 from ...settings import Settings
 from ..interface import Sampling
-from .dialect import Call, Dialect, End, Facts, Piece
+from .dialects.interface import Call, Dialect, End, EngineInfo, Piece
 from .http import EngineError
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _CHECK_SECONDS = 1  # between two knocks, however often /healthz is asked
 
 
 @dataclass(eq=False)
-class Occupant:
+class SlotLease:
     """A conversation, as its replica sees it."""
 
     give_way: Callable[[], None]
@@ -40,7 +40,7 @@ class Occupant:
         return self.replying or self.speculating or time.monotonic() - self.seen < _ACTIVE_SECONDS
 
 
-class Pause:
+class Backoff:
     """Twice as long after each fault in a row."""
 
     def __init__(self) -> None:
@@ -62,11 +62,11 @@ class Replica:
         self.dialect = dialect
         self.name = dialect.http.name
         self.model = settings.model if "model" in settings.model_fields_set else ""
-        self.facts: Facts | None = None
+        self.facts: EngineInfo | None = None
         self.opening_tokens, self.closing_tokens = 0, _UNMEASURED_CLOSING
-        self.occupants: set[Occupant] = set()
+        self.occupants: set[SlotLease] = set()
         self.down = False  # from a failure until it answers again
-        self.backing_off = Pause()
+        self.backing_off = Backoff()
         self._settings = settings
         self._checked = -math.inf
         self._connecting: asyncio.Task[None] | None = None
@@ -105,14 +105,14 @@ class Replica:
             self._connecting.cancel()
         await self.dialect.http.close()
 
-    def has_room(self, occupant: Occupant | None = None) -> bool:
+    def has_room(self, occupant: SlotLease | None = None) -> bool:
         """Where each slot caches one prompt, everyone who is active needs one of their own."""
         others = self.occupants - {occupant}
         if self.dialect.cache_per_slot:
             return sum(each.is_active for each in others) < self.slots
         return sum(each.replying or each.speculating for each in others) < self.slots
 
-    def seat(self, occupant: Occupant) -> None:
+    def seat(self, occupant: SlotLease) -> None:
         """Give it the slot that it has, an empty one, or the longest idle. None if all reply."""
         if occupant.slot is not None and occupant.slot < self.slots:
             return

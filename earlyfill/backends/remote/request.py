@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from .dialect import Call, Dialect, End, Piece
+from .dialects.interface import Call, Dialect, End, Piece
 from .http import EngineError
 
 

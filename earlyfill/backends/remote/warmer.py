@@ -7,15 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...core.request import Chat, Message
 from ...metrics import Metrics
-from ...prompt.chat import Chat, Message
 from ...protocol import Status
 from ...text import shared_length
 from ..interface import Extent, Sampling
-from .dialect import Call
-from .ledger import Ledger
-from .replica import ONE_TOKEN, Occupant, Replica
+from .dialects.interface import Call
+from .replica import ONE_TOKEN, Replica, SlotLease
 from .request import Request
+from .usage import UsageTracker
 
 # A submit may wait for the warm-up in flight, so pieces are sized to take about this long.
 _PIECE_SECONDS = 0.3
@@ -25,7 +25,7 @@ _RETRY_SECONDS, _RETRIES = 0.5, 10  # for text that was refused, while the typis
 _CHARS_PER_TOKEN = 4
 
 
-class Wish(NamedTuple):
+class WarmTarget(NamedTuple):
     chat: Chat
     extent: Extent
     draft: Sampling | None = None
@@ -36,17 +36,17 @@ class Warmer:
     def __init__(
         self,
         replica: Replica,
-        ledger: Ledger,
+        ledger: UsageTracker,
         call: Callable[[Chat, Sampling], Call],
         report: Callable[[Status], None],
         metrics: Metrics,
     ) -> None:
         self.replica, self.ledger = replica, ledger
-        self.occupant = Occupant(self._give_way)
+        self.occupant = SlotLease(self._give_way)
         self.warmed: Chat = ()
         self.charged = 0
         self._call, self._report, self._metrics = call, report, metrics
-        self._wish: Wish | None = None
+        self._wish: WarmTarget | None = None
         self._draft: Request | None = None
         self._allowance = 0
         self._warm_up: Request | None = None
@@ -56,7 +56,7 @@ class Warmer:
         self._status = Status()
         replica.occupants.add(self.occupant)
 
-    def want(self, wish: Wish) -> None:
+    def want(self, wish: WarmTarget) -> None:
         self.occupant.seen = time.monotonic()
         if self._draft and self._draft.call.chat == wish.chat and self._draft.is_usable:
             return
@@ -102,7 +102,7 @@ class Warmer:
 
     def _give_way(self) -> None:
         if self.occupant.speculating:
-            self._metrics.shed.labels("submit").inc()
+            self._metrics.dropped_speculation.labels("submit").inc()
             self.stop()
         self.warmed = ()
 
@@ -110,7 +110,7 @@ class Warmer:
         retries = _RETRIES
         while wish := self._wish:
             if refusal := self._refusal():
-                self._metrics.shed.labels(refusal).inc()
+                self._metrics.dropped_speculation.labels(refusal).inc()
                 if not (retries := retries - 1):
                     return
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -138,7 +138,7 @@ class Warmer:
             return 0
         return shared_length(self.warmed[-1].content, chat[-1].content)
 
-    def _would_help(self, wish: Wish, new_chars: int) -> bool:
+    def _would_help(self, wish: WarmTarget, new_chars: int) -> bool:
         block = self.replica.facts.block_tokens if self.replica.facts else 1
         if len(wish.chat) > 1 and self.warmed[:-1] != wish.chat[:-1]:
             return True  # the history or the system prompt may have left the engine's cache

@@ -1,0 +1,61 @@
+"""What all connections share: who may come in, and how many."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from starlette.websockets import WebSocket
+
+from ..conversation.registry import ConversationRegistry
+from ..conversation.user import User
+from ..errors import EarlyfillError
+from ..protocol import Hello
+from .auth import read_token
+from .headcount import ConnectionLimit
+
+log = logging.getLogger(__name__)
+
+Authenticate: TypeAlias = Callable[[WebSocket, str | None], Awaitable[User | None]]
+SystemPrompt: TypeAlias = Callable[[User | None], Awaitable[str | None]]
+
+
+class Admission:
+    def __init__(
+        self,
+        directory: ConversationRegistry,
+        authenticate: Authenticate | None,
+        system_prompt: SystemPrompt | None,
+    ) -> None:
+        self.directory = directory
+        self.settings = settings = directory.services.settings
+        self.metrics = directory.services.metrics
+        self.everyone = ConnectionLimit(
+            settings.max_connections, "overloaded", "The server is full. Try again soon."
+        )
+        self.by_user = ConnectionLimit(
+            settings.user_connections, "rate_limited", "Close one of your other chats."
+        )
+        self._authenticate, self._system_prompt = authenticate, system_prompt
+        self._system = settings.system_prompt
+        self.metrics.connections.set_function(lambda: self.everyone.open.total())
+
+    async def identify(self, socket: WebSocket, hello: Hello) -> tuple[User | None, str | None]:
+        """The user, and their system prompt."""
+        try:
+            user = await self._user(socket, hello.token)
+            hooked = await self._system_prompt(user) if self._system_prompt else None
+        except EarlyfillError:
+            raise
+        except Exception:
+            log.exception("A hook failed at hello")
+            raise EarlyfillError("backend_error", "Signing in failed. Try again soon.") from None
+        choices = (hooked, user.system if user else None, self._system)
+        return user, next((each for each in choices if each is not None), None)
+
+    async def _user(self, socket: WebSocket, token: str | None) -> User | None:
+        if not self._authenticate:
+            secret = self.settings.auth_secret
+            return read_token(token, secret) if secret else None
+        if not isinstance(user := await self._authenticate(socket, token), User):
+            raise EarlyfillError("unauthorized", "Sign in, and then reconnect.")
+        return user

@@ -1,0 +1,92 @@
+"""The service's routes, as an ASGI app."""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocket
+
+from ..backends.registry import start_backend
+from ..conversation.hooks import Hook, Hooks
+from ..conversation.registry import ConversationRegistry
+from ..conversation.services import Services
+from ..conversation.stores.registry import open_store
+from ..metrics import Metrics
+from ..settings import Settings
+from .admission import Admission, Authenticate, SystemPrompt
+from .connection import Connection
+from .origin import OriginMiddleware, is_loopback
+from .pages import page_routes
+
+log = logging.getLogger(__name__)
+
+
+def create_app(
+    settings: Settings | None = None,
+    *,
+    authenticate: Authenticate | None = None,
+    system_prompt: SystemPrompt | None = None,
+    context: Hook | None = None,
+    check_submit: Hook | None = None,
+    on_turn: Hook | None = None,
+    demo: bool = False,
+) -> Starlette:
+    """Load the model and return the app. Raises SetupError if the settings can't be served."""
+    settings = settings or Settings()
+    if not (settings.auth_secret or authenticate or is_loopback(settings.host)):
+        log.warning(
+            "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
+            settings.host,
+        )
+    pages, store, metrics = page_routes(demo), open_store(settings), Metrics()
+    hooks = Hooks(settings, context, check_submit, on_turn)
+    services = Services(settings, start_backend(settings, metrics), store, metrics, hooks)
+    directory = ConversationRegistry(services)
+    door = Admission(directory, authenticate, system_prompt)
+
+    async def health(_: Request) -> Response:
+        if services.draining or not await services.backend.is_ready():
+            return PlainTextResponse("unavailable", 503)
+        return PlainTextResponse("ok")
+
+    async def report(request: Request) -> Response:
+        if settings.metrics_key:
+            expected = f"Bearer {settings.metrics_key.get_secret_value()}".encode()
+            given = request.headers.get("authorization", "").encode("latin-1")
+            if not secrets.compare_digest(given, expected):
+                advice = "Send EARLYFILL_METRICS_KEY as a bearer token."
+                return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def chat(socket: WebSocket) -> None:
+        await Connection(socket, door).serve()
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        directory.start()
+        await services.backend.is_ready()
+        yield
+        await directory.close()
+        await services.backend.close()
+        await hooks.close()
+        await store.close()
+
+    app = Starlette(
+        routes=[
+            *pages,
+            Route("/healthz", health),
+            Route("/metrics", report),
+            WebSocketRoute("/ws", chat),
+        ],
+        middleware=[Middleware(OriginMiddleware, settings=settings)],
+        lifespan=lifespan,
+    )
+    app.state.directory = directory
+    return app

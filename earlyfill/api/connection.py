@@ -1,0 +1,162 @@
+"""One WebSocket: frames in, calls on a conversation, frames out."""
+
+import asyncio
+import time
+from contextlib import ExitStack, suppress
+
+from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
+
+from ..conversation.client_state import ClientState
+from ..conversation.conversation import Conversation
+from ..conversation.preferences import Preferences
+from ..conversation.user import owner_of
+from ..errors import ClosingError, EarlyfillError
+from ..protocol import (
+    CLOSING_ERRORS,
+    Cancel,
+    ClientMessage,
+    Delete,
+    Error,
+    Hello,
+    Input,
+    ServerMessage,
+    Submit,
+    parse_client_message,
+)
+from ..rate_limit import RateLimit
+from .admission import Admission
+from .auth import expired
+from .outbox import Outbox
+
+_POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
+_FAREWELL_SECONDS = 2  # for the last error to reach a client that may not be reading
+
+
+class Connection:
+    def __init__(self, socket: WebSocket, door: Admission) -> None:
+        self._socket = socket
+        self._door = door
+        self._outbox = Outbox(door.settings.reader_buffer)
+        self._joined: tuple[ClientState, Conversation] | None = None
+        self._held = ExitStack()
+        # Keys have a limit of their own, so that a flood of them can't get a submit refused.
+        self._keys = RateLimit(door.settings.messages_per_second)
+        self._commands = RateLimit(door.settings.messages_per_second)
+        self._complaints = RateLimit(1, burst_seconds=1)
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        writing = asyncio.create_task(self._write())
+        tasks = [writing, *map(asyncio.create_task, (self._read(), self._outbox.ended.wait()))]
+        try:
+            with self._held:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if self._outbox.ended.is_set():
+                await asyncio.wait([writing], timeout=_FAREWELL_SECONDS)
+            await asyncio.gather(*done)
+        finally:
+            for task in tasks:
+                task.cancel()
+            if self._joined:
+                self._door.directory.leave(*self._joined)
+
+    def _send(self, message: ServerMessage) -> None:
+        if isinstance(message, Error) and message.code in CLOSING_ERRORS:
+            self._outbox.end(message)
+        else:
+            self._outbox.put(message)
+
+    async def _write(self) -> None:
+        code = ""
+        with suppress(WebSocketDisconnect, WebSocketDisconnected):
+            while message := await self._outbox.get():
+                if isinstance(message, Error):
+                    code = message.code
+                    self._door.metrics.errors.labels(code).inc()
+                await self._socket.send_text(message.model_dump_json())
+            is_passing = code in ("overloaded", "rate_limited")
+            await self._socket.close(_TRY_AGAIN_LATER if is_passing else _POLICY_VIOLATION, code)
+
+    async def _read(self) -> None:
+        try:
+            self._held.enter_context(self._door.everyone.counting())
+            async with asyncio.timeout(self._door.settings.hello_seconds):
+                while not self._joined:
+                    await self._read_one()
+            while True:
+                await self._read_one()
+        except TimeoutError:
+            self._outbox.end(Error(code="bad_message", message="Send hello as you connect."))
+        except ClosingError as error:
+            self._outbox.end(Error.of(error))
+        except (WebSocketDisconnect, WebSocketDisconnected):
+            pass
+
+    async def _read_one(self) -> None:
+        await asyncio.sleep(0)  # frames that are already here would never let others run
+        event = await self._socket.receive()
+        if event["type"] != "websocket.receive" or self._outbox.ended.is_set():
+            raise WebSocketDisconnect
+        message = None
+        try:
+            if event.get("text") is None:
+                raise EarlyfillError("bad_message", "Send JSON in a text frame, not binary.")
+            message = parse_client_message(event["text"])
+            if (self._keys if isinstance(message, Input) else self._commands).allows():
+                await self._handle(message)
+            else:
+                await self._handle_excess(message)
+        except ClosingError:
+            raise
+        except EarlyfillError as error:
+            self._send(Error.of(error, message.id if type(message) is Submit else None))
+
+    async def _handle_excess(self, message: ClientMessage) -> None:
+        limit = self._door.settings.messages_per_second
+        if isinstance(message, Delete):  # it has no id, so a refusal would look like a key's
+            await asyncio.sleep(1 / limit)
+            await self._handle(message)
+        elif not isinstance(message, Input) or self._complaints.allows():
+            raise EarlyfillError("rate_limited", f"Send at most {limit} messages a second.")
+
+    async def _handle(self, message: ClientMessage) -> None:
+        if not self._joined:
+            if not isinstance(message, Hello):
+                raise EarlyfillError("bad_message", "Send hello first.")
+            await self._greet(message)
+            return
+        peer, conversation = self._joined
+        if peer.user and peer.user.expires is not None and time.time() >= peer.user.expires:
+            raise expired()
+        match message:
+            case Input():
+                conversation.edit(peer, message)
+            case Submit():
+                conversation.submit(peer, message)
+            case Cancel():
+                conversation.cancel(peer, message.id)
+            case Delete():
+                await self._delete(peer, conversation)
+            case Hello():
+                raise EarlyfillError("bad_message", "Send hello once. For a new chat, reconnect.")
+
+    async def _greet(self, hello: Hello) -> None:
+        user, system = await self._door.identify(self._socket, hello)
+        peer = ClientState(
+            self._send, Preferences.negotiate(hello, self._door.settings), user, system
+        )
+        with ExitStack() as counted:
+            if user:
+                counted.enter_context(self._door.by_user.counting(owner_of(user)))
+            await self._join(peer, hello.session)
+            self._held.push(counted.pop_all())
+
+    async def _delete(self, peer: ClientState, conversation: Conversation) -> None:
+        try:
+            await self._door.directory.delete(conversation)
+        except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
+            raise ClosingError(error.code, error.message) from None
+        await self._join(ClientState(self._send, peer.preferences, peer.user, peer.system), None)
+
+    async def _join(self, peer: ClientState, session: str | None) -> None:
+        self._joined = peer, await self._door.directory.join(peer, session)

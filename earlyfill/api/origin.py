@@ -1,0 +1,74 @@
+"""Keeps other sites' pages from using the service through a visitor's browser."""
+
+import logging
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from ..settings import Settings
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_ORIGINS_LOGGED = 100
+
+
+class OriginMiddleware:
+    """WebSockets have no same-origin rule, and DNS rebinding gets round the one on loopback."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._origins = {_normal(origin) for origin in settings.allow_origin}
+        self._hosts = {_host_name(host) for host in settings.allow_host}
+        self._refused: set[str] = set()
+        self._any_host = "*" in self._hosts or not (self._hosts or is_loopback(settings.host))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan":
+            headers, is_socket = Headers(scope=scope), scope["type"] == "websocket"
+            host = headers.get("host", "")
+            if not self._allows_host(_host_name(host)):
+                refusal = PlainTextResponse("Unknown Host. Add it with --allow-host.", 403)
+                app = WebSocketClose() if is_socket else refusal
+            elif is_socket and not self._allows_origin(headers.get("origin"), host):
+                app = WebSocketClose()  # before the handshake, this is a 403
+                self._explain(headers["origin"][:200])
+        await app(scope, receive, send)
+
+    def _explain(self, origin: str) -> None:
+        """A browser doesn't tell its page why a socket was refused, so only the log can."""
+        if origin not in self._refused and len(self._refused) < _ORIGINS_LOGGED:
+            self._refused.add(origin)
+            log.warning("Refused a page at %r. If it is yours, add it with --allow-origin.", origin)
+
+    def _allows_host(self, name: str) -> bool:
+        return self._any_host or name in self._hosts or is_loopback(name)
+
+    def _allows_origin(self, origin: str | None, host: str) -> bool:
+        if origin is None or "*" in self._origins:  # only browsers send one
+            return True
+        own = {_normal(f"{scheme}://{host}") for scheme in _DEFAULT_PORTS}
+        return _normal(origin) in own | self._origins
+
+
+def _normal(origin: str) -> str:
+    origin = origin.lower().removesuffix("/")
+    return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
+
+
+def _host_name(host: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(f"//{host}").hostname or ""
+    return ""
+
+
+def is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(name).is_loopback
+    return name == "localhost"

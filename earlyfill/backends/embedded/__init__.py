@@ -1,0 +1,1 @@
+"""Puts the embedded engine behind the backend interface: requests in, text out."""

@@ -1,0 +1,60 @@
+"""Turns a chat into token ids with the model's own template."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from ...core.request import Chat, Message, build_chat, with_context
+from ...text import shared_length
+from ..output import CLOSE, OPEN
+
+
+class Template:
+    """Safe to share between threads: after the first call, none changes the tokenizer's state."""
+
+    def __init__(self, tokenizer: Any, system: str | None) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.items()
+        self._unspoken = {
+            id for id, each in added if each.special and str(each) not in (OPEN, CLOSE)
+        }
+        self._has_system_role = self._shows_system_prompt()
+        one, other = (self.encode(build_chat(system, (), text)) for text in ("a", "7"))
+        # What two different first messages have in common comes from the template.
+        self.system_prefix = one[: shared_length(one, other)]
+        self.turn_suffix = one[len(one) - shared_length(one[::-1], other[::-1]) :]
+        self.opens_reasoning = self.decode(self.turn_suffix).rstrip().endswith(OPEN)
+
+    def encode(self, chat: Chat, prefix: str = "") -> list[int]:
+        """The whole prompt, up to the first token to be picked. Typed control tokens stay text."""
+        if chat[0].role == "system" and not self._has_system_role:
+            chat = (Message("user", with_context(chat[0].content, chat[1].content)), *chat[2:])
+        if prefix:
+            chat = (*chat, Message("assistant", prefix))
+        tokens: list[int] = self._tokenizer.apply_chat_template(
+            [message._asdict() for message in chat],
+            add_generation_prompt=not prefix,
+            continue_final_message=bool(prefix),
+            sanitize_control_tokens=True,
+            return_dict=False,
+            tokenizer_kwargs={"verbose": False},  # no warning about length: the caller checks it
+        )
+        return tokens
+
+    def open_length(self, prompt: Sequence[int]) -> int:
+        """How much of a prompt comes before the tokens that close the user's turn."""
+        return len(prompt) - shared_length(prompt[::-1], self.turn_suffix[::-1])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        spoken = [token for token in tokens if token not in self._unspoken]
+        text: str = self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
+        return text
+
+    def _shows_system_prompt(self) -> bool:
+        """Some templates refuse the role, and some drop it without a word."""
+        messages = [message._asdict() for message in build_chat("Zq7", (), "a")]
+        try:
+            return "Zq7" in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except TemplateError:
+            return False

@@ -1,1 +1,0 @@
-"""The embedded engine. Start reading at `engine.py`."""

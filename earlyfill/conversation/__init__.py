@@ -1,0 +1,1 @@
+"""The WebSocket chat's conversations: history, hooks, retrieval and stores. No sockets."""

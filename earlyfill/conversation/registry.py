@@ -1,0 +1,119 @@
+"""The conversations that are in memory."""
+
+import asyncio
+import logging
+import secrets
+
+from ..errors import EarlyfillError
+from .client_state import ClientState
+from .conversation import Conversation
+from .history import public_id
+from .services import Services
+from .stores.interface import Record
+from .user import owner_of
+
+log = logging.getLogger(__name__)
+
+LINGER_SECONDS = 60  # how long a cache waits for its client to reconnect
+_EXPIRY_SECONDS = 600  # between two sweeps of the store
+
+
+class ConversationRegistry:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self._open: dict[str, Conversation] = {}
+        self._lingering: dict[Conversation, asyncio.Task[None]] = {}
+        self._sweeping: asyncio.Task[None] | None = None
+        services.metrics.conversations.set_function(lambda: len(self._open))
+
+    def start(self) -> None:
+        self._sweeping = self._sweeping or asyncio.create_task(self._sweep())
+
+    async def join(self, peer: ClientState, session: str | None) -> Conversation:
+        """Resume a conversation, or start one if the session is unknown or someone else's."""
+        self.start()  # a mounted app has no start-up of its own
+        owner = owner_of(peer.user)
+        conversation = await self._find(peer, session) if session else None
+        if not conversation or conversation.history.record.owner != owner:
+            conversation = self._add(secrets.token_urlsafe(24), Record(owner, 0, []), peer)
+        if lingering := self._lingering.pop(conversation, None):
+            lingering.cancel()
+        conversation.attach(peer)
+        return conversation
+
+    def leave(self, peer: ClientState, conversation: Conversation) -> None:
+        if conversation.peer is not peer:
+            return
+        conversation.detach()
+        self._lingering[conversation] = asyncio.create_task(self._linger(conversation))
+        if len(self._lingering) > self.services.settings.max_connections:
+            self._remove(next((each for each in self._lingering if not each.busy), None))
+
+    async def delete(self, conversation: Conversation) -> None:
+        """It leaves memory before any await, so that no other connection can join it meanwhile."""
+        self._remove(conversation, erase=True)
+        try:
+            await asyncio.shield(self.services.store.delete(conversation.history.id))
+        except Exception:
+            log.exception("The store failed to delete a conversation")
+            raise EarlyfillError("backend_error", "The chat wasn't erased. Try again.") from None
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new submits, and give running replies this long before they are cut short."""
+        self.services.draining = True
+        conversations = list(self._open.values())
+        try:
+            async with asyncio.timeout(seconds):
+                await asyncio.gather(*(each.finish_reply(cancel=False) for each in conversations))
+        except TimeoutError:
+            await asyncio.gather(*(each.finish_reply(cancel=True) for each in conversations))
+
+    async def close(self) -> None:
+        await self.drain(0)
+        if self._sweeping:
+            self._sweeping.cancel()
+        for conversation in list(self._open.values()):
+            self._remove(conversation)
+
+    async def _find(self, peer: ClientState, session: str) -> Conversation | None:
+        """The store is always asked, since another replica may have gone on with the chat."""
+        before = self._open[session].history.record if session in self._open else None
+        try:
+            stored = await self.services.store.load(public_id(session))
+        except Exception:
+            log.exception("The store failed to load a conversation")
+            raise EarlyfillError("backend_error", "Can't read the chat. Try again soon.") from None
+        if (known := self._open.get(session)) is None:
+            is_theirs = stored and stored.owner == owner_of(peer.user)
+            return self._add(session, stored, peer) if stored and is_theirs else None
+        if known.history.record is before and not known.busy:
+            if stored:
+                known.history.record = stored
+            elif before.revision:  # deleted elsewhere, or expired
+                known.supersede()
+                self._remove(known, erase=True)
+                return None
+        return known
+
+    def _add(self, session: str, record: Record, peer: ClientState) -> Conversation:
+        self._open[session] = Conversation(session, record, peer.user, self.services)
+        return self._open[session]
+
+    def _remove(self, conversation: Conversation | None, erase: bool = False) -> None:
+        if conversation and self._open.pop(conversation.session, None):
+            if lingering := self._lingering.pop(conversation, None):
+                lingering.cancel()
+            conversation.close(erase)
+
+    async def _linger(self, conversation: Conversation) -> None:
+        await asyncio.sleep(LINGER_SECONDS)
+        await conversation.finish_reply(cancel=False)
+        self._remove(conversation)
+
+    async def _sweep(self) -> None:
+        while self.services.settings.retention_days:
+            try:
+                await self.services.store.expire()
+            except Exception:
+                log.exception("The store failed to delete old conversations")
+            await asyncio.sleep(min(_EXPIRY_SECONDS, self.services.settings.retention_seconds))

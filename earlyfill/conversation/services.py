@@ -1,0 +1,49 @@
+"""What all conversations share."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..backends.interface import Backend
+from ..errors import EarlyfillError
+from ..metrics import Metrics
+from ..protocol import Mode
+from ..rate_limit import RateLimit
+from ..settings import Settings
+from ..speculation.policy import SATURATED_KEYS
+from .hooks import Event, Hooks
+from .stores.interface import Store, StoredTurn
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Services:
+    settings: Settings
+    backend: Backend
+    store: Store
+    metrics: Metrics
+    hooks: Hooks
+    draining: bool = False
+    keys: RateLimit = field(default_factory=lambda: RateLimit(SATURATED_KEYS, burst_seconds=1))
+    _replies: Counter[str] = field(default_factory=Counter)  # running or queued, by owner
+
+    def admit_reply(self, owner: str) -> None:
+        if self.draining:
+            raise EarlyfillError("overloaded", "The server is shutting down. Try again soon.")
+        if self._replies.total() >= self.settings.max_replies:
+            raise EarlyfillError("overloaded", "Too many replies are queued. Try again soon.")
+        # A reply outlives its connection, so the limit on those doesn't cover this.
+        if owner and self._replies[owner] >= self.settings.user_connections:
+            raise EarlyfillError("rate_limited", "Wait for one of your other replies to end.")
+        self._replies[owner] += 1
+
+    def release_reply(self, owner: str) -> None:
+        self._replies -= Counter([owner])
+
+    def announce(self, identity: Event, mode: Mode, turn: StoredTurn) -> None:
+        """A turn is stored: count it, log it without its text, and tell the application."""
+        self.metrics.count_turn(mode, turn.reason, turn.stats)
+        about = {"conversation": identity["conversation"], "mode": mode, "reason": turn.reason}
+        log.info("Finished a turn", extra=about | turn.stats.model_dump(exclude_none=True))
+        self.hooks.report_turn(identity | turn.model_dump(exclude={"context", "reasoning"}))

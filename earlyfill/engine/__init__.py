@@ -1,0 +1,1 @@
+"""The embedded engine, which knows only tokens. Start reading at `engine.py`."""

@@ -1,0 +1,258 @@
+"""The engine's thread: take commands, plan a pass, run it, apply the result."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
+
+from ..errors import EarlyfillError
+from ..metrics import Metrics
+from .jobs import Generation, Probe
+from .memory import CacheMemory
+from .meter import Meter
+from .requests import EngineRequest, Kind, SpeculativeRequest, Submission
+from .runners.interface import Chunk, Logits, PassInterruptedError, Runner
+from .scheduler import BatchEntry, PassSizes, plan_pass
+from .sequence import Progress, Sequence, Snapshot
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """`open`, `preempt` and `shut_down` are for any thread; the rest goes through `call`."""
+
+    def __init__(
+        self,
+        runner: Runner[Any],
+        system_prefix: list[int],
+        sizes: PassSizes,
+        memory_bytes: int,
+        metrics: Metrics,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.clock = clock
+        self.busy, self.replies = Meter(), Meter()
+        self.memory = CacheMemory(
+            runner, system_prefix, memory_bytes, metrics, self._drop_speculation
+        )
+        self._runner = runner
+        self._sizes = sizes
+        self._metrics = metrics
+        self._waiting: dict[Sequence, None] = {}  # a set, in the order last served
+        self._in_flight: list[BatchEntry] = []
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="earlyfill-engine", daemon=True)
+        # The system prompt is computed once, and is all that conversations share.
+        self._system_prefix, self._prefix_cache = system_prefix, runner.new_cache()
+        for start in range(0, len(system_prefix), sizes.reply):
+            runner.run(
+                [Chunk(self._prefix_cache, start, system_prefix[start : start + sizes.reply])]
+            )
+
+        metrics.cache_limit.set(memory_bytes)
+        metrics.cache_bytes.set_function(lambda: self.memory.used)
+        metrics.load.set_function(lambda: self.busy.read(clock()))
+        for kind in get_args(Kind):
+            metrics.queue_depth.labels(kind).set_function(partial(self._depth, kind))
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def shut_down(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+        self._runner.close()
+
+    def open(self, report: Callable[[Progress], None], tenant: Meter, user: Meter) -> Sequence:
+        return Sequence(list(self._system_prefix), report, tenant, user)
+
+    def call(self, command: Callable[..., None], *args: Any) -> None:
+        """Run a command on the engine's thread, before the next pass."""
+        self._commands.put(lambda: command(*args))
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Break off the pass in flight, if it is only other conversations' speculation."""
+        entries = self._in_flight
+        if entries and all(
+            each.kind != "reply" and each.sequence is not sequence for each in entries
+        ):
+            self._runner.interrupt()
+
+    def begin(
+        self, sequence: Sequence, request: EngineRequest, drafts: tuple[Generation, ...] = ()
+    ) -> None:
+        """Replace whatever the sequence was doing."""
+        if isinstance(request, SpeculativeRequest) and request.complete:
+            request.finish(None)  # a draft that is long enough already: leave the cache alone
+            return
+        sequence.drafts = drafts
+        sequence.assign(request)
+        self.memory.unreserve(sequence)
+        if isinstance(request, Submission):
+            self._metrics.count_speculation(request.speculative_tokens, request.wasted_tokens)
+        self._review(sequence, request)
+
+    def stop(self, sequence: Sequence, request: EngineRequest) -> None:
+        """End a reply. A draft only pauses, and can be begun again."""
+        if sequence.request is request:
+            if isinstance(request, Submission):
+                request.job.end("cancelled")
+            self._finish(sequence)
+
+    def forget_unsent(self, sequence: Sequence) -> None:
+        sequence.drafts = ()
+        if not isinstance(sequence.request, Submission):
+            self._retire(sequence)
+            sequence.roll_back(sequence.sent)
+            sequence.typing = False
+            self.memory.trim(sequence)
+
+    def close(self, sequence: Sequence) -> None:
+        self._metrics.count_speculation(sequence.speculated, wasted=sequence.speculated)
+        self._retire(sequence)
+        self.memory.release(sequence)
+
+    def snapshot(self, sequence: Sequence, receive: Callable[[Snapshot], None]) -> None:
+        """Hand over the cache of what was submitted, in a form that later passes don't change."""
+        if sequence.cache is not None:
+            receive(Snapshot(sequence.cached[: sequence.sent], self._runner.fork(sequence.cache)))
+
+    def restore(self, sequence: Sequence, snapshot: Snapshot, kind: Kind) -> None:
+        if sequence.cache is None and not sequence.request:
+            size = self._runner.size(len(snapshot.tokens), 0)
+            if self.memory.grow(sequence, size, kind, (), self.clock()):
+                sequence.restore(snapshot)
+
+    def step(self) -> bool:
+        """Run one pass, if anyone needs it."""
+        started = self.clock()
+        entries = plan_pass(self.memory.admit(self._waiting), self._sizes, started)
+        self._in_flight = self._with_memory(entries, started)
+        try:
+            if self._in_flight:
+                self._compute(self._in_flight, started)
+        except PassInterruptedError:
+            self._metrics.dropped_speculation.labels("submit").inc()
+            for entry in self._in_flight:
+                self.memory.trim(entry.sequence)
+        except Exception:
+            log.exception("A forward pass failed")
+            for entry in self._in_flight:  # each cache may be half written
+                self._fail(entry.sequence)
+        self._in_flight = []
+        return bool(entries)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                while self._commands.empty() and self.step():
+                    pass
+                if not self._execute(self._commands.get()):
+                    return
+            except Exception:  # whoever waits must hear of it, and the thread must live
+                log.exception("The engine failed")
+                for sequence in list(self._waiting):
+                    self._fail(sequence)
+
+    def _execute(self, command: Callable[[], None] | None) -> bool:
+        """A function of its own, so that an idle engine holds no reference to the last text."""
+        if command:
+            command()
+        return command is not None
+
+    def _with_memory(self, entries: list[BatchEntry], now: float) -> list[BatchEntry]:
+        granted: dict[Sequence, BatchEntry] = {}
+        for entry in entries:
+            sequence = entry.sequence
+            if sequence.request is not entry.request:
+                continue  # evicted, for an entry before it
+            size = self._runner.size(len(sequence.cached) + entry.rows, sequence.shared)
+            if self.memory.grow(sequence, size, entry.kind, granted, now):
+                granted[sequence] = entry
+            else:
+                self._drop_speculation(sequence)
+        return list(granted.values())
+
+    def _compute(self, entries: list[BatchEntry], started: float) -> None:
+        results = self._runner.run([self._chunk(entry) for entry in entries])
+        ended, rows = self.clock(), sum(entry.rows for entry in entries)
+        self.busy.add(ended, ended - started)
+        self.replies.add(ended, ended - started, self._depth("reply"))
+        for entry, logits in zip(entries, results, strict=True):
+            for meter in (entry.sequence.tenant, entry.sequence.user):
+                meter.add(ended, (ended - started) * entry.rows / rows)
+            self._metrics.computed.labels(entry.kind).inc(entry.rows)
+            try:
+                self._apply(entry, logits, started)
+            except FloatingPointError:  # one conversation's fault, which spares the others
+                log.exception("A reply's logits can't be sampled")
+                self._fail(entry.sequence)
+            else:
+                self._review(entry.sequence, entry.request)
+
+    def _chunk(self, entry: BatchEntry) -> Chunk[Any]:
+        sequence, tokens = entry.sequence, entry.tokens + entry.guess.tokens
+        if sequence.cache is None:  # only now, so that an idle conversation costs no memory
+            sequence.cache = self._runner.fork(self._prefix_cache)
+        logit_rows = range(len(entry.tokens) - 1, len(tokens)) if entry.needs_logits else ()
+        return Chunk(sequence.cache, len(sequence.cached), tokens, logit_rows)
+
+    def _apply(self, entry: BatchEntry, logits: Logits, started: float) -> None:
+        sequence, request, guessed = entry.sequence, entry.request, entry.guess.tokens
+        if isinstance(request, Submission):
+            if request.started is None:
+                request.started = started
+            if entry.needs_logits and request.prefilled is None:
+                request.prefilled = self.clock()
+        elif entry.needs_logits:
+            request.passes -= 1
+            sequence.drafting_passes += 1
+        held = 0
+        if entry.needs_logits and isinstance(request.job, Generation):
+            held = request.job.advance(logits, entry.guess)
+        elif entry.needs_logits and isinstance(request.job, Probe):
+            request.job.logits = logits[0].copy()
+        sequence.extend(entry.tokens + guessed[:held], computed=entry.rows)
+
+    def _review(self, sequence: Sequence, request: EngineRequest) -> None:
+        """Finish a request that is complete; else send it to the back of the line."""
+        sequence.touched = self.clock()
+        self.memory.trim(sequence)
+        is_over = request.complete or not sequence.missing
+        # Sending a status takes a core from the engine, so beside a reply only the last is sent.
+        beside_reply = any(entry.kind == "reply" for entry in self._in_flight)
+        if isinstance(request, SpeculativeRequest) and (is_over or not beside_reply):
+            sequence.report(sequence.progress())
+        self._waiting.pop(sequence, None)
+        if is_over:
+            self._finish(sequence)
+        else:
+            self._waiting[sequence] = None
+
+    def _finish(self, sequence: Sequence, error: EarlyfillError | None = None) -> None:
+        if request := sequence.request:
+            request.finish(
+                error or (request.outcome() if isinstance(request, Submission) else None)
+            )
+        self._retire(sequence)
+
+    def _fail(self, sequence: Sequence) -> None:
+        error = EarlyfillError("backend_error", "The model failed. Send the message again.")
+        self._finish(sequence, error)
+        self.memory.release(sequence)
+
+    def _drop_speculation(self, sequence: Sequence) -> None:
+        self._metrics.dropped_speculation.labels("memory").inc()
+        self._finish(sequence, EarlyfillError("overloaded", "The cache is full. Try again soon."))
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._waiting.pop(sequence, None)
+        self.memory.unreserve(sequence)
+        sequence.request, sequence.drafts = None, ()
+
+    def _depth(self, kind: Kind) -> int:
+        requests = [sequence.request for sequence in list(self._waiting)]
+        return sum(request.kind == kind for request in requests if request)

@@ -1,0 +1,96 @@
+"""The kinds of work that the engine does. Each says which tokens it wants in the cache."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ..protocol import Reason
+from .detokenizer import Detokenizer
+from .ngram import NgramProposal, propose
+from .runners.interface import Logits
+from .sampler import Sampler
+
+_FEW_GUESSES, _MANY_GUESSES = 3, 7  # with the token before them, one tile of rows or two
+
+
+@dataclass(eq=False)
+class Prefill:
+    """Unsent text: worth caching, with nothing to pick."""
+
+    tokens: list[int]
+
+
+@dataclass(eq=False)
+class Probe:
+    """Unsent text, and the question of what the model expects after it."""
+
+    tokens: list[int]
+    logits: Logits | None = None
+
+
+@dataclass(eq=False)
+class Generation:
+    """A prompt, and the reply that grows on its end. Until it is submitted, it is a draft."""
+
+    tokens: list[int]
+    max_tokens: int
+    end_tokens: Collection[int]
+    sampler: Sampler
+    detokenizer: Detokenizer
+    write: Callable[[str], None]
+    reason: Reason | None = None
+    prompt_length: int = field(init=False)
+    written_chars: int = 0
+    guessed_from_drafts: int = 0
+    _last_guess_held: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def guess(self, drafts: Sequence["Generation"], room: int) -> NgramProposal:
+        count = _MANY_GUESSES if self._last_guess_held else _FEW_GUESSES
+        count = min(count, room, self.max_tokens - self.output_length - 1)
+        # A draft starts at its prompt's last tokens, so that it also matches a reply's start.
+        stale = [each.tokens[each.prompt_length - 4 :] for each in drafts if each is not self]
+        return propose(self.tokens, stale, count)
+
+    def advance(self, logits: Logits, guessed: NgramProposal) -> int:
+        """Pick from row after row, while the picks are those guessed. Returns how many were."""
+        held = 0
+        for row in logits:
+            token = self._pick(row)
+            if guessed.tokens[held : held + 1] != [token]:
+                break
+            self.guessed_from_drafts += guessed.from_draft
+            if self.reason:
+                break
+            held += 1
+        self._last_guess_held = 0 < held == len(guessed.tokens)
+        return held
+
+    def end(self, reason: Reason) -> None:
+        self._emit(self.detokenizer.flush())
+        self.reason = "stop" if self.detokenizer.stopped else reason
+
+    def _pick(self, logits: Logits) -> int:
+        token = self.sampler.pick(logits, self.output_length)
+        self.tokens.append(token)
+        if token in self.end_tokens:
+            self.end("stop")
+            return token
+        self._emit(self.detokenizer.push(token))
+        if self.detokenizer.stopped or self.output_length == self.max_tokens:
+            self.end("length")
+        return token
+
+    def _emit(self, text: str) -> None:
+        if text:
+            self.written_chars += len(text)
+            self.write(text)
+
+
+Job: TypeAlias = Prefill | Probe | Generation

@@ -1,0 +1,117 @@
+"""Turns a transformers model of the Llama family into the kernels' weights, losing no bits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .layout import Matrix, Weights
+from .vectors import CACHE_LINE_BYTES, WIDTH, Array
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+_FIXED_ROPES = ("default", "linear", "llama3", "yarn")
+_STORAGE: dict[torch.dtype, type[np.generic]] = {
+    torch.bfloat16: np.int16,
+    torch.float16: np.uint16,
+    torch.float32: np.float32,
+}
+_NO_WINDOW = 2**62
+
+
+def why_unsupported(config: Any) -> str | None:
+    if config.model_type not in _FAMILIES:
+        return f"its type is {config.model_type}"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    if getattr(config, "quantization_config", None) or config.dtype not in (None, *_STORAGE):
+        return "its weights are not plain floats"
+    if config.rope_parameters["rope_type"] not in _FIXED_ROPES:
+        return f"its RoPE is {config.rope_parameters['rope_type']}"
+    return None
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + CACHE_LINE_BYTES, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE_BYTES
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+@torch.no_grad()
+def pack(model: Any) -> Weights:
+    body, config = model.model, model.config
+    attentions = [layer.self_attn for layer in body.layers]
+    mlps = [layer.mlp for layer in body.layers]
+    head = _matrix([[model.lm_head]])
+    tied = model.lm_head.weight.data_ptr() == body.embed_tokens.weight.data_ptr()
+    head_norms = attentions if hasattr(attentions[0], "q_norm") else []
+    return Weights(
+        embedding=head if tied else _matrix([[body.embed_tokens]]),
+        attention_norm=_gains([layer.input_layernorm for layer in body.layers]),
+        qkv=_matrix([[each.q_proj, each.k_proj, each.v_proj] for each in attentions]),
+        query_norm=_gains([each.q_norm for each in head_norms]),
+        key_norm=_gains([each.k_norm for each in head_norms]),
+        attention_out=_matrix([[each.o_proj] for each in attentions]),
+        mlp_norm=_gains([layer.post_attention_layernorm for layer in body.layers]),
+        gate_up=_matrix([[each.gate_proj, each.up_proj] for each in mlps], alternate=True),
+        down=_matrix([[each.down_proj] for each in mlps]),
+        final_norm=_gains([body.norm])[0],
+        head=head,
+        windows=np.array([_window(config, layer) for layer in range(len(mlps))], np.int64),
+        rotates=np.array([getattr(each, "use_rope", True) for each in attentions], np.bool_),
+        rope_frequencies=body.rotary_emb.inv_freq.float().numpy().copy(),
+        rope_scale=float(body.rotary_emb.attention_scaling),
+        norm_epsilon=float(config.rms_norm_eps),
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=attentions[0].head_dim,
+    )
+
+
+def _window(config: Any, layer: int) -> int:
+    if config.model_type == "mistral":
+        slides = config.sliding_window is not None
+    else:
+        kinds = getattr(config, "layer_types", None)
+        slides = config.model_type != "llama" and bool(kinds and kinds[layer] != "full_attention")
+    return config.sliding_window if slides else _NO_WINDOW
+
+
+def _gains(norms: Sequence[Any]) -> Array:
+    if not norms:
+        return np.zeros((0, 0), np.float32)
+    return np.stack([norm.weight.float().numpy() for norm in norms])
+
+
+def _matrix(layers: Sequence[Sequence[Any]], alternate: bool = False) -> Matrix:
+    """Fuse each layer's projections into one: end to end, or a panel of each in turn."""
+
+    def fuse(parts: list[torch.Tensor]) -> torch.Tensor:
+        if alternate:
+            return torch.stack([_cut(part) for part in parts], dim=1).flatten(0, 1)
+        return _cut(torch.cat(parts))
+
+    bias = np.stack([fuse([_bias(part) for part in parts]).flatten().numpy() for parts in layers])
+    first = layers[0][0].weight
+    shape = (len(layers), bias.shape[1] // WIDTH, first.shape[1], WIDTH)
+    panels = aligned_zeros(shape, _STORAGE[first.dtype])
+    for target, parts in zip(panels, layers, strict=True):
+        fused = fuse([part.weight for part in parts])
+        if first.dtype == torch.bfloat16:  # paired as `load_weights` expects
+            fused = fused.unflatten(1, (2, WIDTH // 2)).transpose(1, 2).flatten(1, 2)
+        torch.from_numpy(target).view(first.dtype).copy_(fused.transpose(1, 2))
+    return Matrix(panels, bias)
+
+
+def _bias(projection: Any) -> torch.Tensor:
+    bias: torch.Tensor | None = getattr(projection, "bias", None)
+    return torch.zeros(len(projection.weight), 1) if bias is None else bias.float()[:, None]
+
+
+def _cut(weight: torch.Tensor) -> torch.Tensor:
+    """[output, input] as [panel, WIDTH, input], padded with zeros."""
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % WIDTH))
+    return padded.reshape(-1, WIDTH, weight.shape[1])

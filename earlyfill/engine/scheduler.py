@@ -1,0 +1,96 @@
+"""Decides whose tokens go into the next forward pass."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .jobs import Generation, Prefill
+from .ngram import NO_PROPOSAL, NgramProposal
+from .requests import EngineRequest, Kind
+from .sequence import Sequence
+
+_HEAVY_LOAD = 0.5  # a user who has had this much of the engine waits even for others' drafts
+
+
+@dataclass(frozen=True)
+class PassSizes:
+    """Tokens in one pass. Every running reply waits for the pass, so all are short."""
+
+    reply: int = 64  # of decoding, and again of prompts; larger passes are no faster by the token
+    beside_decoding: int = 16  # of long prompts, while others' replies are being read
+    speculative: int = 16
+    guessing: int = 8  # up to here a pass is bound by memory, so guesses ride almost free
+    tile: int = 4  # the kernels compute this many rows at once, used or not
+
+
+class BatchEntry(NamedTuple):
+    sequence: Sequence
+    request: EngineRequest
+    kind: Kind
+    tokens: list[int]
+    needs_logits: bool
+    guess: NgramProposal = NO_PROPOSAL
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) + len(self.guess.tokens)
+
+    def cut_to(self, rows: int) -> "BatchEntry":
+        if len(self.tokens) <= rows:
+            return self
+        return self._replace(tokens=self.tokens[:rows], needs_logits=False)
+
+
+def plan_pass(waiting: Iterable[Sequence], sizes: PassSizes, now: float) -> list[BatchEntry]:
+    """Replies, and speculation in the rows left over. The longest unserved comes first."""
+    wants = [
+        BatchEntry(each, request, request.kind, tokens, not isinstance(request.job, Prefill))
+        for each in waiting
+        if (request := each.request) and (tokens := each.missing)
+    ]
+    replies = [want for want in wants if want.kind == "reply"]
+    speculation = sorted(
+        (want for want in wants if want.kind != "reply"), key=lambda want: _rank(want, now)
+    )
+    if not replies:
+        return _add_guesses(_fill(speculation, sizes.speculative), sizes)
+    entries = _add_guesses(_plan_replies(replies, sizes), sizes)
+    return entries + _fill(speculation, -sum(entry.rows for entry in entries) % sizes.tile)
+
+
+def _rank(want: BatchEntry, now: float) -> tuple[float, bool, bool, float]:
+    """The tenant that has had the least goes first. Within it, typing; then likewise by user."""
+    user = want.sequence.user.read(now)
+    return want.sequence.tenant.read(now), user > _HEAVY_LOAD, want.kind == "draft", user
+
+
+def _plan_replies(replies: list[BatchEntry], sizes: PassSizes) -> list[BatchEntry]:
+    """Short prompts go first, so that nobody waits behind a paste; long ones take turns."""
+    decoding = [want for want in replies if len(want.tokens) == 1][: sizes.reply]
+    short = [want for want in replies if 1 < len(want.tokens) <= sizes.reply]
+    long = [want for want in replies if len(want.tokens) > sizes.reply]
+    prompts = _fill(short, sizes.reply)
+    room = sizes.reply - sum(entry.rows for entry in prompts)
+    if decoding or prompts:
+        room = min(room, sizes.beside_decoding)
+    return decoding + prompts + _fill(long, room)
+
+
+def _fill(wants: list[BatchEntry], room: int) -> list[BatchEntry]:
+    entries = []
+    for want in wants:
+        if room > 0:
+            entries.append(want.cut_to(room))
+            room -= len(want.tokens)
+    return entries
+
+
+def _add_guesses(entries: list[BatchEntry], sizes: PassSizes) -> list[BatchEntry]:
+    rows = sum(entry.rows for entry in entries)
+    room = max(sizes.guessing - rows, -rows % sizes.tile)
+    for index, entry in enumerate(entries):
+        if room > 0 and entry.needs_logits and isinstance(entry.request.job, Generation):
+            guess = entry.request.job.guess(entry.sequence.drafts, room)
+            entries[index] = entry._replace(guess=guess)
+            room -= len(guess.tokens)
+    return entries

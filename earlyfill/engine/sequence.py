@@ -1,0 +1,119 @@
+"""One conversation as the engine sees it: what is cached, what is wanted, and what that cost."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..protocol import Status
+from ..text import shared_length
+from .jobs import Generation, Job, Prefill
+from .meter import Meter
+from .requests import EngineRequest, Submission
+
+
+class Progress(NamedTuple):
+    status: Status
+    cached: list[int]
+
+
+class Snapshot(NamedTuple):
+    """A cache, of which only the positions of `tokens` may be used."""
+
+    tokens: list[int]
+    cache: Any
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Belongs to the engine's thread. During a request, `cached` is a prefix of its tokens."""
+
+    cached: list[int]
+    report: Callable[[Progress], None]
+    tenant: Meter
+    user: Meter
+    cache: Any = None  # None while it holds no more than the system prompt
+    request: EngineRequest | None = None
+    drafts: tuple[Generation, ...] = ()  # sources of guesses, the newest first
+    drafting_passes: int = 0  # ever; the event loop reads this
+    shared: int = field(init=False)  # how much of `cached` is the system prompt's own cache
+    sent: int = field(init=False)  # how much of it is there without speculation
+    draft_start: int = 0  # where the last draft's reply begins in it, if it is there
+    typing: bool = False  # whether its last request was for unsent text
+    touched: float = 0
+    speculated: int = 0  # tokens computed, and rolled back, since the last submit
+    rolled_back: int = 0
+
+    def __post_init__(self) -> None:
+        self.shared = self.sent = len(self.cached)
+
+    @property
+    def missing(self) -> list[int]:
+        return self.request.job.tokens[len(self.cached) :] if self.request else []
+
+    @property
+    def holds_draft(self) -> bool:
+        return 0 < self.draft_start < len(self.cached)
+
+    def assign(self, request: EngineRequest) -> None:
+        self.request, self.typing = request, not isinstance(request, Submission)
+        self._keep_common_prefix(request.job)
+        job = request.job
+        self.draft_start = job.prompt_length if self.typing and isinstance(job, Generation) else 0
+        if isinstance(request, Submission):
+            self._close_accounts(request)
+
+    def restart(self, system_prefix: list[int]) -> None:
+        """Back to the system prompt. A queued reply stays, and loses only its head start."""
+        self.cache, self.cached, self.draft_start = None, list(system_prefix), 0
+        self.shared = self.sent = len(system_prefix)
+        if isinstance(self.request, Submission):
+            self._keep_common_prefix(self.request.job)
+            self.request.reused_tokens = min(self.request.reused_tokens, len(self.cached))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.cached, self.cache = snapshot
+        self.shared, self.sent = 0, len(self.cached)
+
+    def roll_back(self, length: int) -> None:
+        self.rolled_back += len(self.cached) - length
+        del self.cached[length:]
+        self.shared, self.sent = min(self.shared, length), min(self.sent, length)
+
+    def extend(self, kept: list[int], computed: int) -> None:
+        self.cached += kept
+        if isinstance(self.request, Submission):
+            self.sent = len(self.cached)
+        else:
+            self.speculated += computed
+
+    def progress(self) -> Progress:
+        job = self.request.job if self.request else None
+        prefilled, drafted = len(self.cached), 0
+        if isinstance(job, Generation):
+            prefilled, drafted = min(prefilled, job.prompt_length), job.output_length
+        status = Status(
+            prefilled_tokens=max(0, prefilled - self.sent),
+            rolled_back_tokens=self.rolled_back,
+            drafted_tokens=drafted,
+        )
+        return Progress(status, self.cached[:prefilled])
+
+    def _keep_common_prefix(self, job: Job) -> None:
+        """Every kind of edit is just this."""
+        keep = shared_length(self.cached, job.tokens)
+        if not isinstance(job, Prefill):
+            keep = min(keep, len(job.tokens) - 1)  # the cache holds no logits, so redo one token
+        self.roll_back(keep)
+
+    def _close_accounts(self, submission: Submission) -> None:
+        job = submission.job
+        # A finished draft needs no pass, even if later keys have rolled it out of the cache.
+        ready = len(job.tokens if job.reason else self.cached)
+        submission.reused_tokens = min(ready, job.prompt_length)
+        submission.speculative_tokens = self.speculated
+        submission.wasted_tokens = self.speculated - (len(self.cached) - self.sent)
+        if job.output_length:
+            submission.adopted_tokens, job.guessed_from_drafts = job.output_length, 0
+            submission.started = submission.prefilled = submission.submitted
+        self.sent = len(self.cached)
+        self.speculated = self.rolled_back = 0

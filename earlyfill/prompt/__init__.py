@@ -1,1 +1,0 @@
-"""From a conversation to token ids, and from token ids to streamed text."""

@@ -1,0 +1,89 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from earlyfill.engine.runners.interface import Chunk
+from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.runners.kernels.packing import why_unsupported
+from earlyfill.engine.runners.transformers_runner import TransformersRunner
+from tests.support.models import tiny_model
+
+TOKENS = random.Random(0).choices(range(2, 290), k=101)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
+
+
+def all_logits(runner, tokens):
+    return runner.run([Chunk(runner.new_cache(), 0, tokens, range(len(tokens)))])[0]
+
+
+@torch.no_grad()
+def expected_logits(model, tokens):
+    return model.float()(torch.tensor([tokens])).logits[0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"dtype": torch.bfloat16, "tie_word_embeddings": True}),
+        ("llama", {"dtype": torch.float16}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+        ("llama", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 1}),
+        ("llama", {"head_dim": 70, "rope_parameters": LLAMA3_ROPE}),
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 37}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("qwen2", {"rope_parameters": YARN_ROPE}),
+        ("qwen3", {"head_dim": 32}),
+        ("qwen3", {"head_dim": 6, "attention_bias": True, "intermediate_size": 1}),
+        ("smollm3", {"no_rope_layer_interval": 2}),
+        ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9}),
+    ],
+)
+def test_the_kernels_match_transformers_in_float32(family, changes):
+    model = tiny_model(family, **changes)
+    assert why_unsupported(model.config) is None
+    actual = all_logits(KernelRunner(model, threads=2), TOKENS)
+    np.testing.assert_allclose(actual, expected_logits(model, TOKENS), atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_kernels_give_the_same_bits_however_the_work_is_cut(seed):
+    rng, model = random.Random(seed), tiny_model("mistral", sliding_window=[None, 37][seed % 2])
+    expected = all_logits(KernelRunner(model, threads=1), TOKENS)
+    runner = KernelRunner(model, threads=rng.randint(1, 5))
+    cache, neighbour, done = runner.new_cache(), runner.new_cache(), 0
+    while done < len(TOKENS):
+        noise = rng.choices(range(290), k=rng.randint(1, 40))
+        runner.run([Chunk(cache, done, noise)])  # typed, and then rolled back
+        tokens = TOKENS[done : done + rng.randint(1, 20)]
+        chunks = [Chunk(neighbour, 0, noise, [0]), Chunk(cache, done, tokens, range(len(tokens)))]
+        np.testing.assert_array_equal(runner.run(chunks)[1], expected[done : done + len(tokens)])
+        done += len(tokens)
+
+
+@pytest.mark.parametrize("make", [lambda model: KernelRunner(model, 2), TransformersRunner])
+@pytest.mark.parametrize("start", [0, 5, 32, 64, 70])
+def test_writing_to_a_fork_leaves_the_original_alone(make, start):
+    model = tiny_model()
+    runner, expected = make(model), expected_logits(model, TOKENS)
+    original = runner.new_cache()
+    runner.run([Chunk(original, 0, TOKENS[:70])])
+    runner.run([Chunk(runner.fork(original), start, TOKENS[::-1])])
+    actual = runner.run([Chunk(runner.fork(original), 70, TOKENS[70:], [30])])[0]
+    np.testing.assert_allclose(actual[0], expected[-1], atol=1e-3)
