@@ -2,9 +2,26 @@
 
 from .api.app import create_app
 from .client import connect
-from .conversation.user import User
+from .core.events import Finish, Usage
+from .core.messages import Message, Reasoning, Text, ToolCall
+from .core.request import Request, User
 from .errors import EarlyfillError, SetupError
 from .protocol import Options
 from .settings import Settings
 
-__all__ = ["EarlyfillError", "Options", "Settings", "SetupError", "User", "connect", "create_app"]
+__all__ = [
+    "EarlyfillError",
+    "Finish",
+    "Message",
+    "Options",
+    "Reasoning",
+    "Request",
+    "Settings",
+    "SetupError",
+    "Text",
+    "ToolCall",
+    "Usage",
+    "User",
+    "connect",
+    "create_app",
+]

@@ -5,7 +5,8 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, Metric
 
-from .protocol import Mode, Reason, Stats
+from .core import Mode
+from .core.events import Usage
 
 _WAIT_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -39,6 +40,7 @@ class Metrics:
         self.errors = counter("errors", "Errors sent to clients.", "code")
         self._turns = counter("turns", "Finished turns.", "mode", "reason")
         self._adoptions = counter("draft_adoptions", "Turns in mode draft.", "adoption")
+        self.drafts = counter("drafts", "Drafts that were asked of the backend.", "outcome")
         self._first_text = wait("first_text", "From a submit to its first text.")
         self._queue = wait("queue", "From a submit to the start of its work.")
         self._prefill = wait("prefill", "From there to its first token.")
@@ -52,14 +54,14 @@ class Metrics:
         self.evictions = counter("cache_evictions", "Caches dropped for memory.", "kind")
         self.cache_files = counter("cache_files", "Uses of the cache folder.", "event")
 
-    def count_turn(self, mode: Mode, reason: Reason, stats: Stats) -> None:
+    def count_turn(self, mode: Mode, reason: str, usage: Usage) -> None:
         self._turns.labels(mode, reason).inc()
-        if mode == "draft" and stats.adoption:
-            self._adoptions.labels(stats.adoption).inc()
+        if mode == "draft" and usage.adoption:
+            self._adoptions.labels(usage.adoption).inc()
         for histogram, ms in (
-            (self._first_text, stats.first_token_ms),
-            (self._queue, stats.queue_ms),
-            (self._prefill, stats.prefill_ms),
+            (self._first_text, usage.first_token_ms),
+            (self._queue, usage.queue_ms),
+            (self._prefill, usage.prefill_ms),
         ):
             if ms is not None:
                 histogram.labels(mode).observe(ms / 1000)

@@ -5,18 +5,16 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
+from .core import MODES as MODES
+from .core import Mode as Mode
+from .core.events import Adoption as Adoption
+from .core.request import Temperature, TopP
 from .errors import EarlyfillError
 
 VERSION = 1
-JSON_BYTES_PER_CHAR = 12  # at most: an escaped surrogate pair
 
-Mode: TypeAlias = Literal["off", "prefill", "draft"]
-MODES: tuple[Mode, ...] = get_args(Mode)  # from the least speculation to the most
 Reason: TypeAlias = Literal["stop", "length", "cancelled"]
-Adoption: TypeAlias = Literal["whole", "part", "none"]
 TurnId: TypeAlias = Annotated[str, Field(min_length=1, max_length=128)]
-Temperature: TypeAlias = Annotated[float, Field(ge=0, le=100)]
-TopP: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 StopString: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
 
 

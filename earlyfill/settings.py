@@ -18,7 +18,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from .protocol import Mode, Temperature, TopP
+from .core import Mode
+from .core.request import Temperature, TopP
 from .textfile import read_text
 
 
@@ -213,6 +214,10 @@ class Settings(BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Hooks, 
         if self.prefill_url and self.backend != "llama-server":
             raise ValueError("--prefill-url works only with --backend llama-server")
         return self
+
+    def for_function_backend(self) -> Self:
+        """A function gets no unsent text until a mode is set, as it may not be ready for drafts."""
+        return self if "mode" in self.model_fields_set else self.model_copy(update={"mode": "off"})
 
     @property
     def retention_seconds(self) -> float:

@@ -5,10 +5,9 @@ from contextlib import suppress
 
 import pytest
 
+from earlyfill import Finish, Text
 from earlyfill.backends.embedded.session import EmbeddedSession
-from earlyfill.backends.interface import Outcome
 from earlyfill.engine.runners.kernel_runner import KernelRunner
-from earlyfill.protocol import Stats
 from tests.support.models import Reference, save_tiny_model
 from tests.support.programs import redis_server
 from tests.support.servers import serve
@@ -81,17 +80,25 @@ def puppet(monkeypatch):
 
     puppet = Puppet()
 
-    async def reply(_slot, chat, _sampling, write, cancel):
-        puppet.asked.append([message.content for message in chat])
-        while not cancel.is_set():
+    generate = EmbeddedSession.generate
+
+    async def reply(session, request, control, emit):
+        if not control.submitted.done():  # the model drafts, unheard
+            drafting = asyncio.create_task(generate(session, request, control, lambda _: None))
+            try:
+                await asyncio.wait([control.submitted])
+            finally:
+                drafting.cancel()
+        puppet.asked.append([message.text for message in request.messages])
+        while not control.cancelled.done():
             with suppress(TimeoutError):
                 line = await asyncio.wait_for(puppet.lines.get(), 0.01)
                 if line is None:
-                    return Outcome("stop", Stats())
+                    return Finish()
                 if isinstance(line, Exception):
                     raise line
-                write(line)
-        return Outcome("cancelled", Stats())
+                emit(Text(line))
+        return Finish("cancelled")
 
-    monkeypatch.setattr(EmbeddedSession, "reply", reply)
+    monkeypatch.setattr(EmbeddedSession, "generate", reply)
     return puppet

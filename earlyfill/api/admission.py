@@ -1,17 +1,18 @@
 """What all connections share: who may come in, and how many."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from starlette.websockets import WebSocket
 
 from ..conversation.registry import ConversationRegistry
-from ..conversation.user import User
-from ..errors import EarlyfillError
+from ..core.request import User
+from ..errors import ClosingError, EarlyfillError
 from ..protocol import Hello
 from .auth import read_token
-from .headcount import ConnectionLimit
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +20,36 @@ Authenticate: TypeAlias = Callable[[WebSocket, str | None], Awaitable[User | Non
 SystemPrompt: TypeAlias = Callable[[User | None], Awaitable[str | None]]
 
 
+class ConnectionLimit:
+    """Connections, by a key such as their user."""
+
+    def __init__(self, limit: int, code: str, refusal: str) -> None:
+        self.open: Counter[str] = Counter()
+        self._limit, self._code, self._refusal = limit, code, refusal
+
+    @contextmanager
+    def counting(self, key: str = "") -> Iterator[None]:
+        if self.open[key] >= self._limit:
+            raise ClosingError(self._code, self._refusal)
+        self.open[key] += 1
+        try:
+            yield
+        finally:
+            self.open[key] -= 1
+            if not self.open[key]:
+                del self.open[key]
+
+
 class Admission:
     def __init__(
         self,
-        directory: ConversationRegistry,
+        registry: ConversationRegistry,
         authenticate: Authenticate | None,
         system_prompt: SystemPrompt | None,
     ) -> None:
-        self.directory = directory
-        self.settings = settings = directory.services.settings
-        self.metrics = directory.services.metrics
+        self.registry = registry
+        self.settings = settings = registry.services.settings
+        self.metrics = registry.services.metrics
         self.everyone = ConnectionLimit(
             settings.max_connections, "overloaded", "The server is full. Try again soon."
         )

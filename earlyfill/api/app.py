@@ -13,6 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
+from ..backends.function.call import Function
 from ..backends.registry import start_backend
 from ..conversation.hooks import Hook, Hooks
 from ..conversation.registry import ConversationRegistry
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 def create_app(
     settings: Settings | None = None,
     *,
+    backend: Function | None = None,
     authenticate: Authenticate | None = None,
     system_prompt: SystemPrompt | None = None,
     context: Hook | None = None,
@@ -38,8 +40,13 @@ def create_app(
     on_turn: Hook | None = None,
     demo: bool = False,
 ) -> Starlette:
-    """Load the model and return the app. Raises SetupError if the settings can't be served."""
+    """Load the model and return the app. Raises SetupError if the settings can't be served.
+
+    `backend` is an async generator function that answers a `Request`, in place of a model.
+    """
     settings = settings or Settings()
+    if backend is not None:
+        settings = settings.for_function_backend()
     if not (settings.auth_secret or authenticate or is_loopback(settings.host)):
         log.warning(
             "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
@@ -47,9 +54,9 @@ def create_app(
         )
     pages, store, metrics = page_routes(demo), open_store(settings), Metrics()
     hooks = Hooks(settings, context, check_submit, on_turn)
-    services = Services(settings, start_backend(settings, metrics), store, metrics, hooks)
-    directory = ConversationRegistry(services)
-    door = Admission(directory, authenticate, system_prompt)
+    services = Services(settings, start_backend(settings, metrics, backend), store, metrics, hooks)
+    registry = ConversationRegistry(services)
+    admission = Admission(registry, authenticate, system_prompt)
 
     async def health(_: Request) -> Response:
         if services.draining or not await services.backend.is_ready():
@@ -66,14 +73,14 @@ def create_app(
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def chat(socket: WebSocket) -> None:
-        await Connection(socket, door).serve()
+        await Connection(socket, admission).serve()
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        directory.start()
+        registry.start()
         await services.backend.is_ready()
         yield
-        await directory.close()
+        await registry.close()
         await services.backend.close()
         await hooks.close()
         await store.close()
@@ -88,5 +95,5 @@ def create_app(
         middleware=[Middleware(OriginMiddleware, settings=settings)],
         lifespan=lifespan,
     )
-    app.state.directory = directory
+    app.state.registry = registry
     return app

@@ -3,7 +3,7 @@
 import jwt
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
-from ..conversation.user import User
+from ..core.request import User
 from ..errors import EarlyfillError
 
 

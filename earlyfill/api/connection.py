@@ -1,4 +1,4 @@
-"""One WebSocket: frames in, calls on a conversation, frames out."""
+"""One WebSocket: frames in, calls on its chat, frames out."""
 
 import asyncio
 import time
@@ -6,10 +6,6 @@ from contextlib import ExitStack, suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
 
-from ..conversation.client_state import ClientState
-from ..conversation.conversation import Conversation
-from ..conversation.preferences import Preferences
-from ..conversation.user import owner_of
 from ..errors import ClosingError, EarlyfillError
 from ..protocol import (
     CLOSING_ERRORS,
@@ -26,6 +22,7 @@ from ..protocol import (
 from ..rate_limit import RateLimit
 from .admission import Admission
 from .auth import expired
+from .chat import Chat
 from .outbox import Outbox
 
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
@@ -33,15 +30,15 @@ _FAREWELL_SECONDS = 2  # for the last error to reach a client that may not be re
 
 
 class Connection:
-    def __init__(self, socket: WebSocket, door: Admission) -> None:
+    def __init__(self, socket: WebSocket, admission: Admission) -> None:
         self._socket = socket
-        self._door = door
-        self._outbox = Outbox(door.settings.reader_buffer)
-        self._joined: tuple[ClientState, Conversation] | None = None
+        self._admission = admission
+        self._outbox = Outbox(admission.settings.reader_buffer)
+        self._chat: Chat | None = None
         self._held = ExitStack()
         # Keys have a limit of their own, so that a flood of them can't get a submit refused.
-        self._keys = RateLimit(door.settings.messages_per_second)
-        self._commands = RateLimit(door.settings.messages_per_second)
+        self._keys = RateLimit(admission.settings.messages_per_second)
+        self._commands = RateLimit(admission.settings.messages_per_second)
         self._complaints = RateLimit(1, burst_seconds=1)
 
     async def serve(self) -> None:
@@ -57,8 +54,8 @@ class Connection:
         finally:
             for task in tasks:
                 task.cancel()
-            if self._joined:
-                self._door.directory.leave(*self._joined)
+            if self._chat:
+                self._chat.leave()
 
     def _send(self, message: ServerMessage) -> None:
         if isinstance(message, Error) and message.code in CLOSING_ERRORS:
@@ -72,16 +69,16 @@ class Connection:
             while message := await self._outbox.get():
                 if isinstance(message, Error):
                     code = message.code
-                    self._door.metrics.errors.labels(code).inc()
+                    self._admission.metrics.errors.labels(code).inc()
                 await self._socket.send_text(message.model_dump_json())
             is_passing = code in ("overloaded", "rate_limited")
             await self._socket.close(_TRY_AGAIN_LATER if is_passing else _POLICY_VIOLATION, code)
 
     async def _read(self) -> None:
         try:
-            self._held.enter_context(self._door.everyone.counting())
-            async with asyncio.timeout(self._door.settings.hello_seconds):
-                while not self._joined:
+            self._held.enter_context(self._admission.everyone.counting())
+            async with asyncio.timeout(self._admission.settings.hello_seconds):
+                while not self._chat:
                     await self._read_one()
             while True:
                 await self._read_one()
@@ -112,7 +109,7 @@ class Connection:
             self._send(Error.of(error, message.id if type(message) is Submit else None))
 
     async def _handle_excess(self, message: ClientMessage) -> None:
-        limit = self._door.settings.messages_per_second
+        limit = self._admission.settings.messages_per_second
         if isinstance(message, Delete):  # it has no id, so a refusal would look like a key's
             await asyncio.sleep(1 / limit)
             await self._handle(message)
@@ -120,43 +117,32 @@ class Connection:
             raise EarlyfillError("rate_limited", f"Send at most {limit} messages a second.")
 
     async def _handle(self, message: ClientMessage) -> None:
-        if not self._joined:
+        if not self._chat:
             if not isinstance(message, Hello):
                 raise EarlyfillError("bad_message", "Send hello first.")
             await self._greet(message)
             return
-        peer, conversation = self._joined
-        if peer.user and peer.user.expires is not None and time.time() >= peer.user.expires:
+        user = self._chat.client.user
+        if user and user.expires is not None and time.time() >= user.expires:
             raise expired()
         match message:
             case Input():
-                conversation.edit(peer, message)
+                self._chat.edit(message)
             case Submit():
-                conversation.submit(peer, message)
+                self._chat.submit(message)
             case Cancel():
-                conversation.cancel(peer, message.id)
+                self._chat.cancel(message.id)
             case Delete():
-                await self._delete(peer, conversation)
+                await self._chat.delete()
             case Hello():
                 raise EarlyfillError("bad_message", "Send hello once. For a new chat, reconnect.")
 
     async def _greet(self, hello: Hello) -> None:
-        user, system = await self._door.identify(self._socket, hello)
-        peer = ClientState(
-            self._send, Preferences.negotiate(hello, self._door.settings), user, system
-        )
+        user, system = await self._admission.identify(self._socket, hello)
+        chat = Chat(self._admission.registry, self._send, hello, user, system)
         with ExitStack() as counted:
             if user:
-                counted.enter_context(self._door.by_user.counting(owner_of(user)))
-            await self._join(peer, hello.session)
+                counted.enter_context(self._admission.by_user.counting(chat.client.owner))
+            await chat.join(hello.session)
+            self._chat = chat
             self._held.push(counted.pop_all())
-
-    async def _delete(self, peer: ClientState, conversation: Conversation) -> None:
-        try:
-            await self._door.directory.delete(conversation)
-        except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
-            raise ClosingError(error.code, error.message) from None
-        await self._join(ClientState(self._send, peer.preferences, peer.user, peer.system), None)
-
-    async def _join(self, peer: ClientState, session: str | None) -> None:
-        self._joined = peer, await self._door.directory.join(peer, session)

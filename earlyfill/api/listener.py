@@ -8,8 +8,8 @@ import uvicorn
 from starlette.applications import Starlette
 
 from ..errors import SetupError
-from ..protocol import JSON_BYTES_PER_CHAR
 from ..settings import Settings
+from ..text import JSON_BYTES_PER_CHAR
 
 # Far above the longest message, so that an overlong one gets `too_long` and keeps its connection.
 _FRAME_BYTES = 4 * 2**20
@@ -49,7 +49,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
     class DrainingServer(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # uvicorn closes WebSockets first, which would cut off replies that are nearly done.
-            await app.state.directory.drain(settings.shutdown_seconds)
+            await app.state.registry.drain(settings.shutdown_seconds)
             await asyncio.sleep(0.01)  # for the last `done` to be written
             await super().shutdown(sockets)
 

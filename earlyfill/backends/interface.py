@@ -1,113 +1,142 @@
-"""What a session may ask of an engine. When to ask is the session's business."""
+"""What the Speculator may ask of a backend. When to ask is the Speculator's business.
+
+A backend opens a `Session` for each conversation. A session must `generate`; the rest is optional.
+"""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..core.request import Chat
-from ..protocol import Reason, Stats, Status
+from ..core.events import Finish, Piece, Progress
+from ..core.request import Request
+from ..predictors.interface import Predictor
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
 # rewrite; all of it; or also the template's tokens that close the turn.
-Extent: TypeAlias = Literal["words", "text", "turn"]
+PrefillUntil: TypeAlias = Literal["words", "text", "turn"]
+Emit: TypeAlias = Callable[[Piece], None]
+Report: TypeAlias = Callable[[Progress], None]
+
+UNSTATED_CONTEXT = 128_000  # tokens
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float | None  # None: the model's own
-    top_p: float | None
-    seed: int
-    stop: tuple[str, ...] = ()
-    prefix: str = ""  # the reply goes on from this, and doesn't repeat it
-
-    def room_for_prompt(self, context_tokens: int) -> int:
-        return context_tokens - min(self.max_tokens, context_tokens // 2)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    reason: Reason
-    stats: Stats
-
-
-class Ending(NamedTuple):
-    """The chance that the final message is what was typed, followed by `rest`."""
-
-    rest: str
-    chance: float
+class BackendInfo(NamedTuple):
+    model: str
+    context_tokens: int
+    can_pause: bool = False  # if not, a draft runs until it ends or is cancelled
+    caveats: Sequence[str] = ()  # what it can't promise
+    cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait
 
 
 class Owner(NamedTuple):
-    """Whose a slot is. Without authentication, each conversation is its own user."""
+    """Whose a session is. Without authentication, each conversation is its own user."""
 
     conversation: str
     user: str
     tenant: str
 
 
-class Slot(Protocol):
-    """One conversation's cache. It does one thing at a time: each call replaces the last."""
+class Load(NamedTuple):
+    others: float = 0  # how busy other users are keeping the engine, from 0 to 1
+    is_overloaded: bool = False  # replies need all of this machine, so other work delays them
+
+
+class Spent(NamedTuple):
+    """A session's speculation since it was opened, without drafts that can't pause."""
+
+    tokens: int = 0
+    passes: int = 0  # of drafts and predictions
+
+
+class Allowance(NamedTuple):
+    """Draft until the reply has `chars` characters, in at most `passes` forward passes."""
+
+    chars: int
+    passes: int
+    done: asyncio.Future[Any]  # the backend resolves it; if it is cancelled, the backend pauses
+
+
+class Control:
+    """Steers one call of `generate`, which is a draft until it is promoted."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.submitted: asyncio.Future[float] = self._loop.create_future()  # at time.monotonic()
+        self.cancelled: asyncio.Future[None] = self._loop.create_future()
+        self._allowances: asyncio.Queue[Allowance | None] = asyncio.Queue()
+
+    async def allow(self, chars: int, passes: int) -> None:
+        """Returns once the backend has got that far. Cancelling this pauses the draft."""
+        done = self._loop.create_future()
+        self._allowances.put_nowait(Allowance(chars, passes, done))
+        try:
+            await self.wait_for(done)
+        finally:
+            done.cancel()
+
+    async def wait_for(self, work: asyncio.Future[Any]) -> None:
+        """Until it is done, or this reply is cancelled. Cancelling the wait leaves both alone."""
+        await asyncio.wait([work, self.cancelled], return_when=asyncio.FIRST_COMPLETED)
+
+    async def next_allowance(self) -> Allowance | None:
+        """For a backend that can pause. None at the submit, after which there is no limit."""
+        return await self._allowances.get()
+
+    def promote(self, submitted_at: float) -> None:
+        self.submitted.set_result(submitted_at)
+        self._allowances.put_nowait(None)
+
+    def cancel(self) -> None:
+        """End the reply where it is. A backend calls this to give up a draft."""
+        if not self.cancelled.done():
+            self.cancelled.set_result(None)
+
+
+class Session(ABC):
+    """One conversation's place in a backend. Each piece of work replaces the one before."""
+
+    predictor: Predictor | None = None
+    """The model's own. Asking it also prefills, and takes up to two passes."""
 
     @property
-    def drafting_passes(self) -> int:
-        """The forward passes that forecasts and drafts have taken so far."""
+    def load(self) -> Load:
+        return Load()
 
     @property
-    def load(self) -> float:
-        """How busy other users are keeping the engine, from 0 to 1."""
+    def spent(self) -> Spent:
+        return Spent()
 
-    @property
-    def overloaded(self) -> bool:
-        """Whether replies need all of this machine, so that any other work would delay them."""
+    @abstractmethod
+    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
+        """Write the reply to `emit`, with any `<think>` tags left in. May raise EarlyfillError."""
 
-    async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
-        """Whether the prompt leaves room for the reply. It depends on the text alone."""
+    async def prefill(self, request: Request, until: PrefillUntil) -> None:
+        """Start to cache an unsent request."""
 
-    async def prefill(self, chat: Chat, extent: Extent) -> None:
-        """Start to cache an unsent message."""
-
-    async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
-        """Prefill, and say how the message may end. Without `guess`, only whether it has."""
-
-    async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
-        """Hold a reply of `chars` characters, spending at most `passes`. Cancelling pauses it."""
-
-    async def reply(
-        self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
-    ) -> Outcome:
-        """Write the reply, starting with its draft if there is one. May raise EarlyfillError.
-
-        Thinking comes first, between <think> and </think>.
-        """
+    async def tokenize(self, request: Request, *, urgent: bool) -> list[int] | None:
+        """The prompt, if the backend has a tokenizer. It is `urgent` after a submit."""
+        return None
 
     def forget_unsent(self) -> None:
-        """Stop speculating, and drop all that came of it."""
+        """Stop prefilling, and drop all that is left of unsent requests."""
 
     def close(self, erase: bool) -> None:
         """Free its memory. With `erase`, also whatever it has written to disk."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
     @property
-    def model(self) -> str: ...
+    @abstractmethod
+    def info(self) -> BackendInfo: ...
 
-    @property
-    def context_tokens(self) -> int: ...
-
-    @property
-    def caveats(self) -> list[str]:
-        """What it can't promise."""
-
-    @property
-    def cache_advice(self) -> str:
-        """What to change if warming doesn't shorten the wait."""
+    @abstractmethod
+    def open(self, owner: Owner, report: Report) -> Session:
+        """A new session, which reports the progress of its speculation."""
 
     async def is_ready(self) -> bool:
         """Whether a reply can be served. Answers within seconds."""
+        return True
 
-    def open(self, owner: Owner, report: Callable[[Status], None]) -> Slot:
-        """A new slot, which reports the progress of its speculation."""
-
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Called once, after every session is closed."""

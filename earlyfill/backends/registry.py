@@ -1,14 +1,20 @@
-"""Starts the backend that the settings name."""
+"""Starts the backend that the settings name, or wraps the host's own function as one."""
 
 from ..metrics import Metrics
 from ..settings import Settings
+from .function.backend import FunctionBackend
+from .function.call import Function
 from .interface import Backend
 from .remote.backend import RemoteBackend
 
 
-def start_backend(settings: Settings, metrics: Metrics) -> Backend:
+def start_backend(
+    settings: Settings, metrics: Metrics, function: Function | None = None
+) -> Backend:
+    if function is not None:
+        return FunctionBackend(function, settings, metrics)
     if settings.backend != "local":
         return RemoteBackend(settings, metrics)
-    from .embedded.loading import load_backend  # brings in torch, which takes seconds
+    from .embedded.backend import load_backend  # brings in torch, which takes seconds
 
     return load_backend(settings, metrics)

@@ -1,25 +1,37 @@
-"""A connected client."""
+"""A connected client, and what a conversation tells it."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
-from ..protocol import ServerMessage
-from ..speculation.policy import Rhythm
-from .preferences import Preferences
-from .user import User
+from ..core import Mode
+from ..core.events import Progress
+from ..core.messages import Reasoning, Text
+from ..core.request import Sampling, User
+from ..errors import EarlyfillError
+from .stores.interface import StoredTurn
 
 
-@dataclass(eq=False)
+class ReplyPiece(NamedTuple):
+    id: str  # the turn's
+    piece: Text | Reasoning
+
+
+Notice: TypeAlias = Progress | ReplyPiece | StoredTurn | EarlyfillError
+
+
+@dataclass(frozen=True, eq=False)
 class ClientState:
-    """Its unsent text lives here, and so goes when it does."""
+    """Who it is, and what it asked for, within what the server allows."""
 
-    send: Callable[[ServerMessage], None]
-    preferences: Preferences
+    send: Callable[[Notice], None]
+    mode: Mode
+    sampling: Sampling
     user: User | None = None
     system: str | None = None
-    rhythm: Rhythm = field(default_factory=Rhythm)
-    box: str = ""
-    replaces: str | None = None
-    reply_prefix: str | None = None  # the last one that it named, which drafts assume
-    typing: bool = False  # whether the box has changed since the last submit
-    debounce_ms: int = 0  # what it has been asked for, until its next submit
+
+    @property
+    def owner(self) -> str:
+        """As stores know it. Users of two tenants may have the same id."""
+        return json.dumps([self.user.tenant, self.user.id]) if self.user else ""

@@ -1,14 +1,12 @@
-"""A conversation's stored turns, and the prompts and hook events that are made from them."""
+"""A conversation's stored turns."""
 
 import hashlib
 import logging
 
-from ..core.request import Chat, build_chat, with_context
+from ..core.request import User
 from ..errors import EarlyfillError
-from ..protocol import Turn
-from .hooks import Event
+from .hooks import HookEvent
 from .stores.interface import Record, StaleRecordError, Store, StoredTurn
-from .user import User
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +19,7 @@ def public_id(session: str) -> str:
 class History:
     def __init__(self, id: str, user: User | None, record: Record, store: Store) -> None:
         self.id = id
-        self.identity: Event = {
+        self.identity: HookEvent = {
             "conversation": id,
             "user": user.id if user else None,
             "tenant": user.tenant if user else None,
@@ -37,18 +35,14 @@ class History:
         ids: list[str | None] = [*(turn.id for turn in self.record.turns), None]
         return ids.index(replaces) if replaces in ids else None
 
-    def chat(self, system: str | None, position: int, content: str) -> Chat:
+    def in_prompt(self, position: int) -> list[StoredTurn]:
         """Turns that have left the prompt stay out, so that its start, and its cache, stay put."""
         earlier = self.record.turns[:position]
-        kept = earlier[earlier[-1].stats.dropped_turns :] if earlier else []
-        return build_chat(
-            system, ((with_context(t.context, t.text), t.reply) for t in kept), content
-        )
+        return earlier[earlier[-1].stats.dropped_turns :] if earlier else []
 
-    def event(self, position: int, text: str) -> Event:
-        """What a hook is told of a message. The turns before it are as `ready` shows them."""
-        shown = set(Turn.model_fields)
-        before = [turn.model_dump(include=shown) for turn in self.record.turns[:position]]
+    def event(self, position: int, text: str) -> HookEvent:
+        """What a hook is told of a message."""
+        before = [turn.shown() for turn in self.record.turns[:position]]
         return {**self.identity, "history": before, "text": text}
 
     async def add(self, turn: StoredTurn, position: int, *, is_followed: bool) -> None:

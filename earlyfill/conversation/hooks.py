@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import httpx
 
 from ..errors import EarlyfillError, SetupError
-from ..protocol import JSON_BYTES_PER_CHAR
 from ..settings import Settings
+from ..text import JSON_BYTES_PER_CHAR, well_formed
 
 log = logging.getLogger(__name__)
 
-Event: TypeAlias = dict[str, Any]
-Hook: TypeAlias = Callable[[Event], Awaitable[Any]]
+HookEvent: TypeAlias = dict[str, Any]
+Hook: TypeAlias = Callable[[HookEvent], Awaitable[Any]]
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Hooks:
         self.context = self._posting_to(context_url) if context_url else self.context
         self.on_turn = self._posting_to(turn_url) if turn_url else self.on_turn
 
-    async def retrieve(self, event: Event) -> str:
+    async def retrieve(self, event: HookEvent) -> str:
         """Raises only `context_error`, whose cause is left for the caller to log or not."""
         assert self.context
         try:
@@ -49,18 +49,18 @@ class Hooks:
                 raise TypeError("the context isn't a string")
             if len(context) > self.settings.context_chars:
                 raise ValueError("the context is over --context-chars")
-            return context.encode(errors="replace").decode()  # without lone surrogates
+            return well_formed(context)
         except Exception as error:
             advice = "The documents for this message couldn't be fetched. Send it again."
             raise EarlyfillError("context_error", advice) from error
 
-    async def check(self, event: Event) -> None:
+    async def check(self, event: HookEvent) -> None:
         if self.check_submit:
             async with asyncio.timeout(self.settings.hook_timeout):
                 if refusal := await self.check_submit(event):
                     raise EarlyfillError("forbidden", str(refusal))
 
-    def report_turn(self, event: Event) -> None:
+    def report_turn(self, event: HookEvent) -> None:
         if self.on_turn:
             report = asyncio.create_task(self._report(self.on_turn, event))
             self._reports.add(report)
@@ -71,7 +71,7 @@ class Hooks:
         if self._http:
             await self._http.aclose()
 
-    async def _report(self, hook: Hook, event: Event) -> None:
+    async def _report(self, hook: Hook, event: HookEvent) -> None:
         try:
             async with asyncio.timeout(self.settings.hook_timeout):
                 await hook(event)
@@ -87,7 +87,7 @@ class Hooks:
             trust_env=False,
         )
 
-        async def post(event: Event) -> bytes:
+        async def post(event: HookEvent) -> bytes:
             body = b""
             async with http.stream("POST", url, json=event) as answer:
                 if not answer.is_success:

@@ -10,7 +10,6 @@ from .conversation import Conversation
 from .history import public_id
 from .services import Services
 from .stores.interface import Record
-from .user import owner_of
 
 log = logging.getLogger(__name__)
 
@@ -29,25 +28,24 @@ class ConversationRegistry:
     def start(self) -> None:
         self._sweeping = self._sweeping or asyncio.create_task(self._sweep())
 
-    async def join(self, peer: ClientState, session: str | None) -> Conversation:
+    async def join(self, client: ClientState, session: str | None) -> Conversation:
         """Resume a conversation, or start one if the session is unknown or someone else's."""
         self.start()  # a mounted app has no start-up of its own
-        owner = owner_of(peer.user)
-        conversation = await self._find(peer, session) if session else None
-        if not conversation or conversation.history.record.owner != owner:
-            conversation = self._add(secrets.token_urlsafe(24), Record(owner, 0, []), peer)
+        conversation = await self._find(client, session) if session else None
+        if not conversation or conversation.history.record.owner != client.owner:
+            conversation = self._add(secrets.token_urlsafe(24), Record(client.owner, 0, []), client)
         if lingering := self._lingering.pop(conversation, None):
             lingering.cancel()
-        conversation.attach(peer)
+        conversation.attach(client)
         return conversation
 
-    def leave(self, peer: ClientState, conversation: Conversation) -> None:
-        if conversation.peer is not peer:
+    def leave(self, client: ClientState, conversation: Conversation) -> None:
+        if not conversation.box or conversation.box.client is not client:
             return
         conversation.detach()
         self._lingering[conversation] = asyncio.create_task(self._linger(conversation))
         if len(self._lingering) > self.services.settings.max_connections:
-            self._remove(next((each for each in self._lingering if not each.busy), None))
+            self._remove(next((each for each in self._lingering if not each.reply), None))
 
     async def delete(self, conversation: Conversation) -> None:
         """It leaves memory before any await, so that no other connection can join it meanwhile."""
@@ -75,7 +73,7 @@ class ConversationRegistry:
         for conversation in list(self._open.values()):
             self._remove(conversation)
 
-    async def _find(self, peer: ClientState, session: str) -> Conversation | None:
+    async def _find(self, client: ClientState, session: str) -> Conversation | None:
         """The store is always asked, since another replica may have gone on with the chat."""
         before = self._open[session].history.record if session in self._open else None
         try:
@@ -84,9 +82,9 @@ class ConversationRegistry:
             log.exception("The store failed to load a conversation")
             raise EarlyfillError("backend_error", "Can't read the chat. Try again soon.") from None
         if (known := self._open.get(session)) is None:
-            is_theirs = stored and stored.owner == owner_of(peer.user)
-            return self._add(session, stored, peer) if stored and is_theirs else None
-        if known.history.record is before and not known.busy:
+            is_theirs = stored and stored.owner == client.owner
+            return self._add(session, stored, client) if stored and is_theirs else None
+        if known.history.record is before and not known.reply:
             if stored:
                 known.history.record = stored
             elif before.revision:  # deleted elsewhere, or expired
@@ -95,8 +93,8 @@ class ConversationRegistry:
                 return None
         return known
 
-    def _add(self, session: str, record: Record, peer: ClientState) -> Conversation:
-        self._open[session] = Conversation(session, record, peer.user, self.services)
+    def _add(self, session: str, record: Record, client: ClientState) -> Conversation:
+        self._open[session] = Conversation(session, record, client.user, self.services)
         return self._open[session]
 
     def _remove(self, conversation: Conversation | None, erase: bool = False) -> None:

@@ -1,80 +1,118 @@
-"""A reply that is being written."""
+"""A submitted message's way to a finished turn: the hooks, the request, and the reply."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import NamedTuple
 
-from ..backends.interface import Outcome
-from ..backends.output import Part, ReasoningSplitter
-from ..protocol import Delta, Reasoning, ServerMessage, Submit
-from ..text import shared_length
-from .preferences import Preferences
+from ..core.events import Finish
+from ..core.messages import Reasoning, Text
+from ..core.request import Request
+from ..errors import EarlyfillError
+from ..speculation.speculator import Speculator
+from .client_state import ClientState, Notice, ReplyPiece
+from .history import History
+from .prompt import build_request, fitted, halved, turns_in
+from .retrieval import Retrieval
+from .services import Services
 from .stores.interface import StoredTurn
+
+_ONLY_A_TOOL_CALL = "The model answered with a call to a tool, which this chat can't run."
+
+
+class SentMessage(NamedTuple):
+    id: str
+    text: str
+    replaces: str | None = None
+    reply_prefix: str | None = None
 
 
 class Reply:
     """Outlives connections: whoever follows it gets it from the start."""
 
-    def __init__(
-        self, submit: Submit, position: int, system: str | None, asked: Preferences
-    ) -> None:
-        self.submit, self.position, self.system = submit, position, system
-        self.mode = asked.mode
-        self.sampling = asked.sampling(position, submit.reply_prefix)
-        self.cancel = asyncio.Event()
-        self._prefix = prefix = asked.prefix(submit.reply_prefix)  # goes out with the first text
-        # The model is given the prefix without its trailing space, and usually writes that itself.
-        self._space = prefix[len(prefix.rstrip()) :]
-        self._splitter = ReasoningSplitter()
-        self._written = {"reasoning": "", "delta": ""}
-        self._follower: Callable[[ServerMessage], None] | None = None
+    def __init__(self, message: SentMessage, position: int, client: ClientState) -> None:
+        self.message, self.position, self.client = message, position, client
+        self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._written = {Reasoning: "", Text: ""}
+        self._follower: Callable[[Notice], None] | None = None
         self._submitted = time.perf_counter()
         self._first_token_ms: float | None = None
 
-    def follow(self, send: Callable[[ServerMessage], None]) -> None:
+    def follow(self, send: Callable[[Notice], None]) -> None:
         if self._follower is None:  # a second replay would make the pieces add up wrongly
             self._follower = send
-            for message in pieces(self.submit.id, *self._written.values()):
-                send(message)
+            for piece in pieces(self.message.id, *self._written.values()):
+                send(piece)
 
     def unfollow(self) -> None:
         self._follower = None
 
-    def send(self, message: ServerMessage) -> None:
+    def send(self, notice: Notice) -> None:
         if self._follower:
-            self._follower(message)
+            self._follower(notice)
 
-    def write(self, text: str) -> None:
-        repeated = shared_length(text, self._space)
-        self._space = self._space[repeated:] if repeated == len(text) else ""
-        text, self._prefix = self._prefix + text[repeated:], ""
-        self._emit(self._splitter.push(text))
+    def cancel(self) -> None:
+        if not self._cancelled.done():
+            self._cancelled.set_result(None)
 
-    def finish(self, outcome: Outcome, context: str, dropped_turns: int) -> StoredTurn:
-        self.write("")
-        self._emit(self._splitter.flush())
-        ours = {"first_token_ms": self._first_token_ms, "dropped_turns": dropped_turns}
+    async def write(
+        self, history: History, speculator: Speculator, services: Services, early: Retrieval | None
+    ) -> StoredTurn:
+        """`early` is what was asked of the context hook during the typing."""
+        hooks, text, context = services.hooks, self.message.text, ""
+        if hooks.check_submit:
+            await hooks.check(history.event(self.position, text))
+        if hooks.context:
+            context = await (early or Retrieval(hooks)).exact(history.event(self.position, text))
+        prefix = self.message.reply_prefix or services.settings.reply_prefix or ""
+        request = build_request(self.client, history, self.position, context, text, prefix)
+        limit = services.backend.info.context_tokens
+        request = await fitted(request, speculator.session, limit, urgent=True)
+        while True:
+            try:
+                return self._turn(await self._stream(speculator, request), request, context)
+            except EarlyfillError as error:
+                if error.code == "too_long" and turns_in(request):
+                    request = halved(request)  # a remote engine's count was only estimated
+                elif error.code == "too_long" and len(context) > len(text):
+                    advice = "The documents for this message are too long for the model."
+                    raise EarlyfillError("context_error", advice) from None
+                else:
+                    raise
+
+    async def _stream(self, speculator: Speculator, request: Request) -> Finish:
+        async with aclosing(speculator.commit(request, self._cancelled)) as events:
+            async for event in events:
+                if isinstance(event, Finish):
+                    return event
+                if isinstance(event, Text | Reasoning):
+                    if self._first_token_ms is None:
+                        waited = time.perf_counter() - self._submitted
+                        self._first_token_ms = round(waited * 1000, 2)
+                    self._written[type(event)] += event.text
+                    self.send(ReplyPiece(self.message.id, event))
+        raise RuntimeError("the reply ended without a Finish")
+
+    def _turn(self, finish: Finish, request: Request, context: str) -> StoredTurn:
+        if finish.reason == "tool_calls" and not self._written[Text].strip():
+            raise EarlyfillError("backend_error", _ONLY_A_TOOL_CALL)
+        dropped = self.position - turns_in(request)
         return StoredTurn(
-            id=self.submit.id,
-            text=self.submit.text,
+            id=self.message.id,
+            text=self.message.text,
+            reply=self._written[Text],
+            reason="stop" if finish.reason == "tool_calls" else finish.reason,
+            stats=replace(finish.usage, first_token_ms=self._first_token_ms, dropped_turns=dropped),
             context=context,
-            reasoning=self._written["reasoning"],
-            reply=self._written["delta"],
-            reason=outcome.reason,
-            stats=outcome.stats.model_copy(update=ours),
+            reasoning=self._written[Reasoning],
         )
 
-    def _emit(self, parts: list[Part]) -> None:
-        for kind, text in parts:
-            if self._first_token_ms is None:
-                self._first_token_ms = round((time.perf_counter() - self._submitted) * 1000, 2)
-            self._written[kind] += text
-            self.send((Delta if kind == "delta" else Reasoning)(id=self.submit.id, text=text))
 
-
-def pieces(id: str, reasoning: str, reply: str) -> Iterator[ServerMessage]:
+def pieces(id: str, reasoning: str, reply: str) -> Iterator[ReplyPiece]:
     """What has been written, for a client that starts from nothing."""
     if reasoning:
-        yield Reasoning(id=id, text=reasoning)
+        yield ReplyPiece(id, Reasoning(reasoning))
     if reply:
-        yield Delta(id=id, text=reply)
+        yield ReplyPiece(id, Text(reply))

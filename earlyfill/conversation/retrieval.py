@@ -8,7 +8,7 @@ from contextlib import suppress
 from asyncio_throttle.throttler import Throttler
 
 from ..errors import EarlyfillError
-from .hooks import Event, Hooks
+from .hooks import HookEvent, Hooks
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +25,16 @@ class Retrieval:
         self._changed: Callable[[], None] | None = None
         self._pace = Throttler(rate_limit=1, period=CALL_SECONDS)
         self._waiting: asyncio.Task[None] | None = None
-        self._calls: list[tuple[Event, asyncio.Task[str]]] = []  # the newest last
+        self._calls: list[tuple[HookEvent, asyncio.Task[str]]] = []  # the newest last
 
-    def follow(self, event: Event, changed: Callable[[], None]) -> None:
+    def follow(self, event: HookEvent, changed: Callable[[], None]) -> None:
         """`changed` is called whenever `latest` has."""
         self.unfollow()
         self._changed = changed
         if event["text"].strip() and not self._call_for(event):
             self._waiting = asyncio.create_task(self._call_soon(event))
 
-    async def exact(self, event: Event) -> str:
+    async def exact(self, event: HookEvent) -> str:
         """The answer for just this text: at hand, on its way, or asked for now."""
         call = self._call_for(event)
         self.stop(sparing=call)
@@ -54,11 +54,11 @@ class Retrieval:
         self.unfollow()
         self._cancel_calls(sparing)
 
-    def _call_for(self, event: Event) -> asyncio.Task[str] | None:
+    def _call_for(self, event: HookEvent) -> asyncio.Task[str] | None:
         usable = (pair for pair in self._calls if not (pair[1].done() and pair[1].exception()))
         return next((call for asked, call in usable if asked == event), None)
 
-    async def _call_soon(self, event: Event) -> None:
+    async def _call_soon(self, event: HookEvent) -> None:
         if event["text"][-1].isalnum():
             await asyncio.sleep(_MID_WORD_SECONDS)
         await self._pace.acquire()

@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..backends.interface import Backend
+from ..core import Mode
 from ..errors import EarlyfillError
 from ..metrics import Metrics
-from ..protocol import Mode
 from ..rate_limit import RateLimit
 from ..settings import Settings
-from ..speculation.policy import SATURATED_KEYS
-from .hooks import Event, Hooks
+from ..speculation.load import SATURATED_KEYS
+from .hooks import HookEvent, Hooks
 from .stores.interface import Store, StoredTurn
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,10 @@ class Services:
     def release_reply(self, owner: str) -> None:
         self._replies -= Counter([owner])
 
-    def announce(self, identity: Event, mode: Mode, turn: StoredTurn) -> None:
+    def announce(self, identity: HookEvent, mode: Mode, turn: StoredTurn) -> None:
         """A turn is stored: count it, log it without its text, and tell the application."""
         self.metrics.count_turn(mode, turn.reason, turn.stats)
         about = {"conversation": identity["conversation"], "mode": mode, "reason": turn.reason}
-        log.info("Finished a turn", extra=about | turn.stats.model_dump(exclude_none=True))
+        figures = {name: value for name, value in vars(turn.stats).items() if value is not None}
+        log.info("Finished a turn", extra=about | figures)
         self.hooks.report_turn(identity | turn.model_dump(exclude={"context", "reasoning"}))

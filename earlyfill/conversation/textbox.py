@@ -1,62 +1,83 @@
-"""The work for a message that is still in the box: its retrieval, and speculation on the result."""
+"""A client's text box: the one place where a conversation keeps unsent text."""
 
-from ..backends.interface import Slot
-from ..core.request import with_context
-from ..protocol import Status
-from ..speculation.speculator import Box, Speculation
+import asyncio
+
+from ..predictors.interface import Rhythm
+from ..speculation.speculator import Speculator
+from ..text import shared_length
 from .client_state import ClientState
 from .history import History
+from .prompt import build_request
 from .retrieval import Retrieval
 from .services import Services
 
 
-class Unsent:
-    """Lasts from a message's first key to its submit, or to a disconnect."""
+class TextBox:
+    """Turns each edit, and each answer of the context hook, into an update of the Speculator.
 
-    def __init__(self, peer: ClientState, history: History, slot: Slot, services: Services) -> None:
-        self._peer, self._history, self._hooks = peer, history, services.hooks
-        settings = services.settings
-        budget = settings.draft_budget if peer.preferences.mode == "draft" else 0
-        self._speculation = Speculation(
-            slot, peer.rhythm, budget, settings.guess_endings, services.metrics
-        )
+    While a reply is running the next prompt isn't known, so the box is `paused`: it only takes
+    note of edits, and leaves the Speculator to that reply.
+    """
+
+    def __init__(
+        self, client: ClientState, history: History, speculator: Speculator, services: Services
+    ) -> None:
+        self.client = client
+        self.text = ""
+        self.paused = False
+        self._history, self._speculator, self._services = history, speculator, services
+        self._rhythm = Rhythm()
+        self._replaces: str | None = None
+        self._reply_prefix: str | None = None  # the last one that it named, which drafts assume
+        self._is_edited = False  # since the last submit
         self._retrieval: Retrieval | None = None
 
-    def follow(self) -> None:
-        """The box or its context has changed."""
-        peer, text = self._peer, self._peer.box
-        position = self._history.position(peer.replaces)
-        if position is None:
-            return
-        if self._hooks.context:
-            self._retrieval = self._retrieval or Retrieval(self._hooks)
-            self._retrieval.follow(self._history.event(position, text), self.follow)
-            if self._retrieval.latest is None:
-                text = ""  # it will come after the context, so only the history is worth caching
-        chat = self._history.chat(peer.system, position, self._with_context(text))
-        sampling = peer.preferences.sampling(position, peer.reply_prefix)
-        self._speculation.edit(Box(chat, sampling, text))
+    def edit(self, text: str, replaces: str | None, reply_prefix: str | None) -> None:
+        if text != self.text:
+            self._rhythm.key(asyncio.get_running_loop().time())
+        if self.text and not text:
+            self.discard()
+        self.text, self._replaces, self._is_edited = text, replaces, True
+        if reply_prefix is not None:
+            self._reply_prefix = reply_prefix
+        self._update()
 
-    def report(self, status: Status) -> None:
-        # The backend counts the context and a guessed ending too.
-        chars = (status.prefilled_chars or 0) - len(self._with_context(""))
-        chars = min(max(0, chars), len(self._peer.box))
-        ours = {"prefilled_chars": chars, "debounce_ms": self._peer.debounce_ms}
-        self._peer.send(status.model_copy(update=ours))
+    def submit(self, text: str, reply_prefix: str | None) -> Retrieval | None:
+        """Pauses the box. The caller gets the retrieval, as the reply may want its answer."""
+        self._speculator.end_message()
+        # What was sent is kept, since the next edit may still be given as a change to it.
+        self.text = self.text[: shared_length(self.text, text)]
+        self.paused, self._is_edited, self._reply_prefix = True, False, reply_prefix
+        retrieval, self._retrieval = self._retrieval, None
+        if retrieval:
+            retrieval.unfollow()
+        return retrieval
 
-    def withdraw(self) -> None:
+    def resume(self) -> None:
+        self.paused = False
+        self._update()
+
+    def discard(self) -> None:
         """Drop the text, with all that came of it."""
-        self._speculation.forget()
+        self.text = ""
         if self._retrieval:
             self._retrieval.stop()
             self._retrieval = None
+        if not self.paused:
+            self._speculator.discard()
 
-    def end(self) -> Retrieval | None:
-        """Stop speculating. The caller gets the retrieval, as a submit may want its answer."""
-        self._speculation.stop()
-        if self._retrieval:
-            self._retrieval.unfollow()
-        return self._retrieval
-
-    def _with_context(self, text: str) -> str:
-        return with_context((self._retrieval and self._retrieval.latest) or "", text)
+    def _update(self) -> None:
+        if self.paused or not self._is_edited or self._speculator.declines():
+            return
+        if (position := self._history.position(self._replaces)) is None:
+            return
+        text, context = self.text, ""
+        if self._services.hooks.context:
+            self._retrieval = self._retrieval or Retrieval(self._services.hooks)
+            self._retrieval.follow(self._history.event(position, text), self._update)
+            if self._retrieval.latest is None:
+                text = ""  # it will come after the context, so only the history is worth caching
+            context = self._retrieval.latest or ""
+        prefix = self._reply_prefix or self._services.settings.reply_prefix or ""
+        request = build_request(self.client, self._history, position, context, text, prefix)
+        self._speculator.update(request, self._rhythm.typing(text), self.client.mode)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
+from ..core.events import Progress
 from ..errors import EarlyfillError
 from ..metrics import Metrics
 from .jobs import Generation, Probe
@@ -16,7 +17,7 @@ from .meter import Meter
 from .requests import EngineRequest, Kind, SpeculativeRequest, Submission
 from .runners.interface import Chunk, Logits, PassInterruptedError, Runner
 from .scheduler import BatchEntry, PassSizes, plan_pass
-from .sequence import Progress, Sequence, Snapshot
+from .sequence import Sequence, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ class Engine:
         self._thread.join()
         self._runner.close()
 
-    def open(self, report: Callable[[Progress], None], tenant: Meter, user: Meter) -> Sequence:
+    def open(
+        self, report: Callable[[Progress, list[int]], None], tenant: Meter, user: Meter
+    ) -> Sequence:
         return Sequence(list(self._system_prefix), report, tenant, user)
 
     def call(self, command: Callable[..., None], *args: Any) -> None:
@@ -91,8 +94,6 @@ class Engine:
         sequence.drafts = drafts
         sequence.assign(request)
         self.memory.unreserve(sequence)
-        if isinstance(request, Submission):
-            self._metrics.count_speculation(request.speculative_tokens, request.wasted_tokens)
         self._review(sequence, request)
 
     def stop(self, sequence: Sequence, request: EngineRequest) -> None:
@@ -111,7 +112,6 @@ class Engine:
             self.memory.trim(sequence)
 
     def close(self, sequence: Sequence) -> None:
-        self._metrics.count_speculation(sequence.speculated, wasted=sequence.speculated)
         self._retire(sequence)
         self.memory.release(sequence)
 
@@ -225,7 +225,7 @@ class Engine:
         # Sending a status takes a core from the engine, so beside a reply only the last is sent.
         beside_reply = any(entry.kind == "reply" for entry in self._in_flight)
         if isinstance(request, SpeculativeRequest) and (is_over or not beside_reply):
-            sequence.report(sequence.progress())
+            sequence.report_progress()
         self._waiting.pop(sequence, None)
         if is_over:
             self._finish(sequence)

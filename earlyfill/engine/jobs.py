@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from ..protocol import Reason
+from ..core.events import FinishReason
 from .detokenizer import Detokenizer
 from .ngram import NgramProposal, propose
 from .runners.interface import Logits
@@ -38,7 +38,7 @@ class Generation:
     sampler: Sampler
     detokenizer: Detokenizer
     write: Callable[[str], None]
-    reason: Reason | None = None
+    reason: FinishReason | None = None
     prompt_length: int = field(init=False)
     written_chars: int = 0
     guessed_from_drafts: int = 0
@@ -72,7 +72,7 @@ class Generation:
         self._last_guess_held = 0 < held == len(guessed.tokens)
         return held
 
-    def end(self, reason: Reason) -> None:
+    def end(self, reason: FinishReason) -> None:
         self._emit(self.detokenizer.flush())
         self.reason = "stop" if self.detokenizer.stopped else reason
 

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from ..backends.interface import Outcome
+from ..core.events import Adoption, Finish, Usage
 from ..errors import EarlyfillError
-from ..protocol import Adoption, Stats
 from .jobs import Generation, Job, Probe
 
 Kind: TypeAlias = Literal["reply", "typing", "draft"]
-Result: TypeAlias = Outcome | EarlyfillError | None
+Result: TypeAlias = Finish | EarlyfillError | None
 
 
 @dataclass(eq=False)
@@ -54,12 +53,12 @@ class Submission:
     def complete(self) -> bool:
         return self.job.reason is not None
 
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> Finish | None:
         if not self.job.reason:
             return None
         drafted = self.adopted_tokens + self.job.guessed_from_drafts
         adoption: Adoption = "whole" if self.adopted_tokens else "part" if drafted else "none"
-        stats = Stats(
+        usage = Usage(
             prompt_tokens=self.job.prompt_length,
             reused_tokens=self.reused_tokens,
             drafted_tokens=drafted,
@@ -70,7 +69,7 @@ class Submission:
             queue_ms=_milliseconds(self.submitted, self.started),
             prefill_ms=_milliseconds(self.started, self.prefilled),
         )
-        return Outcome(self.job.reason, stats)
+        return Finish(self.job.reason, usage)
 
 
 def _milliseconds(start: float | None, end: float | None) -> float | None:

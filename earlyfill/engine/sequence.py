@@ -4,16 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..protocol import Status
+from ..core.events import Progress
 from ..text import shared_length
 from .jobs import Generation, Job, Prefill
 from .meter import Meter
 from .requests import EngineRequest, Submission
-
-
-class Progress(NamedTuple):
-    status: Status
-    cached: list[int]
 
 
 class Snapshot(NamedTuple):
@@ -28,13 +23,14 @@ class Sequence:
     """Belongs to the engine's thread. During a request, `cached` is a prefix of its tokens."""
 
     cached: list[int]
-    report: Callable[[Progress], None]
+    report: Callable[[Progress, list[int]], None]  # with the prompt's tokens that are cached
     tenant: Meter
     user: Meter
     cache: Any = None  # None while it holds no more than the system prompt
     request: EngineRequest | None = None
     drafts: tuple[Generation, ...] = ()  # sources of guesses, the newest first
-    drafting_passes: int = 0  # ever; the event loop reads this
+    drafting_passes: int = 0  # ever; the event loop reads this and the next
+    speculative_tokens: int = 0
     shared: int = field(init=False)  # how much of `cached` is the system prompt's own cache
     sent: int = field(init=False)  # how much of it is there without speculation
     draft_start: int = 0  # where the last draft's reply begins in it, if it is there
@@ -85,18 +81,19 @@ class Sequence:
             self.sent = len(self.cached)
         else:
             self.speculated += computed
+            self.speculative_tokens += computed
 
-    def progress(self) -> Progress:
+    def report_progress(self) -> None:
         job = self.request.job if self.request else None
         prefilled, drafted = len(self.cached), 0
         if isinstance(job, Generation):
             prefilled, drafted = min(prefilled, job.prompt_length), job.output_length
-        status = Status(
+        progress = Progress(
             prefilled_tokens=max(0, prefilled - self.sent),
             rolled_back_tokens=self.rolled_back,
             drafted_tokens=drafted,
         )
-        return Progress(status, self.cached[:prefilled])
+        self.report(progress, self.cached[:prefilled])
 
     def _keep_common_prefix(self, job: Job) -> None:
         """Every kind of edit is just this."""

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..backends.interface import Ending
-from ..engine.runners.interface import Logits
+from .interface import Ending
 
+Logits: TypeAlias = NDArray[np.float32]
 LogitsAfter: TypeAlias = Callable[[list[int]], Awaitable[Logits]]
 
 _WORD_TOKENS = 3  # half a word can be cut into this many tokens where the whole is one

@@ -1,159 +1,140 @@
-"""Follows the text box, and has the backend compute what the submit will probably need."""
+"""Works on a request before it is sent, and answers it when it is. The same for every backend."""
 
 import asyncio
-import logging
-from dataclasses import dataclass, replace
+import secrets
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import replace
 
-from asyncio_throttle.throttler import Throttler
-
-from ..backends.interface import Ending, Sampling, Slot
-from ..conversation.truncation import fitted
-from ..core.request import Chat, Message
-from ..errors import EarlyfillError
+from ..backends.interface import Backend, Owner, Report
+from ..core import Mode
+from ..core.events import Event, Finish, Progress
+from ..core.request import Request
 from ..metrics import Metrics
-from .policy import (
-    CROWDED,
-    CROWDED_CHARS,
-    Budget,
-    Rhythm,
-    chance_from_punctuation,
-    crowded_silence,
-    is_likely,
-    plan_drafts,
-    prefill_extent,
-)
-
-log = logging.getLogger(__name__)
-
-# Faster keys are coalesced. A short burst passes at once, since the last key often ends one.
-PACE_UPDATES, PACE_SECONDS = 4, 0.25
-SETTLE_SECONDS = 0.5  # after this much quiet, the word being typed is prefilled too
-_LOAD_CHECKS = 6
+from ..predictors.interface import Predictor, Typing
+from ..predictors.punctuation import predict_from_punctuation
+from ..settings import Settings
+from .cost import Cost
+from .draft import Draft
+from .planner import Planner
+from .policy import Budget
+from .pool import DraftPool
 
 
-@dataclass(frozen=True)
-class Box:
-    """What a submit would ask for, if it came now."""
-
-    chat: Chat
-    sampling: Sampling
-    text: str  # what was typed, which is the end of the chat
+async def _unchanged(request: Request) -> Request:
+    return request
 
 
-class Speculation:
-    """The work done for one unsent message. With no budget, it only prefills."""
+class Speculator:
+    """For one text box. Call `update` at each edit, and then `commit` or `discard`.
+
+    It owns all that is made from unsent text, here and in the backend. `fit` may shorten a request
+    that is too long; it is called only for those that get worked on.
+    """
 
     def __init__(
-        self, slot: Slot, rhythm: Rhythm, budget: float, guess_endings: bool, metrics: Metrics
+        self,
+        backend: Backend,
+        owner: Owner,
+        settings: Settings,
+        metrics: Metrics,
+        report: Report = lambda _: None,
+        predictor: Predictor = predict_from_punctuation,
+        fit: Callable[[Request], Awaitable[Request]] = _unchanged,
     ) -> None:
-        self._slot = slot
-        self._rhythm = rhythm
-        self._budget = Budget(budget)
-        self._guess_endings = guess_endings
-        self._metrics = metrics
-        self._handed_over = 0  # the length of the text that the backend last saw, under load
-        self._passes_before = slot.drafting_passes
-        self._pace = Throttler(rate_limit=PACE_UPDATES, period=PACE_SECONDS)
-        self._box: Box | None = None
-        self._edited = asyncio.Event()
-        self._following = asyncio.create_task(self._follow())
-        self._working: asyncio.Task[None] | None = None
+        self.session = backend.open(owner, self._show)
+        self._settings, self._metrics, self._report = settings, metrics, report
+        self._predictor, self._fit = predictor, fit
+        self._cost = Cost(self.session, backend.info.can_pause, metrics)
+        self._pool = DraftPool(self.session, backend.info.can_pause, self._cost, self._show)
+        self._planner: Planner | None = None
+        self._progress = Progress()  # the backend's latest
+        self._seed = secrets.randbits(64)
 
-    def edit(self, box: Box) -> None:
-        if box != self._box:
-            self._box = box
-            self._edited.set()
+    def drafts(self) -> list[Request]:
+        """The requests whose drafts a commit would adopt, the newest first."""
+        return [draft.request for draft in self._pool.drafts if not draft.has_failed]
 
-    def forget(self) -> None:
-        """Drop the work so far. What it cost stays spent."""
-        self._stop_working()
-        self._slot.forget_unsent()
+    def declines(self) -> bool:
+        """Whether an update would be ignored, since the backend is overloaded."""
+        if is_overloaded := self.session.load.is_overloaded:
+            self._metrics.dropped_speculation.labels("load").inc()
+        return is_overloaded
 
-    def stop(self) -> None:
-        self._following.cancel()
-        self._stop_working()
-
-    def _stop_working(self) -> None:
-        if self._working:
-            self._working.cancel()
-
-    async def _follow(self) -> None:
-        while await self._edited.wait():
-            await self._pace.acquire()
-            self._edited.clear()
-            self._budget.keys += 1
-            self._stop_working()  # no sooner, or a flood of keys would let no work finish
-            assert self._box  # read only now, so that it is the newest
-            self._working = asyncio.create_task(self._try(self._box))
-
-    async def _try(self, box: Box) -> None:
-        try:
-            await self._work_on(box)
-        except EarlyfillError:
-            pass  # if it still applies at the submit, the user hears of it then
-        except Exception as error:
-            log.error("Speculation failed: %s", type(error).__name__)  # its text may be unsent
-
-    async def _work_on(self, box: Box) -> None:
-        if self._slot.load > CROWDED:
-            await self._work_sparingly(box)
-            if not await self._load_eases():
-                return
-        box = await self._fitted(box)
-        if not (box.text.strip() and self._passes_left(with_reserve=True) > 0):
-            await self._prefill(box)
+    def update(self, request: Request, typing: Typing, mode: Mode) -> None:
+        """This is what would be sent now. Returns at once, and never raises."""
+        if mode == "off" or self.declines():
             return
-        endings = await self._forecast(box)
-        for step in plan_drafts(box.text, endings, self._rhythm.gap, self._budget.passes_per_key):
-            await self._await_silence(step.silence)
-            if (passes := self._passes_left(with_reserve=step.likely)) > 0:
-                chat = (*box.chat[:-1], Message("user", box.chat[-1].content + step.rest))
-                await self._slot.draft(chat, box.sampling, chars=step.chars, passes=passes)
+        self._planner = self._planner or Planner(
+            self.session,
+            self._pool,
+            self._cost,
+            Budget(self._settings.draft_budget if mode == "draft" else 0),
+            self._predictor,
+            self._settings.guess_endings,
+            self._fit,
+            self._metrics,
+        )
+        self._planner.update(self._seeded(request), typing)
 
-    async def _work_sparingly(self, box: Box) -> None:
-        """Most keys cost nothing, not even tokenising, and a draft stops at its first text."""
-        self._metrics.dropped_speculation.labels("load").inc()
-        silence = crowded_silence(box.text, self._rhythm.gap)
-        if silence and abs(len(box.chat[-1].content) - self._handed_over) >= CROWDED_CHARS:
-            await self._slot.prefill((await self._fitted(box)).chat, "words")
-            self._handed_over = len(box.chat[-1].content)
-        await self._await_silence(silence)
-        box, self._handed_over = await self._fitted(box), len(box.chat[-1].content)
-        passes = self._passes_left(with_reserve=True)
-        if box.text.strip() and not box.text.endswith(" ") and passes > 0:
-            await self._slot.draft(box.chat, box.sampling, chars=1, passes=passes)
-        else:
-            await self._slot.prefill(box.chat, prefill_extent(box.text))
+    def end_message(self) -> None:
+        """Start no more work. Drafts wait for `commit`, and the next update has a fresh budget."""
+        if self._planner:
+            self._planner.stop()
+        self._planner, self._progress = None, Progress()
 
-    async def _load_eases(self) -> bool:
-        """The load is an average, and may be from work that has ended."""
-        for _ in range(_LOAD_CHECKS):
-            await asyncio.sleep(SETTLE_SECONDS)
-            if self._slot.load <= CROWDED:
-                return True
-        return False
+    async def commit(
+        self, request: Request, cancel: asyncio.Future[None] | None = None
+    ) -> AsyncGenerator[Event]:
+        """The reply, from its draft if there is one. Raises whatever the backend does.
 
-    async def _fitted(self, box: Box) -> Box:
-        return replace(box, chat=await fitted(self._slot, box.chat, box.sampling, submitted=False))
+        Resolving `cancel` ends it with a Finish. Closing the generator abandons it.
+        """
+        submitted_at, request = time.monotonic(), self._seeded(request)
+        self.end_message()
+        self._seed = secrets.randbits(64)  # so that a retry gives another reply
+        adopted = await self._pool.adopt(request)
+        reply = adopted or Draft(self.session, request, None, self._show)
+        reply.control.promote(submitted_at)
+        if cancel:
+            cancel.add_done_callback(lambda _: reply.control.cancel())
+        try:
+            async for event in reply.events():
+                if isinstance(event, Finish):
+                    event = replace(event, usage=self._cost.add_reply(event.usage, adopted))
+                yield event
+        finally:
+            reply.abort()
 
-    async def _await_silence(self, seconds: float) -> None:
-        await asyncio.sleep(self._rhythm.last_key + seconds - asyncio.get_running_loop().time())
+    def discard(self) -> None:
+        """Drop the unsent text, with all that came of it. A committed reply goes on."""
+        if self._planner:
+            self._planner.forget()
+        self._progress = Progress()
+        self._pool.clear()
+        self.session.forget_unsent()
 
-    async def _forecast(self, box: Box) -> list[Ending]:
-        if is_likely(chance_from_punctuation(box.text)):
-            return []  # asking the model would only delay the draft
-        if self._passes_left(with_reserve=False) >= 2:  # the most that a forecast takes
-            return await self._slot.forecast(box.chat, guess=self._guess_endings)
-        await self._slot.prefill(box.chat, prefill_extent(box.text))
-        return []
+    def close(self, erase: bool = False) -> None:
+        """With `erase`, the backend also deletes what it has written to disk."""
+        self.end_message()
+        self.discard()
+        self._cost.close()
+        self.session.close(erase)
 
-    async def _prefill(self, box: Box) -> None:
-        extent = prefill_extent(box.text)
-        await self._slot.prefill(box.chat, extent)
-        if extent == "words":
-            await asyncio.sleep(SETTLE_SECONDS)
-            await self._slot.prefill(box.chat, "text")
+    def _seeded(self, request: Request) -> Request:
+        """One seed for all drafts of a message, so that drafting can't bend the distribution."""
+        if request.sampling.seed is not None:
+            return request
+        return replace(request, sampling=replace(request.sampling, seed=self._seed))
 
-    def _passes_left(self, *, with_reserve: bool) -> int:
-        spent = self._slot.drafting_passes - self._passes_before
-        return self._budget.left(spent, with_reserve=with_reserve)
+    def _show(self, progress: Progress | None = None) -> None:
+        if not self._planner:
+            return
+        self._progress = progress or self._progress
+        progress = self._cost.with_drafts(self._progress, next(iter(self._pool.drafts), None))
+        chars = 0
+        if self._planner.wanted:  # the backend counts any context and a guessed ending too
+            request, typing = self._planner.wanted
+            context = len(request.messages[-1].text) - len(typing.text)
+            chars = min(max(0, (progress.prefilled_chars or 0) - context), len(typing.text))
+        self._report(replace(progress, prefilled_chars=chars))

@@ -39,7 +39,8 @@ async def server(backend):
     async with serve(**backend, **settings) as served:
         await eventually(
             lambda: (
-                served.services.backend.context_tokens < 100_000 or backend["backend"] == "openai"
+                served.services.backend.info.context_tokens < 100_000
+                or backend["backend"] == "openai"
             )
         )
         yield served

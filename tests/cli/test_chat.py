@@ -7,7 +7,7 @@ import sys
 import pexpect
 import pytest
 
-from earlyfill.conversation.conversation import Conversation
+from earlyfill.conversation.textbox import TextBox
 
 
 class Terminal:
@@ -42,13 +42,13 @@ async def terminal(server):
 @pytest.fixture
 def boxes(monkeypatch):
     """What the server has seen in the box."""
-    boxes, edit = [], Conversation.edit
+    boxes, edit = [], TextBox.edit
 
-    def watched(conversation, peer, message):
-        edit(conversation, peer, message)
-        boxes.append(peer.box)
+    def watched(box, *change):
+        edit(box, *change)
+        boxes.append(box.text)
 
-    monkeypatch.setattr(Conversation, "edit", watched)
+    monkeypatch.setattr(TextBox, "edit", watched)
     return boxes
 
 

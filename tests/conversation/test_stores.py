@@ -5,14 +5,13 @@ from contextlib import closing
 import pytest
 
 from benchmarks.loopback import free_port
-from earlyfill import Settings, SetupError
+from earlyfill import Settings, SetupError, Usage
 from earlyfill.conversation.stores.interface import Record, StaleRecordError, StoredTurn
 from earlyfill.conversation.stores.registry import open_store
-from earlyfill.protocol import Stats
 
 
 def record(revision, *texts):
-    stats = Stats(output_tokens=3)
+    stats = Usage(output_tokens=3)
     turns = [StoredTurn(id=t, text=t, reply="a\0'🙂", reason="stop", stats=stats) for t in texts]
     return Record("owner", revision, turns)
 

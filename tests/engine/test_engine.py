@@ -27,7 +27,7 @@ def test_the_system_prompt_is_never_computed_again(reference):
     for user in (User(rig), User(rig)):
         user.submit("why")
         rig.settle()
-        assert user.results[0].stats.reused_tokens == len(rig.template.system_prefix) > 10
+        assert user.results[0].usage.reused_tokens == len(rig.template.system_prefix) > 10
     assert min(chunk.start for chunks in rig.passes for chunk in chunks) == len(
         rig.template.system_prefix
     )
@@ -42,7 +42,7 @@ def test_stats_count_the_tokens_that_were_really_computed(reference):
     early, wasted = rig.computed(), user.statuses[-1].rolled_back_tokens
     user.submit("why is the universe")
     rig.settle()
-    stats = user.results[0].stats
+    stats = user.results[0].usage
     assert stats.speculative_tokens == early
     assert stats.wasted_tokens == wasted > 0
     assert stats.prompt_tokens - stats.reused_tokens == len(rig.template.turn_suffix)
@@ -150,7 +150,7 @@ def test_a_finished_draft_is_the_reply_without_another_pass(reference, typed_sin
         user.type(text)
         rig.settle()
     user.submit("what is")
-    stats = user.results[0].stats
+    stats = user.results[0].usage
     assert (stats.adoption, stats.drafted_tokens) == ("whole", len(user.expected("what is")))
     assert (stats.reused_tokens, stats.prefill_ms) == (stats.prompt_tokens, 0)
 
@@ -166,8 +166,8 @@ def test_a_stale_draft_saves_passes_as_far_as_it_is_right(reference):
     user.submit("what is")
     rig.settle()
     assert user.output() == expected
-    assert user.results[0].stats.adoption == "part"
-    assert 5 <= user.results[0].stats.drafted_tokens <= 7
+    assert user.results[0].usage.adoption == "part"
+    assert 5 <= user.results[0].usage.drafted_tokens <= 7
     assert len(rig.passes) <= MAX_TOKENS - 5
 
 

@@ -61,7 +61,7 @@ class User:
     def __init__(self, rig, sampler=GREEDY, tenant=None, user=None):
         self.rig, self.sampler, self.history, self.statuses = rig, sampler, [], []
         self.sequence = rig.engine.open(
-            lambda progress: self.statuses.append(progress.status),
+            lambda progress, _: self.statuses.append(progress),
             tenant or rig.tenant,
             user or Meter(),
         )
@@ -136,6 +136,6 @@ def converse(user, rng):
             expected = expected[: len(user.output())]
         assert user.output() == expected
         assert "".join(user.pieces) == user.rig.template.decode(expected)
-        assert outcome.stats.drafted_tokens <= outcome.stats.output_tokens
-        assert 0 <= outcome.stats.wasted_tokens <= outcome.stats.speculative_tokens
+        assert outcome.usage.drafted_tokens <= outcome.usage.output_tokens
+        assert 0 <= outcome.usage.wasted_tokens <= outcome.usage.speculative_tokens
         user.history += [boxes[-1], "".join(user.pieces)]

@@ -81,7 +81,7 @@ async def serve(model, demo=False, hooks=None, **settings):
     with listen(settings) as listener:
         app = create_app(settings, demo=demo, **(hooks or {}))
         async with _running(create_server(app, settings), listener):
-            yield Served(address(listener), app.state.directory.services)
+            yield Served(address(listener), app.state.registry.services)
 
 
 @asynccontextmanager

@@ -1,228 +1,197 @@
-"""One conversation's side of the embedded engine, on the event loop: chats in, text out."""
+"""One conversation's side of the embedded engine, on the event loop: requests in, text out."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from datetime import date
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any
 
-from ...core.request import Chat
-from ...engine.jobs import Job, Prefill, Probe
+from ...core.events import Finish, Progress
+from ...core.messages import Text
+from ...core.request import Request
+from ...engine.jobs import Generation, Prefill, Probe
 from ...engine.meter import Meter
 from ...engine.requests import EngineRequest, Kind, Result, SpeculativeRequest, Submission
 from ...engine.runners.interface import Logits
-from ...engine.sequence import Progress, Snapshot
+from ...engine.sequence import Snapshot
 from ...errors import EarlyfillError
-from ...protocol import Status
+from ...predictors.interface import Ending, Typing
 from ...text import shared_length
-from ..interface import Ending, Extent, Outcome, Sampling
-from .drafts import Draft, prompt_key
-
-if TYPE_CHECKING:
-    from .backend import EmbeddedBackend
-
-_Value = TypeVar("_Value")
+from ..interface import Control, Emit, Load, PrefillUntil, Report, Session, Spent
+from ..parser import OPEN
+from .model import Model
 
 # With more at once on average, the engine is free of replies for under 2% of the time.
 _OVERLOAD_REPLIES = 4
-_DRAFTS_KEPT = 4
+_PROMPTS_KEPT = _GUESS_SOURCES = 4
 _PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memory doesn't count
 
 
-class EmbeddedSession:
+class EmbeddedSession(Session):
     def __init__(
-        self,
-        backend: "EmbeddedBackend",
-        conversation: str,
-        report: Callable[[Status], None],
-        tenant: Meter,
-        user: Meter,
+        self, model: Model, conversation: str, report: Report, tenant: Meter, user: Meter
     ) -> None:
-        self._backend = backend
-        self._engine = backend.engine
+        self.predictor = self._predict
+        self._model, self._engine = model, model.engine
+        self._conversation, self._report = conversation, report
         self._loop = asyncio.get_running_loop()
         self._sequence = self._engine.open(self._on_loop(self._report_progress), tenant, user)
-        self._conversation = conversation
-        self._encoded: tuple[object, list[int]] = None, []  # the last chat, and its prompt
         self._restoring: asyncio.Task[Snapshot | None] | None = None
         self._forgetting: asyncio.TimerHandle | None = None
-        self._report = report
-        self._box: tuple[str, list[int]] = "", []  # the unsent text, and the prompt up to its end
-        self._drafts: list[Draft] = []  # the newest first
+        # These come from unsent text, and `_drop_speculation` clears them.
+        self._prompts: dict[object, list[int]] = {}  # the last used last
         self._probed: dict[tuple[int, ...], Logits] = {}
+        self._guess_sources: list[Generation] = []  # recent drafts, the newest first
+        self._typed: tuple[int, list[int]] = 0, []  # the text's length, and the prompt to its end
 
     @property
-    def drafting_passes(self) -> int:
-        return self._sequence.drafting_passes
-
-    @property
-    def load(self) -> float:
+    def load(self) -> Load:
         now = self._engine.clock()
-        return self._engine.busy.read(now) - self._sequence.user.read(now)
+        others = self._engine.busy.read(now) - self._sequence.user.read(now)
+        return Load(others, self._engine.replies.read(now) > _OVERLOAD_REPLIES)
 
     @property
-    def overloaded(self) -> bool:
-        return self._engine.replies.read(self._engine.clock()) > _OVERLOAD_REPLIES
+    def spent(self) -> Spent:
+        return Spent(self._sequence.speculative_tokens, self._sequence.drafting_passes)
 
-    async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
-        room = sampling.room_for_prompt(self._backend.context_tokens)
-        template = self._backend.template
-        # No token is shorter than a byte, so most chats fit without being tokenised.
-        text = sum(len(each.content.encode()) for each in chat) + len(sampling.prefix.encode())
-        if (
-            text + len(template.system_prefix) + 2 * len(chat) * (len(template.turn_suffix) + 1)
-            <= room
-        ):
-            return True
-        try:
-            return len(await self._encode(chat, sampling.prefix, submitted)) <= room
-        except EarlyfillError:
-            return False
+    async def tokenize(self, request: Request, *, urgent: bool) -> list[int]:
+        if not request.is_plain_text:
+            problem = "The embedded engine takes no tools, images or response format."
+            raise EarlyfillError("bad_message", problem)
+        key = request.messages, request.reply_prefix, date.today()  # templates may insert it
+        prompt = self._prompts.pop(key, None) or await self._model.encode(request, urgent)
+        _remember(self._prompts, key, prompt, _PROMPTS_KEPT)
+        return prompt
 
-    async def prefill(self, chat: Chat, extent: Extent) -> None:
+    async def prefill(self, request: Request, until: PrefillUntil) -> None:
         await self._restore("typing")
-        prompt = await self._encode(chat, "", submitted=False)
-        typed = len(self._follow_box(chat, prompt))
+        prompt = await self._prompt(replace(request, reply_prefix=""), urgent=False)
+        typed = len(self._follow_typing(request, prompt))
         # The prompt's last token is left to the submit, which needs its logits.
-        length = {"words": typed - 1, "text": typed, "turn": len(prompt) - 1}[extent]
+        length = {"words": typed - 1, "text": typed, "turn": len(prompt) - 1}[until]
         self._begin(SpeculativeRequest(Prefill(prompt[:length])))
 
-    async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
-        await self._restore("typing")
-        prompt = await self._encode(chat, "", submitted=False)
-        typed = self._follow_box(chat, prompt)
-        return await self._backend.forecaster.endings(typed, self._probe, guess)
-
-    async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
-        await self._restore("typing")
-        draft = await self._draft_for(chat, sampling, submitted=False)
-        self._drafts = [draft, *(each for each in self._drafts if each is not draft)][:_DRAFTS_KEPT]
-        self._follow_box(chat, draft.prompt)
-        await self._run_errand(draft.generation, chars, passes)
-
-    async def reply(
-        self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
-    ) -> Outcome:
-        submitted = self._engine.clock()
-        draft = await self._draft_for(chat, sampling, submitted=True)
-        draft.adopt(write)
-        await asyncio.sleep(0)  # let that text go out before the engine takes every core
-        await self._restore("reply")
-        results: asyncio.Queue[Result] = asyncio.Queue()
-        submission = Submission(draft.generation, self._on_loop(results.put_nowait), submitted)
-        self._begin(submission)
-        self._engine.preempt(self._sequence)
-        self._drop_speculation()
-
-        cancelled = asyncio.ensure_future(cancel.wait())
-        cancelled.add_done_callback(lambda _: self._stop(submission))
-        try:
-            result = await results.get()
-        finally:
-            cancelled.cancel()  # which also stops a reply that nobody awaits any more
-        if isinstance(result, EarlyfillError):
-            raise result
-        assert result
-        if archive := self._backend.archive:
-            save = partial(archive.save, self._conversation)
-            self._engine.call(self._engine.snapshot, self._sequence, save)
-        return result
+    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
+        prompt = await self._prompt(request, urgent=control.submitted.done())
+        if self._model.template.opens_reasoning and not request.reply_prefix.strip():
+            emit(Text(OPEN))  # the template has written this for the model
+        job = self._model.generation(request, prompt, self._on_loop(lambda text: emit(Text(text))))
+        while allowance := await control.next_allowance():
+            await self._restore("typing")
+            if not allowance.done.done():
+                others = (each for each in self._guess_sources if each is not job)
+                self._guess_sources = [job, *others][:_GUESS_SOURCES]
+                self._follow_typing(request, prompt)
+                self._speculate(job, allowance.done, allowance.chars, allowance.passes)
+        return await self._reply(job, control)
 
     def forget_unsent(self) -> None:
         self._drop_speculation()
         self._engine.call(self._engine.forget_unsent, self._sequence)
 
     def close(self, erase: bool) -> None:
-        self._drop_speculation()
         self._engine.call(self._engine.close, self._sequence)
-        if erase and self._backend.archive:  # on the engine's thread, so after any last save
-            self._engine.call(self._backend.archive.erase, self._conversation)
+        if erase and self._model.disk_cache:  # on the engine's thread, so after any last save
+            self._engine.call(self._model.disk_cache.erase, self._conversation)
+
+    async def _reply(self, job: Generation, control: Control) -> Finish:
+        await asyncio.sleep(0)  # let a draft's text go out before the engine takes every core
+        await self._restore("reply")
+        done: asyncio.Future[Result] = self._loop.create_future()
+        submission = Submission(job, self._resolving(done), control.submitted.result())
+        self._begin(submission)
+        self._engine.preempt(self._sequence)
+        self._drop_speculation()
+        control.cancelled.add_done_callback(lambda _: self._stop(submission))
+        if isinstance(result := await done, EarlyfillError):
+            raise result
+        assert result
+        if disk_cache := self._model.disk_cache:
+            save = partial(disk_cache.save, self._conversation)
+            self._engine.call(self._engine.snapshot, self._sequence, save)
+        return result
+
+    async def _predict(self, request: Request, _typing: Typing) -> list[Ending]:
+        await self._restore("typing")
+        prompt = await self._prompt(replace(request, reply_prefix=""), urgent=False)
+        typed = self._follow_typing(request, prompt)
+        return await self._model.predictor.endings(typed, self._probe, self._model.guess_endings)
+
+    async def _probe(self, tokens: list[int]) -> Logits:
+        logits = self._probed.pop(tuple(tokens), None)
+        if logits is None:
+            probe, done = Probe(tokens), self._loop.create_future()
+            self._speculate(probe, done)
+            if error := await done:
+                raise error
+            logits = probe.logits
+            assert logits is not None
+        _remember(self._probed, tuple(tokens), logits, _PROBES_KEPT)
+        if self._forgetting:
+            self._forgetting.cancel()
+        self._forgetting = self._loop.call_later(_PROBE_SECONDS, self._probed.clear)
+        return logits
+
+    async def _prompt(self, request: Request, urgent: bool) -> list[int]:
+        prompt, limit = await self.tokenize(request, urgent=urgent), self._model.context_tokens
+        if len(prompt) >= limit:
+            problem = f"This message's prompt takes {len(prompt)} tokens, and the context holds"
+            raise EarlyfillError("too_long", f"{problem} {limit}. Shorten it.")
+        return prompt
 
     async def _restore(self, kind: Kind) -> None:
         """Bring an evicted cache back from its file. The reading outlasts a newer key."""
-        if self._backend.archive and self._sequence.cache is None:
-            if not self._restoring:
-                self._restoring = asyncio.create_task(
-                    self._backend.archive.load(self._conversation)
-                )
-            reading = self._restoring
+        if (disk_cache := self._model.disk_cache) and self._sequence.cache is None:
+            reading = self._restoring or asyncio.create_task(disk_cache.load(self._conversation))
+            self._restoring = reading
             await asyncio.shield(reading)
             self._restoring = None
             if snapshot := reading.result():
                 self._engine.call(self._engine.restore, self._sequence, snapshot, kind)
 
     def _drop_speculation(self) -> None:
-        self._drafts, self._box, self._encoded = [], ("", []), (None, [])
+        self._guess_sources, self._typed = [], (0, [])
+        self._prompts.clear()
         self._probed.clear()
 
-    async def _encode(self, chat: Chat, prefix: str, submitted: bool) -> list[int]:
-        key = prompt_key(chat, prefix)
-        if key != self._encoded[0]:
-            self._encoded = key, await self._backend.encode(chat, prefix, submitted)
-        return self._encoded[1]
-
-    def _follow_box(self, chat: Chat, prompt: list[int]) -> list[int]:
-        typed = prompt[: self._backend.template.open_length(prompt)]
-        self._box = chat[-1].content, typed
+    def _follow_typing(self, request: Request, prompt: list[int]) -> list[int]:
+        typed = prompt[: self._model.template.open_length(prompt)]
+        self._typed = len(request.messages[-1].text), typed
         return typed
 
-    def _report_progress(self, progress: Progress) -> None:
-        text, typed = self._box
-        uncached = self._backend.template.decode(typed[shared_length(typed, progress.cached) :])
-        chars = max(0, len(text) - len(uncached))
-        self._report(progress.status.model_copy(update={"prefilled_chars": chars}))
+    def _report_progress(self, progress: Progress, cached: list[int]) -> None:
+        chars, typed = self._typed
+        uncached = self._model.template.decode(typed[shared_length(typed, cached) :])
+        self._report(replace(progress, prefilled_chars=max(0, chars - len(uncached))))
 
-    async def _draft_for(self, chat: Chat, sampling: Sampling, submitted: bool) -> Draft:
-        """The one place where a draft is matched, and only on its whole prompt and sampling."""
-        key = prompt_key(chat, sampling.prefix)
-        for each in self._drafts:
-            if (each.key, each.sampling) == (key, sampling):
-                return each
-        prompt = await self._encode(chat, sampling.prefix, submitted)
-        for each in self._drafts:
-            if (each.prompt, each.sampling) == (prompt, sampling):  # the template trims, say
-                return each
-        draft = Draft(key, prompt, sampling)
-        draft.generation = self._backend.generation(prompt, sampling, self._on_loop(draft.receive))
-        return draft
-
-    async def _probe(self, tokens: list[int]) -> Logits:
-        logits = self._probed.pop(tuple(tokens), None)
-        if logits is None:
-            probe = Probe(tokens)
-            await self._run_errand(probe)
-            logits = probe.logits
-            assert logits is not None
-        self._probed[tuple(tokens)] = logits
-        if len(self._probed) > _PROBES_KEPT:
-            del self._probed[next(iter(self._probed))]
-        if self._forgetting:
-            self._forgetting.cancel()
-        self._forgetting = self._loop.call_later(_PROBE_SECONDS, self._probed.clear)
-        return logits
-
-    async def _run_errand(self, job: Job, chars: int = 0, passes: int = 0) -> None:
-        results: asyncio.Queue[Result] = asyncio.Queue()
-        errand = SpeculativeRequest(job, self._on_loop(results.put_nowait), chars, passes)
-        self._begin(errand)
-        try:
-            result = await results.get()
-        except asyncio.CancelledError:
-            self._stop(errand)
-            raise
-        if isinstance(result, EarlyfillError):
-            raise result
+    def _speculate(
+        self, job: Generation | Probe, done: asyncio.Future[Result], chars: int = 0, passes: int = 0
+    ) -> None:
+        """Cancelling `done` pauses the job."""
+        request = SpeculativeRequest(job, self._resolving(done), chars, passes)
+        self._begin(request)
+        done.add_done_callback(lambda _: self._stop(request) if done.cancelled() else None)
 
     def _begin(self, request: EngineRequest) -> None:
-        drafts = tuple(draft.generation for draft in self._drafts)
-        self._engine.call(self._engine.begin, self._sequence, request, drafts)
+        self._engine.call(self._engine.begin, self._sequence, request, tuple(self._guess_sources))
 
     def _stop(self, request: EngineRequest) -> None:
         self._engine.call(self._engine.stop, self._sequence, request)
 
-    def _on_loop(self, callback: Callable[[_Value], None]) -> Callable[[_Value], None]:
-        def relay(value: _Value) -> None:
+    def _resolving(self, done: asyncio.Future[Result]) -> Callable[[Result], None]:
+        return self._on_loop(lambda result: None if done.done() else done.set_result(result))
+
+    def _on_loop(self, callback: Callable[..., None]) -> Callable[..., None]:
+        def relay(*values: Any) -> None:
             with suppress(RuntimeError):  # the loop has closed, and nobody is listening
-                self._loop.call_soon_threadsafe(callback, value)
+                self._loop.call_soon_threadsafe(callback, *values)
 
         return relay
+
+
+def _remember(recent: dict[Any, Any], key: object, value: object, limit: int) -> None:
+    recent[key] = value
+    if len(recent) > limit:
+        del recent[next(iter(recent))]

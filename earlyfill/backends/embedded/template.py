@@ -5,9 +5,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ...core.request import Chat, Message, build_chat, with_context
+from ...core.messages import Message, Messages
+from ...core.request import Request
 from ...text import shared_length
-from ..output import CLOSE, OPEN
+from ..parser import CLOSE, OPEN
 
 
 class Template:
@@ -20,20 +21,24 @@ class Template:
             id for id, each in added if each.special and str(each) not in (OPEN, CLOSE)
         }
         self._has_system_role = self._shows_system_prompt()
-        one, other = (self.encode(build_chat(system, (), text)) for text in ("a", "7"))
+        one, other = (self.encode(Request.asking(text, system).messages) for text in ("a", "7"))
         # What two different first messages have in common comes from the template.
         self.system_prefix = one[: shared_length(one, other)]
         self.turn_suffix = one[len(one) - shared_length(one[::-1], other[::-1]) :]
         self.opens_reasoning = self.decode(self.turn_suffix).rstrip().endswith(OPEN)
 
-    def encode(self, chat: Chat, prefix: str = "") -> list[int]:
+    def encode(self, chat: Messages, prefix: str = "") -> list[int]:
         """The whole prompt, up to the first token to be picked. Typed control tokens stay text."""
         if chat[0].role == "system" and not self._has_system_role:
-            chat = (Message("user", with_context(chat[0].content, chat[1].content)), *chat[2:])
+            system, first, *rest = chat
+            chat = (
+                first.with_text(f"{system.text}\n\n{first.text}") if system.text else first,
+                *rest,
+            )
         if prefix:
             chat = (*chat, Message("assistant", prefix))
         tokens: list[int] = self._tokenizer.apply_chat_template(
-            [message._asdict() for message in chat],
+            _as_dicts(chat),
             add_generation_prompt=not prefix,
             continue_final_message=bool(prefix),
             sanitize_control_tokens=True,
@@ -53,8 +58,12 @@ class Template:
 
     def _shows_system_prompt(self) -> bool:
         """Some templates refuse the role, and some drop it without a word."""
-        messages = [message._asdict() for message in build_chat("Zq7", (), "a")]
+        messages = _as_dicts(Request.asking("a", "Zq7").messages)
         try:
             return "Zq7" in self._tokenizer.apply_chat_template(messages, tokenize=False)
         except TemplateError:
             return False
+
+
+def _as_dicts(chat: Messages) -> list[dict[str, str]]:
+    return [{"role": message.role, "content": message.text} for message in chat]

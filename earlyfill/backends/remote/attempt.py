@@ -1,51 +1,45 @@
-"""One submit, on its way through the replicas."""
+"""One request on its way to an engine: maybe as a draft first, and then through the replicas."""
 
-import time
-from collections.abc import Callable
+import asyncio
+from dataclasses import dataclass, replace
 
-from ...core.request import Chat
-from ...protocol import Stats
-from ..interface import Sampling
-from ..output import CLOSE, OPEN
-from .dialects.interface import End, Piece
-from .request import Request
+from ...core.events import Adoption, Finish, Piece, Usage
+from ...core.messages import Text
+from ...core.request import Request
+from ..interface import Control, Emit
 
 
+@dataclass(eq=False)
 class Attempt:
-    def __init__(self, chat: Chat, sampling: Sampling, write: Callable[[str], None]) -> None:
-        self.chat, self.sampling = chat, sampling
-        self.submitted = self.sent = time.monotonic()
-        self.request: Request | None = None
-        self.drafted: int | None = None  # pieces at hand, if a draft was adopted
-        self.text = ""
-        self.has_written = self._is_thinking = False
-        self._write = write
+    request: Request
+    control: Control
+    emit: Emit
+    draft: asyncio.Task[Finish] | None = None  # if it was sent before the submit
+    sent: float | None = None  # if it was sent after it: when
+    text: str = ""
+    has_written: bool = False
+    was_prefilled: bool = False  # whether the engine was done with the prompt at the submit
 
-    async def follow(self, request: Request) -> End:
-        self.request = request
-        request.follow(self._receive)
-        return await request.result()
+    @property
+    def is_held(self) -> bool:
+        return not (self.control.submitted.done() or self.control.cancelled.done())
 
-    def with_timings(self, counts: Stats, end: End | None) -> Stats:
-        return counts.model_copy(
-            update={
-                "adoption": "none" if self.drafted is None else "whole",
-                "queue_ms": round((self.sent - self.submitted) * 1000, 2),
-                "prefill_ms": self._prefill_ms(end),
-            }
-        )
+    def give_up(self) -> None:
+        """Unless it has been submitted meanwhile."""
+        if self.is_held:
+            self.control.cancel()
 
-    def _prefill_ms(self, end: End | None) -> float | None:
-        if self.drafted is None:
-            return end.prefill_ms if end else None
-        # A draft that had no text yet was prefilled partly before the submit, and partly after.
-        return 0.0 if self.drafted else None
-
-    def _receive(self, piece: Piece) -> None:
-        if piece.is_reasoning and not self.text:
-            self._write(piece.text if self._is_thinking else OPEN + piece.text)
-            self._is_thinking = True
-        elif not piece.is_reasoning:
-            self._write(CLOSE + piece.text if self._is_thinking else piece.text)
-            self.text, self._is_thinking = self.text + piece.text, False
+    def receive(self, piece: Piece) -> None:
         self.has_written = True
+        self.was_prefilled |= self.is_held
+        self.text += piece.text if isinstance(piece, Text) else ""
+        self.emit(piece)
+
+    def with_timings(self, usage: Usage) -> Usage:
+        if self.sent is not None:
+            queue_ms = round((self.sent - self.control.submitted.result()) * 1000, 2)
+            return replace(usage, adoption="none", queue_ms=queue_ms)
+        # A draft that had no text yet was prefilled partly before the submit, and partly after.
+        prefill_ms = 0.0 if self.was_prefilled else None
+        adoption: Adoption = "whole" if self.draft else "none"
+        return replace(usage, adoption=adoption, queue_ms=0.0, prefill_ms=prefill_ms)

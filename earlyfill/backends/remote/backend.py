@@ -1,24 +1,22 @@
 """What all conversations share in front of remote engines."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 
 from ...errors import SetupError
 from ...metrics import Metrics
-from ...protocol import Status
 from ...settings import Settings
-from ..interface import Owner
+from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Owner, Report
 from .dialects.interface import Dialect
 from .dialects.llama_server import LlamaServer
 from .dialects.ollama import Ollama
 from .dialects.openai import OpenAi
-from .dialects.sglang import Sglang
-from .dialects.vllm import Vllm
+from .dialects.shared_cache import Sglang, Vllm
 from .http import EngineError, Http
-from .replica import Replica, SlotLease
+from .replica import Replica
 from .session import RemoteSession
+from .slots import SlotLease
 
 DIALECTS: dict[str, type[Dialect]] = {
     "llama-server": LlamaServer,
@@ -27,41 +25,57 @@ DIALECTS: dict[str, type[Dialect]] = {
     "sglang": Sglang,
     "openai": OpenAi,
 }
-_UNSTATED_CONTEXT = 128_000
 _CHECK_SECONDS = 2
 
 
-class RemoteBackend:
+class RemoteBackend(Backend):
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         if not settings.backend_url:
             raise SetupError(f"Give --backend-url: the address of {settings.backend}.")
-        self.settings, self.metrics, self.system = settings, metrics, settings.system_prompt
+        self.settings, self.metrics = settings, metrics
         self.replicas = [self._replica(url) for url in settings.backend_url]
         self.prefillers = [self._replica(url) for url in settings.prefill_url]
         self._watching: asyncio.Task[None] | None = None
 
         def depth(doing: Callable[[SlotLease], bool]) -> Callable[[], float]:
             everywhere = self.replicas + self.prefillers
-            return lambda: sum(doing(each) for replica in everywhere for each in replica.occupants)
+            return lambda: sum(
+                doing(each) for replica in everywhere for each in replica.slots.leases
+            )
 
         metrics.queue_depth.labels("reply").set_function(depth(lambda each: each.replying))
         metrics.queue_depth.labels("typing").set_function(depth(lambda each: each.speculating))
 
     @property
-    def model(self) -> str:
-        return next((each.model for each in self.replicas if each.model), "")
+    def info(self) -> BackendInfo:
+        contexts = [each.info and each.info.context_tokens for each in self.replicas]
+        contexts.append(self.settings.context_tokens)
+        return BackendInfo(
+            next((each.model for each in self.replicas if each.model), ""),
+            min(filter(None, contexts), default=UNSTATED_CONTEXT),
+            caveats=self._caveats(),
+            cache_advice=self.replicas[0].dialect.cache_advice,
+        )
 
-    @property
-    def context_tokens(self) -> int:
-        known = [each.facts and each.facts.context_tokens for each in self.replicas]
-        return min(filter(None, [*known, self.settings.context_tokens]), default=_UNSTATED_CONTEXT)
+    async def is_ready(self) -> bool:
+        self._start_watching()
+        await self._connect_all()
+        await asyncio.gather(*(replica.check() for replica in self.replicas))
+        return any(each.info and not each.down for each in self.replicas)
 
-    @property
-    def cache_advice(self) -> str:
-        return self.replicas[0].dialect.cache_advice
+    def open(self, owner: Owner, report: Report) -> RemoteSession:
+        self._start_watching()
+        return RemoteSession(
+            self.replicas, self.prefillers, owner, report, self.settings, self.metrics
+        )
 
-    @property
-    def caveats(self) -> list[str]:
+    async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        for replica in self.replicas + self.prefillers:
+            await replica.close()
+
+    def _caveats(self) -> list[str]:
         replica = self.replicas[0]
         caveats = [
             "Identical replies aren't promised: the engine's rounding varies with its batches.",
@@ -70,38 +84,13 @@ class RemoteBackend:
         ]
         if not replica.dialect.salts_cache:
             caveats.append("Users aren't isolated: timing can tell one what another has typed.")
-        if replica.dialect.cache_per_slot or replica.slots == 1:
+        if replica.dialect.cache_per_slot or replica.slots.count == 1:
             caveats.append(
-                f"Speculation stops above {replica.slots} active users; see --backend-slots."
+                f"Speculation stops above {replica.slots.count} active users; see --backend-slots."
             )
         if self.settings.mode == "off":
             caveats.append("The mode is off. Set --mode to use early prefill.")
         return caveats
-
-    async def is_ready(self) -> bool:
-        self._start_watching()
-        await self._connect_all()
-        await asyncio.gather(*(replica.check() for replica in self.replicas))
-        return any(each.facts and not each.down for each in self.replicas)
-
-    def open(self, owner: Owner, report: Callable[[Status], None]) -> RemoteSession:
-        self._start_watching()
-        return RemoteSession(self, owner, report)
-
-    def choose(self, replicas: list[Replica], conversation: str) -> Replica:
-        """By rendezvous hashing, so that every replica of earlyfill tends to pick the same."""
-
-        def rank(replica: Replica) -> tuple[bool, bool, bytes]:
-            digest = hashlib.sha256(f"{conversation} {replica.name}".encode()).digest()
-            return replica.down, not replica.has_room(), digest
-
-        return min(replicas, key=rank)
-
-    async def close(self) -> None:
-        if self._watching:
-            self._watching.cancel()
-        for replica in self.replicas + self.prefillers:
-            await replica.close()
 
     def _replica(self, url: str) -> Replica:
         return Replica(

@@ -80,7 +80,7 @@ class Http:
                     if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
                         yield self._event(data)
 
-    async def knock(self) -> None:
+    async def ping(self) -> None:
         """Raises only if nothing is listening. A busy engine may answer late, or with an error."""
         with self._failures(), suppress(httpx.ReadTimeout, httpx.ReadError, httpx.ProtocolError):
             await self._client.head("", timeout=1)

@@ -4,78 +4,63 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from ...core.request import Chat
+from ...core.events import Finish
+from ...core.request import Request
 from ...errors import EarlyfillError
-from ...protocol import Stats, Status
-from ..interface import Ending, Extent, Outcome, Owner, Sampling
+from ...metrics import Metrics
+from ...settings import Settings
+from ..interface import Control, Emit, Owner, PrefillUntil, Report, Session, Spent
 from .attempt import Attempt
-from .dialects.interface import Call, End
+from .dialects.interface import Call
 from .handover import hand_over
 from .http import EngineError
 from .replica import Replica
-from .request import Request
 from .usage import UsageTracker
 from .warmer import Warmer, WarmTarget
 
-if TYPE_CHECKING:
-    from .backend import RemoteBackend
-
 log = logging.getLogger(__name__)
 
-_BYTES_PER_TOKEN = 3.5
 _TOO_LONG = "This message is too long for the model. Shorten it."
 _FAILED = "The model's server failed. Send the message again."
 
 
-class RemoteSession:
-    load, overloaded = 0.0, False  # a replica refuses speculation itself, when it has no slot free
+class RemoteSession(Session):
+    """It reports no load: a replica refuses speculation itself, when it has no slot free."""
 
     def __init__(
-        self, backend: "RemoteBackend", owner: Owner, report: Callable[[Status], None]
+        self,
+        replicas: list[Replica],
+        prefillers: list[Replica],
+        owner: Owner,
+        report: Report,
+        settings: Settings,
+        metrics: Metrics,
     ) -> None:
-        self._backend, self._owner, self._report = backend, owner, report
+        self._replicas, self._prefillers = replicas, prefillers
+        self._owner, self._report, self._settings, self._metrics = owner, report, settings, metrics
         self._home: Warmer | None = None
         self._prefiller: Warmer | None = None  # only with --prefill-url
-        self._charged_elsewhere = 0
+        self._spent_tokens = 0
 
     @property
-    def drafting_passes(self) -> int:
-        return self._charged_elsewhere + (self._home.charged if self._home else 0)
+    def spent(self) -> Spent:
+        return Spent(self._spent_tokens)
 
-    async def fits(self, chat: Chat, sampling: Sampling, *, submitted: bool) -> bool:
-        """An estimate. If it is too low, the engine refuses, and more turns are left out."""
-        tokens = sum(len(each.content.encode()) / _BYTES_PER_TOKEN + 5 for each in chat)
-        return tokens <= sampling.room_for_prompt(self._backend.context_tokens)
+    async def prefill(self, request: Request, until: PrefillUntil) -> None:
+        self._want(WarmTarget(request, until))
 
-    async def prefill(self, chat: Chat, extent: Extent) -> None:
-        self._want(WarmTarget(chat, extent))
-
-    async def forecast(self, chat: Chat, *, guess: bool) -> list[Ending]:
-        self._want(WarmTarget(chat, "words"))
-        return []  # no engine tells what it expects of a message that is still open
-
-    async def draft(self, chat: Chat, sampling: Sampling, *, chars: int, passes: int) -> None:
-        # With a prefill pool, a draft would need unsent text written to a file.
-        self._want(WarmTarget(chat, "turn", None if self._backend.prefillers else sampling, passes))
-
-    async def reply(
-        self, chat: Chat, sampling: Sampling, write: Callable[[str], None], cancel: asyncio.Event
-    ) -> Outcome:
-        attempt = Attempt(chat, sampling, write)
+    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
+        attempt = Attempt(request, control, emit)
         answering = asyncio.create_task(self._answer(attempt))
-        cancelled = asyncio.create_task(cancel.wait())
         try:
-            await asyncio.wait([answering, cancelled], return_when=asyncio.FIRST_COMPLETED)
-            end = answering.result() if answering.done() else None
+            await control.wait_for(answering)
+            finish = answering.result() if answering.done() else Finish("cancelled")
         finally:
             answering.cancel()
-            cancelled.cancel()
-            if attempt.request:
-                attempt.request.abort()
-        return Outcome(end.reason if end else "cancelled", self._close_accounts(attempt, end))
+            if attempt.draft and not attempt.draft.cancelling():
+                attempt.draft.cancel()
+        return self._with_usage(attempt, finish) if control.submitted.done() else finish
 
     def forget_unsent(self) -> None:
         for warmer in filter(None, (self._home, self._prefiller)):
@@ -85,49 +70,50 @@ class RemoteSession:
         for warmer in filter(None, (self._home, self._prefiller)):
             warmer.leave()
 
-    def _want(self, wish: WarmTarget) -> None:
-        if self._backend.prefillers:
-            self._prefiller = self._settle(self._prefiller, self._backend.prefillers)
-            self._prefiller.want(wish)
+    def _want(self, target: WarmTarget) -> None:
+        if self._prefillers:
+            self._prefiller = self._settle(self._prefiller, self._prefillers)
+            self._prefiller.want(target._replace(draft=None))  # it would go through a file, unsent
         else:
-            self._home = self._settle(self._home, self._backend.replicas)
-            self._home.want(wish)
+            self._home = self._settle(self._home, self._replicas)
+            self._home.want(target)
 
     def _settle(self, warmer: Warmer | None, replicas: list[Replica]) -> Warmer:
         """Stay where the cache is, unless that replica is down and another isn't."""
         if warmer and warmer.replica in replicas and not warmer.replica.down:
             return warmer
-        replica = self._backend.choose(replicas, self._owner.conversation)
+        replica = min(replicas, key=self._rank)
         if warmer and warmer.replica is replica:
             return warmer
         if warmer:
-            self._charged_elsewhere += warmer.charged
             warmer.leave()
+        usage = UsageTracker(replica, self._settings.system_prompt, self._spend)
+        return Warmer(replica, usage, self._address, self._report, self._metrics)
 
-        def call(chat: Chat, sampling: Sampling) -> Call:
-            return self._call(moved, chat, sampling)
+    def _rank(self, replica: Replica) -> tuple[bool, bool, bytes]:
+        """By rendezvous hashing, so that every replica of earlyfill tends to pick the same."""
+        digest = hashlib.sha256(f"{self._owner.conversation} {replica.name}".encode()).digest()
+        return replica.down, not replica.slots.has_room(), digest
 
-        ledger = UsageTracker(replica, self._backend.system)
-        moved = Warmer(replica, ledger, call, self._report, self._backend.metrics)
-        return moved
+    def _address(self, model: str, request: Request) -> Call:
+        header = self._settings.affinity_header
+        salt = hashlib.sha256(self._owner.user.encode()).hexdigest()
+        headers = {header: self._owner.conversation} if header else {}
+        return Call(model, request, salt=salt, headers=headers)
 
-    def _call(self, warmer: Warmer, chat: Chat, sampling: Sampling) -> Call:
-        header = self._backend.settings.affinity_header
-        return Call(
-            warmer.replica.model,
-            chat,
-            sampling,
-            slot=warmer.occupant.slot,
-            salt=hashlib.sha256(self._owner.user.encode()).hexdigest(),
-            headers={header: self._owner.conversation} if header else {},
-        )
+    def _spend(self, tokens: int) -> None:
+        self._spent_tokens += tokens
 
-    async def _answer(self, attempt: Attempt) -> End:
-        """Try each replica once, for as long as no text has gone out."""
-        untried = list(self._backend.replicas)
+    async def _answer(self, attempt: Attempt) -> Finish:
+        """After the submit, try each replica once, for as long as no text has gone out."""
+        if attempt.is_held:
+            self._want(WarmTarget(attempt.request, "turn", attempt))
+        if not attempt.control.submitted.done():
+            await asyncio.wait([attempt.control.submitted])
+        untried = list(self._replicas)
         while True:
             self._home = home = self._settle(self._home, untried)
-            home.occupant.replying = True
+            home.lease.replying = True
             try:
                 return await self._answer_on(home, attempt)
             except EngineError as error:
@@ -140,37 +126,31 @@ class RemoteSession:
                 if attempt.has_written or error.is_the_requests_fault or not untried:
                     raise EarlyfillError("backend_error", _FAILED) from None
             finally:
-                home.occupant.replying, home.occupant.seen = False, time.monotonic()
+                home.lease.replying, home.lease.seen = False, time.monotonic()
 
-    async def _answer_on(self, home: Warmer, attempt: Attempt) -> End:
-        if draft := home.take_draft(attempt.chat, attempt.sampling):
-            attempt.drafted = len(draft.pieces)
+    async def _answer_on(self, home: Warmer, attempt: Attempt) -> Finish:
+        if attempt.draft:
             try:
-                return await attempt.follow(draft)
+                return await attempt.draft
             except EngineError:
                 if attempt.has_written:
                     raise
-                attempt.drafted = None  # a failed draft is never the user's problem
-        if not home.replica.facts:
+                attempt.draft = None  # a failed draft is never the user's problem
+        if not home.replica.info:
             await home.replica.connect()
         await home.finish_warm_up()
-        home.replica.seat(home.occupant)
+        home.replica.slots.assign(home.lease)
         if self._prefiller:
-            await hand_over(self._prefiller, home, attempt.chat, self._call)
+            await hand_over(self._prefiller, home, attempt.request)
         attempt.sent = time.monotonic()
-        call = self._call(home, attempt.chat, attempt.sampling)
-        request = Request(home.replica.dialect, call)
-        end = await attempt.follow(request)
+        finish = await home.replica.dialect.complete(home.call(attempt.request), attempt.receive)
         home.replica.down = False
-        return end
+        return finish
 
-    def _close_accounts(self, attempt: Attempt, end: End | None) -> Stats:
-        if not self._home:
-            return Stats()
-        typist, drafted = self._prefiller or self._home, attempt.drafted or 0
-        reply = attempt.sampling.prefix + attempt.text
-        stats = typist.ledger.close_turn(attempt.chat, reply, end or End("stop"), drafted)
-        typist.start_over()
-        if stats.speculative_tokens is not None and stats.wasted_tokens is not None:
-            self._backend.metrics.count_speculation(stats.speculative_tokens, stats.wasted_tokens)
-        return attempt.with_timings(stats, end)
+    def _with_usage(self, attempt: Attempt, finish: Finish) -> Finish:
+        usage, request = finish.usage, attempt.request
+        if warmer := self._prefiller or self._home:
+            reply = request.reply_prefix.rstrip() + attempt.text
+            usage = warmer.usage.close_turn(request.messages, reply, usage, attempt.was_prefilled)
+            warmer.start_over()
+        return Finish(finish.reason, attempt.with_timings(usage))

@@ -1,4 +1,4 @@
-"""One conversation's speculation on one replica: a request at a time, toward the newest text."""
+"""One conversation's early requests to one replica: one at a time, toward the newest text."""
 
 import asyncio
 import math
@@ -7,14 +7,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...core.request import Chat, Message
+from ...core.events import Finish, Piece, Progress
+from ...core.messages import Messages
+from ...core.request import Request
 from ...metrics import Metrics
-from ...protocol import Status
 from ...text import shared_length
-from ..interface import Extent, Sampling
-from .dialects.interface import Call
-from .replica import ONE_TOKEN, Replica, SlotLease
-from .request import Request
+from ..interface import PrefillUntil, Report
+from .attempt import Attempt
+from .dialects.interface import Call, warm_up_for
+from .http import EngineError
+from .replica import Replica
+from .slots import SlotLease
 from .usage import UsageTracker
 
 # A submit may wait for the warm-up in flight, so pieces are sized to take about this long.
@@ -26,133 +29,123 @@ _CHARS_PER_TOKEN = 4
 
 
 class WarmTarget(NamedTuple):
-    chat: Chat
-    extent: Extent
-    draft: Sampling | None = None
-    allowance: int = 0  # of the draft's tokens, the most that count against the budget
+    request: Request
+    until: PrefillUntil
+    draft: Attempt | None = None  # to be sent in place of the last warm-up
 
 
 class Warmer:
     def __init__(
         self,
         replica: Replica,
-        ledger: UsageTracker,
-        call: Callable[[Chat, Sampling], Call],
-        report: Callable[[Status], None],
+        usage: UsageTracker,
+        address: Callable[[str, Request], Call],
+        report: Report,
         metrics: Metrics,
     ) -> None:
-        self.replica, self.ledger = replica, ledger
-        self.occupant = SlotLease(self._give_way)
-        self.warmed: Chat = ()
-        self.charged = 0
-        self._call, self._report, self._metrics = call, report, metrics
-        self._wish: WarmTarget | None = None
-        self._draft: Request | None = None
-        self._allowance = 0
-        self._warm_up: Request | None = None
+        self.replica, self.usage = replica, usage
+        self.lease = SlotLease(self._preempt)
+        self.warmed: Messages = ()
+        self._address, self._report, self._metrics = address, report, metrics
+        self._target: WarmTarget | None = None
+        self._draft: Attempt | None = None
+        self._warm_up: asyncio.Task[Finish] | None = None
         self._working: asyncio.Task[None] | None = None
         self._is_closed = False  # whether `warmed` is there with its closing tokens
         self._piece_chars = _PIECE_CHARS[0]
-        self._status = Status()
-        replica.occupants.add(self.occupant)
+        replica.slots.leases.add(self.lease)
 
-    def want(self, wish: WarmTarget) -> None:
-        self.occupant.seen = time.monotonic()
-        if self._draft and self._draft.call.chat == wish.chat and self._draft.is_usable:
-            return
-        self._drop_draft()
-        self._wish = wish
+    def call(self, request: Request) -> Call:
+        return replace(self._address(self.replica.model, request), slot=self.lease.slot)
+
+    def want(self, target: WarmTarget) -> None:
+        self.lease.seen = time.monotonic()
+        if target.draft or not (self._draft and self._draft.is_held):  # a draft warms as well
+            self._target, self._draft = target, target.draft
         if not self._working or self._working.done():
             self._working = asyncio.create_task(self._work())
 
-    def take_draft(self, chat: Chat, sampling: Sampling) -> Request | None:
-        """Ends speculation. A draft is kept only for exactly this prompt and sampling."""
-        draft, self._wish = self._draft, None
-        if draft and draft.is_usable and (draft.call.chat, draft.call.sampling) == (chat, sampling):
-            self._draft = None
-            return draft
-        self._drop_draft()
-        return None
-
     async def finish_warm_up(self) -> None:
         """A submit sent beside it would land on another slot, or compute the same text again."""
+        self._target = None
         if self._warm_up:
-            await asyncio.wait([self._warm_up.task], timeout=_SLOW_SECONDS)
+            await asyncio.wait([self._warm_up], timeout=_SLOW_SECONDS)
         self.stop()
 
     def stop(self) -> None:
-        self._wish, self._status = None, Status()
-        self._drop_draft()
-        if self._warm_up:
-            self._warm_up.abort()
+        if self._draft:
+            self._draft.give_up()
+        self._target = self._draft = None
+        if self._warm_up and not self._warm_up.cancelling():
+            self._warm_up.cancel()
 
     def start_over(self) -> None:
-        """The text that was warmed has been submitted or withdrawn."""
+        """The text that was warmed has been submitted or withdrawn, or its slot taken."""
         self.stop()
         self.warmed = ()
 
     def forget_unsent(self) -> None:
         self.start_over()
-        self.occupant.seen = -math.inf  # so that someone else may have its slot at once
-        self.ledger.forget_unsent()
+        self.lease.seen = -math.inf  # so that someone else may have its slot at once
+        self.usage.forget_unsent()
 
     def leave(self) -> None:
         self.stop()
-        self.replica.occupants.discard(self.occupant)
+        self.replica.slots.leases.discard(self.lease)
 
-    def _give_way(self) -> None:
-        if self.occupant.speculating:
+    def _preempt(self) -> None:
+        if self.lease.speculating:
             self._metrics.dropped_speculation.labels("submit").inc()
-            self.stop()
-        self.warmed = ()
+        self.start_over()
 
     async def _work(self) -> None:
         retries = _RETRIES
-        while wish := self._wish:
+        while (target := self._target) and (not target.draft or target.draft.is_held):
             if refusal := self._refusal():
                 self._metrics.dropped_speculation.labels(refusal).inc()
                 if not (retries := retries - 1):
                     return
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            text, known = wish.chat[-1].content, self._warm_chars(wish.chat)
+            request = target.request
+            text, known = request.messages[-1].text, self._warm_chars(request.messages)
             if len(text) - known > self._piece_chars:
-                piece = text[: known + self._piece_chars]
-                await self._warm(
-                    (*wish.chat[:-1], Message("user", piece)), "words", is_full_piece=True
-                )
+                piece = request.with_last_text(text[: known + self._piece_chars])
+                await self._warm(piece, "words", is_full_piece=True)
                 continue
-            self._wish = None
-            if wish.draft:
-                await self._start_draft(wish.chat, wish.draft, wish.allowance)
-            elif self._would_help(wish, len(text) - known):
-                await self._warm(wish.chat, wish.extent, is_full_piece=False)
+            self._target = None
+            if target.draft:
+                target.draft.draft = self._send(request, "turn", target.draft)
+                await self._wait_for(target.draft.draft)
+            elif self._would_help(target, len(text) - known):
+                await self._warm(request, target.until, is_full_piece=False)
 
     def _refusal(self) -> str | None:
-        if not self.replica.facts or self.replica.down or self.replica.backing_off:
+        if not self.replica.info or self.replica.down or self.replica.backing_off:
             return "fault"
-        return None if self.replica.has_room(self.occupant) else "load"
+        return None if self.replica.slots.has_room(self.lease) else "load"
 
-    def _warm_chars(self, chat: Chat) -> int:
+    def _warm_chars(self, chat: Messages) -> int:
         if self.warmed[:-1] != chat[:-1] or not self.warmed:
             return 0
-        return shared_length(self.warmed[-1].content, chat[-1].content)
+        return shared_length(self.warmed[-1].text, chat[-1].text)
 
-    def _would_help(self, wish: WarmTarget, new_chars: int) -> bool:
-        block = self.replica.facts.block_tokens if self.replica.facts else 1
-        if len(wish.chat) > 1 and self.warmed[:-1] != wish.chat[:-1]:
+    def _would_help(self, target: WarmTarget, new_chars: int) -> bool:
+        chat = target.request.messages
+        block = self.replica.info.block_tokens if self.replica.info else 1
+        if len(chat) > 1 and self.warmed[:-1] != chat[:-1]:
             return True  # the history or the system prompt may have left the engine's cache
         if block > 1:
             return new_chars >= block * _CHARS_PER_TOKEN
         step = self.replica.dialect.step_chars
-        if wish.extent != "words" or not step:
-            is_there = wish.chat == self.warmed and (self._is_closed or wish.extent != "turn")
-            return not is_there and bool(wish.chat[-1].content.strip())
-        return wish.chat[-1].content[-1:].isspace() and new_chars >= step
+        if target.until != "words" or not step:
+            is_there = chat == self.warmed and (self._is_closed or target.until != "turn")
+            return not is_there and bool(chat[-1].text.strip())
+        return chat[-1].text[-1:].isspace() and new_chars >= step
 
-    async def _warm(self, chat: Chat, extent: Extent, is_full_piece: bool) -> None:
-        started, self._warm_up = time.monotonic(), self._start(chat, ONE_TOKEN, extent)
-        succeeded = await self._await(self._warm_up)
+    async def _warm(self, request: Request, until: PrefillUntil, is_full_piece: bool) -> None:
+        started, self._warm_up = time.monotonic(), self._send(warm_up_for(request), until)
+        succeeded = await self._wait_for(self._warm_up)
         self._warm_up, seconds = None, time.monotonic() - started
         if seconds > _SLOW_SECONDS:
             self.replica.backing_off.extend()
@@ -160,52 +153,42 @@ class Warmer:
             paced = int(self._piece_chars * min(4, _PIECE_SECONDS / seconds))
             self._piece_chars = min(max(paced, _PIECE_CHARS[0]), _PIECE_CHARS[1])
 
-    async def _start_draft(self, chat: Chat, sampling: Sampling, allowance: int) -> None:
-        self._draft, self._allowance = self._start(chat, sampling, "turn"), allowance
-        await self._await(self._draft)
+    def _send(
+        self, request: Request, until: PrefillUntil, draft: Attempt | None = None
+    ) -> asyncio.Task[Finish]:
+        self.replica.slots.assign(self.lease)
+        self.lease.speculating = True
+        can_be_open = self.replica.dialect.warms_open_ended and request.is_plain_text
+        is_open = can_be_open and until != "turn"
+        call = replace(self.call(request), speculative=True, open_ended=is_open)
+        return asyncio.create_task(self._complete(call, draft))
 
-    def _start(self, chat: Chat, sampling: Sampling, extent: Extent) -> Request:
-        self.replica.seat(self.occupant)
-        self.occupant.speculating = True
-        call = replace(self._call(chat, sampling), speculative=True, open_ended=extent != "turn")
-        return Request(self.replica.dialect, call, self._show_draft)
+    async def _wait_for(self, sent: asyncio.Task[Finish]) -> bool:
+        await asyncio.wait([sent])
+        self.lease.speculating = False
+        return not (sent.cancelled() or sent.exception())
 
-    async def _await(self, request: Request) -> bool:
-        await asyncio.wait([request.task])
-        self.occupant.speculating = False
-        if request.error:
-            self._wish = None
-            if not request.error.is_too_long:
+    async def _complete(self, call: Call, draft: Attempt | None) -> Finish:
+        chat = call.request.messages
+
+        def receive(piece: Piece) -> None:
+            if draft and not draft.control.cancelled.done():
+                self.warmed = chat
+                draft.receive(piece)
+
+        try:
+            finish = await self.replica.dialect.complete(call, receive)
+        except EngineError as error:
+            if not error.is_too_long:
                 self.replica.backing_off.extend()
-        elif request.end and (request is self._warm_up or request is self._draft):
-            self.replica.backing_off.end()
-            self.warmed = chat = request.call.chat
-            self._is_closed = not request.end.left_open
-            if request is self._warm_up:
-                self.ledger.add_speculation(chat, request.end)
-            early = (request.end.prompt_tokens or 0) - self.ledger.without_speculation(chat)
-            self._show(prefilled_tokens=max(0, early), prefilled_chars=len(chat[-1].content))
-        return request.end is not None
-
-    def _show_draft(self) -> None:
-        if draft := self._draft:
-            self.warmed = draft.call.chat
-            chars = len(self.warmed[-1].content)
-            self._show(drafted_tokens=len(draft.pieces), prefilled_chars=chars)
-
-    def _drop_draft(self) -> None:
-        if draft := self._draft:
-            self._draft = None
-            draft.abort()
-            if draft.end:
-                self.ledger.add_speculation(draft.call.chat, draft.end)
-            tokens = len(draft.pieces)
-            self.ledger.add_drafted(tokens)
-            self.charged += min(max(1, tokens), self._allowance)
-            self._show(
-                drafted_tokens=0, rolled_back_tokens=self._status.rolled_back_tokens + tokens
-            )
-
-    def _show(self, **figures: int) -> None:
-        self._status = self._status.model_copy(update=figures)
-        self._report(self._status)
+            if draft:
+                draft.give_up()
+            self._target = None
+            raise
+        self.replica.backing_off.end()
+        if not draft or (draft.was_prefilled and not draft.control.cancelled.done()):
+            self.warmed, self._is_closed = chat, not call.open_ended
+            self.usage.add_speculation(chat, finish.usage, call.open_ended)
+            early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)
+            self._report(Progress(max(0, early), len(chat[-1].text)))
+        return finish

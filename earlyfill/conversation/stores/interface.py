@@ -1,14 +1,26 @@
-"""What a session needs of a store."""
+"""What a conversation needs of a store."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from ...protocol import Stats, Turn
+from pydantic import BaseModel
+
+from ...core.events import Usage
 
 
-class StoredTurn(Turn):
-    stats: Stats
+class StoredTurn(BaseModel, frozen=True):
+    """Its JSON is part of the stores' formats."""
+
+    id: str
+    text: str
+    reply: str
+    reason: Literal["stop", "length", "cancelled"]
+    stats: Usage
     context: str = ""
     reasoning: str = ""
+
+    def shown(self) -> dict[str, Any]:
+        """What clients and hooks are told of an earlier turn."""
+        return self.model_dump(include={"id", "text", "reply", "reason"})
 
 
 class Record(NamedTuple):

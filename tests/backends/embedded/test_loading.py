@@ -2,7 +2,7 @@ import pytest
 from transformers import GenerationConfig
 
 from earlyfill import Settings, SetupError
-from earlyfill.backends.embedded.loading import load_backend
+from earlyfill.backends.embedded.backend import load_backend
 from earlyfill.metrics import Metrics
 from tests.support.models import Reference, save_tiny_model
 from tests.support.servers import ask, eventually, serve
@@ -56,4 +56,5 @@ async def test_the_models_own_sampling_and_end_tokens_are_the_defaults(tmp_path)
     defaults.save_pretrained(folder)
     backend = load_backend(Settings(model=folder), Metrics())
     await backend.close()
-    assert (backend.temperature, backend.top_p, backend.end_tokens) == (0.6, 0.9, {1, 7})
+    model = backend.model
+    assert (model.temperature, model.top_p, model.end_tokens) == (0.6, 0.9, {1, 7})

@@ -1,15 +1,20 @@
 """What differs between engines: how to ask, and what each can do."""
 
+import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 from uuid import uuid4
 
-from ....core.request import Chat
+from ....core.events import Event, Finish
+from ....core.messages import Image, Message, Reasoning, Text, ToolCall
+from ....core.request import Request, Sampling
 from ....settings import Settings
-from ...interface import Sampling
+from ....text import well_formed
+from ...interface import Emit
 from ..http import EngineError, Http
 
 # The shapes of ChatML, Llama, DeepSeek, Mistral and Gemma.
@@ -26,53 +31,46 @@ class EngineInfo(NamedTuple):
     block_tokens: int = 1  # its cache is reused in whole blocks
 
 
+def warm_up_for(request: Request) -> Request:
+    """The least that makes an engine cache the prompt."""
+    one_token = Sampling(max_tokens=1, temperature=0, seed=0)
+    return replace(request, sampling=one_token, reply_prefix="")
+
+
 @dataclass(frozen=True)
 class Call:
+    """A request, and where in the engine it should run."""
+
     model: str
-    chat: Chat
-    sampling: Sampling
+    request: Request
     speculative: bool = False
-    open_ended: bool = False  # a warm-up that may leave out the tokens that close the turn
+    open_ended: bool = False  # a warm-up that leaves out the tokens that close the turn
     slot: int | None = None
     salt: str = "earlyfill"
     headers: Mapping[str, str] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid4().hex)
 
     @property
-    def messages(self) -> list[dict[str, str]]:
-        """Engines parse control tokens anywhere. A zero-width space keeps typed ones as text."""
-        begun = [("assistant", self.sampling.prefix)] if self.sampling.prefix else []
-        return [
-            {"role": role, "content": _CONTROL_TOKEN.sub("\\g<0>\u200b", content)}
-            for role, content in (*self.chat, *begun)
-        ]
+    def prefix(self) -> str:
+        return self.request.reply_prefix.rstrip()  # a prompt that ends in a space harms the reply
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """In OpenAI's format, which for plain text is every engine's."""
+        begun = [Message("assistant", self.prefix)] if self.prefix else []
+        return [_as_dict(message) for message in (*self.request.messages, *begun)]
 
     @property
     def options(self) -> dict[str, Any]:
-        sampling = self.sampling
+        """The sampling that was asked for, but for the length, whose name varies."""
+        sampling = self.request.sampling
         given = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "seed": sampling.seed % 2**31,
+            "seed": None if sampling.seed is None else sampling.seed % 2**31,
             "stop": list(sampling.stop) or None,
         }
         return {name: value for name, value in given.items() if value is not None}
-
-
-class Piece(NamedTuple):
-    text: str
-    is_reasoning: bool = False
-
-
-class End(NamedTuple):
-    """The engine's own report."""
-
-    reason: Literal["stop", "length"]
-    prompt_tokens: int | None = None
-    reused_tokens: int | None = None
-    output_tokens: int | None = None
-    prefill_ms: float | None = None
-    left_open: bool = False
 
 
 class Dialect(ABC):
@@ -80,6 +78,7 @@ class Dialect(ABC):
 
     cache_per_slot: ClassVar[bool] = True  # so one conversation's prompt displaces another's
     salts_cache: ClassVar[bool] = False
+    warms_open_ended: ClassVar[bool] = False
     step_chars: ClassVar[int] = 4  # the least new text for a warm-up at a word's end; 0: any key
     cache_advice: ClassVar[str]
 
@@ -92,12 +91,56 @@ class Dialect(ABC):
     async def inspect(self, model: str | None) -> EngineInfo: ...
 
     @abstractmethod
-    def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
-        """Closing it aborts the request."""
+    def stream(self, call: Call) -> AsyncGenerator[Event]:
+        """Ends with a Finish, unless the engine breaks off. Closing it hangs up."""
 
-    async def abort(self, call: Call) -> None:  # noqa: B027
+    async def abort(self, call: Call) -> None:
         """For an engine that has a quicker way than noticing the hang-up."""
 
+    async def complete(self, call: Call, emit: Emit = lambda _: None) -> Finish:
+        """Raises only EngineError. Cancelling it aborts the request."""
+        echo = len(_defused(call.prefix)) if self.echoes_prefix else 0
+        finish = None
+        try:
+            async with aclosing(self.stream(call)) as events:
+                async for event in events:
+                    if isinstance(event, Finish):
+                        finish = event
+                    elif isinstance(event, Text | Reasoning):
+                        if text := well_formed(event.text[echo:]):
+                            emit(type(event)(text))
+                        echo = max(0, echo - len(event.text))
+                    else:
+                        emit(event)
+        except (AttributeError, LookupError, TypeError):
+            raise EngineError("sent an answer of an unknown shape") from None
+        except asyncio.CancelledError:
+            with suppress(EngineError, TimeoutError):
+                await asyncio.wait_for(self.abort(call), 1)
+            raise
+        if not finish:
+            raise EngineError("ended its answer early")
+        return finish
 
-def unfinished() -> EngineError:
-    return EngineError("ended its answer early")
+
+def _defused(text: str) -> str:
+    """Engines parse control tokens anywhere. A zero-width space keeps typed ones as text."""
+    return _CONTROL_TOKEN.sub("\\g<0>\u200b", text)
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": _defused(message.text)}
+    if any(isinstance(part, Image) for part in message.parts):
+        fields["content"] = [
+            {"type": "image_url", "image_url": {"url": part.url}}
+            if isinstance(part, Image)
+            else {"type": "text", "text": _defused(part.text)}
+            for part in message.parts
+            if isinstance(part, Text | Image)
+        ]
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            function = {"name": part.name, "arguments": _defused(part.arguments)}
+            call = {"id": part.id, "type": "function", "function": function}
+            fields.setdefault("tool_calls", []).append(call)
+    return fields | ({"tool_call_id": message.tool_call_id} if message.tool_call_id else {})

@@ -3,12 +3,14 @@
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from .interface import Call, End, EngineInfo, Piece
+from ....core.events import Event, Finish, Usage
+from .interface import Call, EngineInfo
 from .openai import OpenAi
 
 
 class LlamaServer(OpenAi):
     api = "/v1"
+    warms_open_ended = True
     step_chars = 0  # a warm-up here computes nothing but the new text
     cache_advice = (
         "Start llama-server without --no-cache-prompt, and with --swa-full for a sliding window."
@@ -16,17 +18,17 @@ class LlamaServer(OpenAi):
 
     async def inspect(self, model: str | None) -> EngineInfo:
         props = await self.http.json("/props")
-        facts = await super().inspect(model)
+        info = await super().inspect(model)
         context = props["default_generation_settings"]["n_ctx"]
-        return facts._replace(slots=props["total_slots"], context_tokens=context)
+        return info._replace(slots=props["total_slots"], context_tokens=context)
 
     def additions(self, call: Call) -> dict[str, Any]:
         return {"id_slot": -1 if call.slot is None else call.slot}
 
-    def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
+    def stream(self, call: Call) -> AsyncGenerator[Event]:
         return self._warm_open_ended(call) if call.open_ended else super().stream(call)
 
-    async def _warm_open_ended(self, call: Call) -> AsyncGenerator[End]:
+    async def _warm_open_ended(self, call: Call) -> AsyncGenerator[Event]:
         """The chat route would compute the template's closing tokens again for every word."""
         messages, text = call.messages, call.messages[-1]["content"].strip()
         messages[-1]["content"] += call.id  # marks where the text ends
@@ -39,7 +41,7 @@ class LlamaServer(OpenAi):
         }
         timings = (await self.http.json("/completion", self.extras | body, call.headers))["timings"]
         reused = timings["cache_n"]
-        yield End("length", reused + timings["prompt_n"], reused, left_open=True)
+        yield Finish("length", Usage(reused + timings["prompt_n"], reused))
 
     async def save(self, slot: int, name: str) -> None:
         await self.http.json(f"/slots/{slot}?action=save", {"filename": name})

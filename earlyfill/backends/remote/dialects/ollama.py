@@ -4,13 +4,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from ....core.events import Event, Finish, Usage
+from ....core.messages import Reasoning, Text
 from ..http import EngineError
-from .interface import Call, Dialect, End, EngineInfo, Piece, unfinished
+from .interface import Call, EngineInfo
+from .openai import OpenAi
 
 _TOP_LEVEL = ("format", "keep_alive", "think")  # other settings go under `options`
 
 
-class Ollama(Dialect):
+class Ollama(OpenAi):
+    api = "/v1"
     step_chars = 16  # each request has some 50 ms of overhead
     cache_advice = (
         "Keep the model loaded, with --backend-options '{\"keep_alive\": -1}', and give every "
@@ -23,34 +27,38 @@ class Ollama(Dialect):
             return EngineInfo(models)
         model = model or models[0]
         # With no messages this only loads the model, and then Ollama tells its context.
-        await self.http.json("/api/chat", self._body(model, [], {}) | {"stream": False})
+        await self.http.json("/api/chat", self._chat(model, [], {}) | {"stream": False})
         loaded = (await self.http.json("/api/ps"))["models"]
         contexts = {each["name"]: each.get("context_length") for each in loaded}
-        return EngineInfo(
-            models, context_tokens=contexts.get(model) or contexts.get(f"{model}:latest")
-        )
+        context = contexts.get(model) or contexts.get(f"{model}:latest")
+        return EngineInfo(models, context_tokens=context)
 
-    async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
-        options = {**call.options, "num_predict": call.sampling.max_tokens}
-        path, body, end = "/api/chat", self._body(call.model, call.messages, options), None
-        if call.sampling.prefix:
+    def stream(self, call: Call) -> AsyncGenerator[Event]:
+        """Its own route takes its own settings, and the OpenAI one takes tools and images as is."""
+        return self._stream_native(call) if call.request.is_plain_text else super().stream(call)
+
+    async def _stream_native(self, call: Call) -> AsyncGenerator[Event]:
+        options = {**call.options, "num_predict": call.request.sampling.max_tokens or -1}
+        path, body = "/api/chat", self._chat(call.model, call.messages, options)
+        if call.prefix:
             path, body = "/api/generate", await self._continuing(body)
         async with aclosing(self.http.events(path, body, call.headers)) as events:
             async for event in events:
                 message = event.get("message") or {}
                 if thought := message.get("thinking"):
-                    yield Piece(thought, is_reasoning=True)
+                    yield Reasoning(thought)
                 if text := message.get("content") or event.get("response"):
-                    yield Piece(text)
-                end = event if event.get("done") else end
-        if not end:
-            raise unfinished()
-        yield End(
-            "length" if end.get("done_reason") == "length" else "stop",
-            prompt_tokens=end.get("prompt_eval_count"),  # the cached ones too
-            output_tokens=end.get("eval_count"),
-            prefill_ms=end["prompt_eval_duration"] / 1e6 if "prompt_eval_duration" in end else None,
-        )
+                    yield Text(text)
+                if event.get("done"):
+                    nanoseconds = event.get("prompt_eval_duration")
+                    usage = Usage(
+                        prompt_tokens=event.get("prompt_eval_count"),  # the cached ones too
+                        output_tokens=event.get("eval_count"),
+                        prefill_ms=None if nanoseconds is None else nanoseconds / 1e6,
+                    )
+                    yield Finish(
+                        "length" if event.get("done_reason") == "length" else "stop", usage
+                    )
 
     async def _continuing(self, chat: dict[str, Any]) -> dict[str, Any]:
         """Many templates close a last assistant message, so add it to the raw prompt."""
@@ -61,7 +69,7 @@ class Ollama(Dialect):
             raise EngineError("is too old to continue a reply's prefix")
         return chat | {"prompt": debug["rendered_template"] + begun["content"], "raw": True}
 
-    def _body(self, model: str, messages: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+    def _chat(self, model: str, messages: list[Any], options: dict[str, Any]) -> dict[str, Any]:
         extras = dict(self.extras)
         top = {name: extras.pop(name) for name in _TOP_LEVEL if name in extras}
         options = {**extras.pop("options", {}), **extras, **options}

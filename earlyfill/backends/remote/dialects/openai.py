@@ -1,11 +1,15 @@
-"""Any server with OpenAI's chat completions. All dialects but Ollama's build on it."""
+"""Any server with OpenAI's chat completions. The other dialects build on it."""
 
+import json
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from ....core.events import Event, Finish, Usage
+from ....core.messages import Reasoning, Text, ToolCall
 from ..http import EngineError
-from .interface import Call, Dialect, End, EngineInfo, Piece, unfinished
+from .interface import Call, Dialect, EngineInfo
 
 
 class OpenAi(Dialect):
@@ -25,46 +29,56 @@ class OpenAi(Dialect):
                 raise
             listed = []
         chosen: dict[str, Any] = next((each for each in listed if model in (None, each["id"])), {})
-        return EngineInfo(
-            [each["id"] for each in listed], context_tokens=chosen.get("max_model_len")
-        )
+        models = [each["id"] for each in listed]
+        return EngineInfo(models, context_tokens=chosen.get("max_model_len"))
 
     def additions(self, call: Call) -> dict[str, Any]:
         """The engine's own fields."""
         return {}
 
-    async def stream(self, call: Call) -> AsyncGenerator[Piece | End]:
-        body = {
-            **self.extras,
-            "model": call.model,
-            "messages": call.messages,
-            "max_tokens": call.sampling.max_tokens,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **call.options,
-            **self.additions(call),
-        }
+    async def stream(self, call: Call) -> AsyncGenerator[Event]:
         reason = None
         usage: dict[str, Any] = {}
         timings: dict[str, Any] = {}
-        events = self.http.events(f"{self.api}/chat/completions", body, call.headers)
+        tools: dict[int, dict[str, str]] = defaultdict(lambda: defaultdict(str))
+        events = self.http.events(f"{self.api}/chat/completions", self._body(call), call.headers)
         async with aclosing(events):
             async for event in events:
                 usage, timings = event.get("usage") or usage, event.get("timings") or timings
                 for choice in event.get("choices") or ():
                     delta = choice.get("delta") or {}
                     if thought := delta.get("reasoning_content") or delta.get("reasoning"):
-                        yield Piece(thought, is_reasoning=True)
+                        yield Reasoning(thought)
                     if text := delta.get("content"):
-                        yield Piece(text)
+                        yield Text(text)
+                    for part in delta.get("tool_calls") or ():  # each call comes in fragments
+                        fragments = {"id": part.get("id"), **(part.get("function") or {})}
+                        for name in ("id", "name", "arguments"):
+                            tools[part.get("index", 0)][name] += fragments.get(name) or ""
                     reason = choice.get("finish_reason") or reason
         if reason in (None, "abort", "error"):
-            raise unfinished()
+            return
+        for fields in tools.values():
+            yield ToolCall(**fields)
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        yield End(
-            "length" if reason == "length" else "stop",
+        counts = Usage(
             prompt_tokens=usage.get("prompt_tokens"),
             reused_tokens=timings.get("cache_n", cached),
             output_tokens=usage.get("completion_tokens"),
             prefill_ms=timings.get("prompt_ms"),
         )
+        yield Finish("length" if reason == "length" else "tool_calls" if tools else "stop", counts)
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        request = call.request
+        body = {**self.extras, "model": call.model, "messages": call.messages, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        if request.sampling.max_tokens:
+            body["max_tokens"] = request.sampling.max_tokens
+        if request.tools:
+            functions = (vars(t) | {"parameters": json.loads(t.parameters)} for t in request.tools)
+            body["tools"] = [{"type": "function", "function": each} for each in functions]
+        if request.response_format:
+            schema = {"name": "reply", "schema": json.loads(request.response_format)}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return body | call.options | self.additions(call)

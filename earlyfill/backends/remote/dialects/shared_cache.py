@@ -1,14 +1,18 @@
-"""What vLLM and SGLang have in common: all requests share one prefix cache, split by salt."""
+"""vLLM and SGLang, where all requests share one prefix cache that is split by salt."""
 
+import json
+import re
 from contextlib import suppress
 from typing import Any
 
+from ....core.events import Finish
+from ...interface import Emit
 from ..http import EngineError
-from .interface import Call
+from .interface import Call, EngineInfo
 from .openai import OpenAi
 
 
-class SharedCache(OpenAi):
+class _SharedCache(OpenAi):
     api = "/v1"
     cache_per_slot = False
     salts_cache = True
@@ -16,10 +20,52 @@ class SharedCache(OpenAi):
 
     def additions(self, call: Call) -> dict[str, Any]:
         going_on = {"continue_final_message": True, "add_generation_prompt": False}
-        return {"cache_salt": call.salt, **(going_on if call.sampling.prefix else {})}
+        return {"cache_salt": call.salt, **(going_on if call.prefix else {})}
 
     async def optional(self, path: str) -> str:
         """A router in front of the engine may not pass its other routes on."""
         with suppress(EngineError):
             return await self.http.text(path)
         return ""
+
+
+class Vllm(_SharedCache):
+    cache_advice = "Start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details."
+    _takes_priority = True
+
+    async def inspect(self, model: str | None) -> EngineInfo:
+        info = await super().inspect(model)
+        block = re.search(r'[{,]block_size="(\d+)"', await self.optional("/metrics"))
+        return info._replace(block_tokens=int(block[1]) if block else 16)
+
+    def additions(self, call: Call) -> dict[str, Any]:
+        later = call.speculative and self._takes_priority
+        return super().additions(call) | ({"priority": 1} if later else {})  # lower runs first
+
+    async def complete(self, call: Call, emit: Emit = lambda _: None) -> Finish:
+        try:
+            return await super().complete(call, emit)
+        except EngineError as error:
+            if "priority scheduling" in error.detail.lower():  # it wasn't started with that policy
+                self._takes_priority = False
+            raise
+
+
+class Sglang(_SharedCache):
+    cache_advice = "Start SGLang without --disable-radix-cache, and with --enable-cache-report."
+    _takes_priority = False
+
+    async def inspect(self, model: str | None) -> EngineInfo:
+        info = await super().inspect(model)
+        about = json.loads(await self.optional("/get_server_info") or "{}")
+        self._takes_priority = bool(about.get("enable_priority_scheduling"))
+        slots, block = about.get("max_running_requests"), about.get("page_size") or 1
+        return info._replace(slots=slots, block_tokens=block)
+
+    def additions(self, call: Call) -> dict[str, Any]:
+        priority = {"priority": 0 if call.speculative else 1}  # higher runs first
+        fields = super().additions(call) | {"rid": call.id}
+        return fields | priority if self._takes_priority else fields
+
+    async def abort(self, call: Call) -> None:
+        await self.http.text("/abort_request", {"rid": call.id})

@@ -1,67 +1,83 @@
-"""The policy on a fake clock, against a slot that only records what it is asked."""
+"""The policy on a fake clock, against a backend that only records what it is asked."""
 
 import asyncio
 
 import pytest
 
-from earlyfill.backends.interface import Ending, Sampling
-from earlyfill.core.request import build_chat
+from earlyfill import Request, Settings
+from earlyfill.backends.interface import BackendInfo, Load, Owner, Session, Spent
 from earlyfill.errors import EarlyfillError
 from earlyfill.metrics import Metrics
-from earlyfill.speculation.policy import Rhythm
-from earlyfill.speculation.speculator import PACE_SECONDS, PACE_UPDATES, Box, Speculation
+from earlyfill.predictors.interface import Ending, Rhythm
+from earlyfill.speculation.planner import PACE_SECONDS, PACE_UPDATES
+from earlyfill.speculation.speculator import Speculator
 from tests.support.clock import run_on_fake_clock
 
 PASS_SECONDS = 0.01
 CHARS_PER_PASS = 4
 
 
-class RecordingSlot:
+class RecordingBackend(Session):
+    info = BackendInfo("recording", 1000, can_pause=True)
+    load = Load()
+
     def __init__(self, forecasts):
         self.forecasts = forecasts
-        self.drafting_passes = self.load = 0
+        self.drafting_passes = 0
         self.prefills = []
         self.drafted = {}  # text: characters
         self.draft_began = {}  # text: time
 
-    async def prefill(self, chat, extent):
+    def open(self, owner, report):
+        return self
+
+    @property
+    def spent(self):
+        return Spent(passes=self.drafting_passes)
+
+    async def prefill(self, request, until):
         await asyncio.sleep(0.005)
-        if chat[-1].content == "too long.":
+        if request.messages[-1].text == "too long.":
             raise EarlyfillError("too_long", "")
-        self.prefills.append((chat[-1].content, extent))
+        self.prefills.append((request.messages[-1].text, until))
 
-    async def forecast(self, chat, *, guess):
-        endings = self.forecasts.get(chat[-1].content, [])
-        return [ending for ending in endings if guess or not ending.rest]
+    async def predictor(self, request, typing):
+        return self.forecasts.get(typing.text, [])
 
-    async def draft(self, chat, sampling, *, chars, passes):
-        text = chat[-1].content
+    async def generate(self, request, control, emit):
+        text = request.messages[-1].text
         self.draft_began.setdefault(text, asyncio.get_running_loop().time())
-        while self.drafted.get(text, 0) < chars and passes:
-            await asyncio.sleep(PASS_SECONDS)
-            self.drafted[text] = self.drafted.get(text, 0) + CHARS_PER_PASS
-            self.drafting_passes += 1
-            passes -= 1
+        while True:
+            chars, passes, done = await control.next_allowance()
+            while self.drafted.get(text, 0) < chars and passes and not done.done():
+                await asyncio.wait([done], timeout=PASS_SECONDS)
+                if not done.done():
+                    self.drafted[text] = self.drafted.get(text, 0) + CHARS_PER_PASS
+                    self.drafting_passes += 1
+                    passes -= 1
+            if not done.done():
+                done.set_result(None)
 
 
 def type_out(
     boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, load=0, load_stays=True
 ):
     async def run():
-        slot, rhythm = RecordingSlot(forecasts or {}), Rhythm()
-        slot.load = load
-        speculation = Speculation(slot, rhythm, budget, guess, Metrics())
+        backend, rhythm = RecordingBackend(forecasts or {}), Rhythm()
+        backend.load = Load(load)
+        settings = Settings(draft_budget=budget, guess_endings=guess)
+        speculator = Speculator(backend, Owner("", "", ""), settings, Metrics())
         for box in boxes:
             await asyncio.sleep(gap)
-            slot.last_key = asyncio.get_running_loop().time()
-            rhythm.key(slot.last_key)
-            speculation.edit(Box(build_chat(None, [], box), Sampling(128, 0, 1, 0), box))
+            backend.last_key = asyncio.get_running_loop().time()
+            rhythm.key(backend.last_key)
+            speculator.update(Request.asking(box), rhythm.typing(box), "draft")
         if not load_stays:
-            asyncio.get_running_loop().call_later(1, setattr, slot, "load", 0)
+            asyncio.get_running_loop().call_later(1, setattr, backend, "load", Load())
         await asyncio.sleep(stop_after)
-        speculation.stop()
+        speculator.end_message()
         await asyncio.sleep(3600)
-        return slot
+        return backend
 
     return run_on_fake_clock(run())
 
@@ -90,20 +106,20 @@ def test_a_refused_text_does_not_end_it():
 
 
 def test_a_question_mark_is_drafted_at_once_and_nothing_before_it():
-    slot = type_out(keys("is it so?"), gap=0.16, budget=1)
-    assert slot.draft_began == {"is it so?": pytest.approx(slot.last_key)}
+    backend = type_out(keys("is it so?"), gap=0.16, budget=1)
+    assert backend.draft_began == {"is it so?": pytest.approx(backend.last_key)}
 
 
 def test_the_model_can_call_a_message_finished_without_punctuation():
-    slot = type_out(keys("is it so"), 0.16, 1, {"is it so": [Ending("", 0.2)]}, stop_after=0.3)
-    assert slot.drafted.keys() == {"is it so"}
-    assert slot.drafted["is it so"] >= 60
+    backend = type_out(keys("is it so"), 0.16, 1, {"is it so": [Ending("", 0.2)]}, stop_after=0.3)
+    assert backend.drafted.keys() == {"is it so"}
+    assert backend.drafted["is it so"] >= 60
 
 
 def test_the_pause_that_counts_depends_on_the_typist():
     def pause(gap):
-        slot = type_out(keys("the quick brown fox"), gap, budget=1)
-        return slot.draft_began["the quick brown fox"] - slot.last_key
+        backend = type_out(keys("the quick brown fox"), gap, budget=1)
+        return backend.draft_began["the quick brown fox"] - backend.last_key
 
     assert pause(0.4) == pytest.approx(4 * pause(0.1))
     assert pause(0.1) > 0.2
@@ -112,13 +128,13 @@ def test_the_pause_that_counts_depends_on_the_typist():
 @pytest.mark.parametrize(("guess", "drafted"), [(True, {"the universe"}), (False, set())])
 def test_a_likely_ending_is_drafted_before_it_is_typed(guess, drafted):
     forecasts = {"the univ": [Ending("erse", 0.5), Ending("erse?", 0.2)]}
-    slot = type_out(keys("the univ"), 0.16, 1, forecasts, guess, stop_after=0.2)
-    assert slot.drafted.keys() == drafted
+    backend = type_out(keys("the univ"), 0.16, 1, forecasts, guess, stop_after=0.2)
+    assert backend.drafted.keys() == drafted
 
 
 def test_an_edit_or_a_stop_ends_the_draft():
-    slot = type_out(["why?", "why? not"], gap=0.055, budget=1, stop_after=0.1)
-    assert slot.drafted == {"why?": 5 * CHARS_PER_PASS}
+    backend = type_out(["why?", "why? not"], gap=0.055, budget=1, stop_after=0.1)
+    assert backend.drafted == {"why?": 5 * CHARS_PER_PASS}
     assert type_out(["why?"], 0, budget=1, stop_after=0.035).drafting_passes == 3
 
 
@@ -131,8 +147,8 @@ def test_the_budget_holds_even_if_every_key_looks_final(budget):
 def test_doubtful_drafts_leave_a_reserve_for_the_real_end():
     boxes = keys("a" * 60)
     forecasts = {box: [Ending("", 0.1)] for box in boxes}
-    slot = type_out([*boxes, "a" * 60 + "?"], 0.2, 1, forecasts, stop_after=0.3)
-    assert slot.drafted["a" * 60 + "?"] >= 60
+    backend = type_out([*boxes, "a" * 60 + "?"], 0.2, 1, forecasts, stop_after=0.3)
+    assert backend.drafted["a" * 60 + "?"] >= 60
 
 
 @pytest.mark.parametrize("text", ["why?", "why", "why ", " "])
@@ -144,9 +160,9 @@ def test_an_abandoned_box_costs_nothing_more(text):
 @pytest.mark.parametrize("ending", ["?", ""])
 def test_on_a_crowded_engine_most_keys_cost_nothing_and_a_draft_is_one_pass(ending):
     text = "what is the tallest building in the whole wide world" + ending
-    slot = type_out(keys(text), 0.16, budget=1, load=0.9)
-    assert len(slot.prefills) == 2
-    assert slot.drafted == {text: CHARS_PER_PASS}
+    backend = type_out(keys(text), 0.16, budget=1, load=0.9)
+    assert len(backend.prefills) == 2
+    assert backend.drafted == {text: CHARS_PER_PASS}
 
 
 def test_a_draft_goes_on_once_the_load_has_eased():

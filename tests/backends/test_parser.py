@@ -1,6 +1,7 @@
 import pytest
 
-from earlyfill.backends.output import ReasoningSplitter
+from earlyfill import Reasoning, Text
+from earlyfill.backends.parser import ReplyParser
 
 
 @pytest.mark.parametrize(
@@ -20,10 +21,8 @@ from earlyfill.backends.output import ReasoningSplitter
 )
 def test_the_split_is_the_same_whole_and_by_the_character(text, reasoning, reply):
     for pieces in ([text], list(text)):
-        splitter = ReasoningSplitter()
-        parts = [part for piece in pieces for part in splitter.push(piece)] + splitter.flush()
-        assert all(text for _, text in parts)
-        joined = [
-            "".join(text for kind, text in parts if kind == k) for k in ("reasoning", "delta")
-        ]
+        parser = ReplyParser()
+        parts = [part for piece in pieces for part in parser.push(Text(piece))] + parser.flush()
+        assert all(part.text for part in parts)
+        joined = ["".join(p.text for p in parts if type(p) is kind) for kind in (Reasoning, Text)]
         assert joined == [reasoning, reply]

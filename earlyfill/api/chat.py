@@ -1,0 +1,140 @@
+"""Translates between the messages of the WebSocket protocol and a conversation."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from ..conversation.client_state import ClientState, Notice, ReplyPiece
+from ..conversation.conversation import Conversation
+from ..conversation.registry import ConversationRegistry
+from ..conversation.reply import SentMessage
+from ..conversation.stores.interface import StoredTurn
+from ..core import MODES
+from ..core.events import Progress
+from ..core.messages import Text
+from ..core.request import Sampling, User
+from ..errors import ClosingError, EarlyfillError
+from ..protocol import (
+    Delta,
+    Done,
+    Error,
+    Hello,
+    Input,
+    Limits,
+    Options,
+    Ready,
+    Reasoning,
+    Running,
+    ServerMessage,
+    Stats,
+    Status,
+    Submit,
+    Turn,
+)
+from ..settings import Settings
+from ..speculation.load import debounce_ms
+
+
+class Chat:
+    """One client, from its `hello` on."""
+
+    _conversation: Conversation
+
+    def __init__(
+        self,
+        registry: ConversationRegistry,
+        send: Callable[[ServerMessage], None],
+        hello: Hello,
+        user: User | None,
+        system: str | None,
+    ) -> None:
+        self._registry, self._send = registry, send
+        self._settings = settings = registry.services.settings
+        mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
+        sampling = _sampling(hello.options or Options(), settings)
+        self.client = ClientState(self._notify, mode, sampling, user, system)
+        self._debounce_ms = 0  # what the client has been asked for, until its next submit
+
+    async def join(self, session: str | None) -> None:
+        self._conversation = conversation = await self._registry.join(self.client, session)
+        self._debounce_ms = 0
+        info, sent = self._registry.services.backend.info, conversation.reply
+        limits = Limits(
+            message_chars=self._settings.message_chars, context_tokens=info.context_tokens
+        )
+        ready = Ready(
+            session=conversation.session,
+            mode=self.client.mode,
+            model=info.model,
+            limits=limits,
+            history=[Turn(**turn.shown()) for turn in conversation.history.record.turns],
+            running=Running(**sent.message._asdict()) if sent else None,
+        )
+        self._send(ready)
+
+    def leave(self) -> None:
+        self._registry.leave(self.client, self._conversation)
+
+    def edit(self, edit: Input) -> None:
+        box = self._conversation.box
+        assert box
+        text = box.text[: edit.keep or 0] + edit.text
+        self._check_length(text, edit.reply_prefix)
+        if self.client.mode == "off":
+            return
+        many_keys = not self._registry.services.keys.allows()
+        debounce = debounce_ms(self._conversation.speculator.session.load, many_keys=many_keys)
+        if debounce > self._debounce_ms:
+            self._debounce_ms = debounce
+            self._notify(Progress())
+        prefix = edit.reply_prefix if self._settings.allow_client_prefix else None
+        box.edit(text, edit.replaces, prefix)
+
+    def submit(self, submit: Submit) -> None:
+        message = SentMessage(submit.id, submit.text, submit.replaces, submit.reply_prefix)
+        if self._conversation.replay(self.client, message):
+            return
+        if not submit.text.strip():
+            raise EarlyfillError("bad_message", "The message is empty. Type something first.")
+        self._check_length(submit.text, submit.reply_prefix)
+        if submit.reply_prefix and not self._settings.allow_client_prefix:
+            raise EarlyfillError("forbidden", "This server doesn't take a reply_prefix.")
+        self._conversation.submit(message)
+        self._debounce_ms = 0
+
+    def cancel(self, id: str) -> None:
+        self._conversation.cancel(self.client, id)
+
+    async def delete(self) -> None:
+        try:
+            await self._registry.delete(self._conversation)
+        except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
+            raise ClosingError(error.code, error.message) from None
+        await self.join(None)
+
+    def _check_length(self, text: str, prefix: str | None) -> None:
+        limit = self._settings.message_chars
+        if max(len(text), len(prefix or "")) > limit:
+            raise EarlyfillError("too_long", f"Shorten the message to {limit} characters.")
+
+    def _notify(self, notice: Notice) -> None:
+        match notice:
+            case ReplyPiece(id, piece):
+                kind = Delta if isinstance(piece, Text) else Reasoning
+                self._send(kind(id=id, text=piece.text))
+            case Progress():
+                self._send(Status(**vars(notice), debounce_ms=self._debounce_ms))
+            case StoredTurn():
+                stats = Stats(**asdict(notice.stats))
+                self._send(Done(id=notice.id, text=notice.reply, reason=notice.reason, stats=stats))
+            case EarlyfillError():
+                self._send(Error.of(notice))
+
+
+def _sampling(asked: Options, server: Settings) -> Sampling:
+    return Sampling(
+        max_tokens=min(asked.max_tokens or server.max_tokens, server.max_tokens),
+        temperature=server.temperature if asked.temperature is None else asked.temperature,
+        top_p=asked.top_p or server.top_p,
+        seed=asked.seed,
+        stop=tuple(asked.stop or ()),
+    )

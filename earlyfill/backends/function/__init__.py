@@ -1,0 +1,1 @@
+"""A host's own async generator as a backend."""

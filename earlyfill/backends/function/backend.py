@@ -1,0 +1,113 @@
+"""Runs the host's function for drafts and replies, within the server's limits."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from ...core.events import Finish, Usage
+from ...core.request import Request
+from ...errors import EarlyfillError, SetupError
+from ...metrics import Metrics
+from ...settings import Settings
+from ..interface import (
+    UNSTATED_CONTEXT,
+    Backend,
+    BackendInfo,
+    Control,
+    Emit,
+    Owner,
+    Report,
+    Session,
+)
+from .call import DRAFT_SECONDS, Call, Function
+
+
+class FunctionBackend(Backend):
+    """It has no cache, so it is never probed or warmed: each call is a draft or a reply."""
+
+    def __init__(self, function: Function, settings: Settings, metrics: Metrics) -> None:
+        kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction)
+        if not callable(function) or any(is_kind(function) for is_kind in kinds):
+            raise SetupError("backend must be an async generator function: async def, with yield.")
+        if settings.backend != "local":
+            raise SetupError("Give the backend as a function or in the settings, not both.")
+        self._function, self._settings, self._metrics = function, settings, metrics
+        self._running: set[Call] = set()
+        self._stopped: dict[Call, str] = {}  # those running on to their next yield, with the user
+        metrics.queue_depth.labels("reply").set_function(partial(self._depth, submitted=True))
+        metrics.queue_depth.labels("draft").set_function(partial(self._depth, submitted=False))
+
+    @property
+    def info(self) -> BackendInfo:
+        settings, name = self._settings, getattr(self._function, "__name__", "function")
+        model = settings.model if "model" in settings.model_fields_set else name
+        return BackendInfo(model, settings.context_tokens or UNSTATED_CONTEXT)
+
+    def open(self, owner: Owner, report: Report) -> Session:
+        return _FunctionSession(partial(self._start, owner.user))
+
+    async def close(self) -> None:
+        if results := [call.result for call in self._running]:
+            await asyncio.wait(results, timeout=self._settings.shutdown_seconds)
+        for call in self._running:
+            call.end(None)
+
+    def _start(self, user: str, request: Request, control: Control, emit: Emit) -> Call:
+        self._admit(user, is_draft=not control.submitted.done())
+        call = Call(self._function, request, control, emit, self._settings.backend_timeout)
+
+        def note_stop(_: object) -> None:
+            if not call.result.done():
+                self._stopped[call] = user
+
+        def note_end(_: object) -> None:
+            self._running.discard(call)
+            self._stopped.pop(call, None)
+
+        self._running.add(call)
+        control.cancelled.add_done_callback(note_stop)
+        call.result.add_done_callback(note_end)
+        return call
+
+    def _admit(self, user: str, *, is_draft: bool) -> None:
+        """A stopped call has left the usual limits on replies, so they are applied to it here."""
+        settings = self._settings
+        if list(self._stopped.values()).count(user) >= settings.user_connections:
+            raise EarlyfillError("rate_limited", "Wait for your stopped replies to end.")
+        if len(self._stopped) >= settings.max_replies:
+            raise EarlyfillError("overloaded", "Too many replies are ending. Try again soon.")
+        if is_draft and (slots := settings.backend_slots):
+            running = (each.control for each in self._running if not each.result.done())
+            if sum(each.submitted.done() or not each.cancelled.done() for each in running) >= slots:
+                self._metrics.dropped_speculation.labels("load").inc()
+                raise EarlyfillError("overloaded", "No slot is free for a draft.")
+
+    def _depth(self, *, submitted: bool) -> int:
+        return sum(call.control.submitted.done() == submitted for call in self._running)
+
+
+@dataclass
+class _FunctionSession(Session):
+    start: Callable[[Request, Control, Emit], Call]
+
+    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
+        call = self.start(request, control, emit)
+        await control.wait_for(call.result)
+        finish = call.result.result() if call.result.done() else Finish("cancelled")
+        if not finish:
+            raise EarlyfillError("backend_error", "The assistant failed. Send the message again.")
+        if not control.submitted.done():
+            await asyncio.wait([control.submitted], timeout=DRAFT_SECONDS)
+        if not control.submitted.done():
+            control.cancel()  # a finished draft grows stale too
+        theirs = finish.usage
+        usage = Usage(
+            prompt_tokens=theirs.prompt_tokens,
+            reused_tokens=theirs.reused_tokens,
+            output_tokens=theirs.output_tokens,
+            speculative_tokens=0,
+            wasted_tokens=0,
+        )
+        return Finish(finish.reason, usage)

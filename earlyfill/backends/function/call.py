@@ -1,0 +1,120 @@
+"""One run of the host's function: its wait for the submit, its time limits, and its faults."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import asdict, replace
+from typing import TypeAlias
+
+from pydantic import TypeAdapter
+
+from ...core.events import Event, Finish
+from ...core.messages import Reasoning, Text, ToolCall
+from ...core.request import Request
+from ...text import StopFilter, well_formed
+from ..interface import Control, Emit
+
+log = logging.getLogger(__name__)
+
+Function: TypeAlias = Callable[[Request], AsyncGenerator[str | Event]]
+
+DRAFT_SECONDS = 60  # then its lookups may be stale, and it shouldn't hold resources for ever
+_DRAFT_CHARS, _REPLY_CHARS = 32_000, 1_000_000  # a draft waits at the first; a reply fails
+_FINISH = TypeAdapter(Finish)
+
+
+class Call:
+    """It has a task of its own, so that a function that hangs can be left behind."""
+
+    def __init__(
+        self, function: Function, request: Request, control: Control, emit: Emit, timeout: float
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.result: asyncio.Future[Finish | None] = self._loop.create_future()  # None: it failed
+        self.control, self._emit, self._timeout = control, emit, timeout
+        self._filter = StopFilter(request.sampling.stop)
+        self._finish, self._chars = Finish(), 0
+        # From its start, and from each return of `submitted`, until it next yields.
+        self._may_be_acting = True
+        self._timer = self._loop.call_later(DRAFT_SECONDS, self._time_out)
+        control.submitted.add_done_callback(lambda _: self._restart_timer())
+        control.cancelled.add_done_callback(lambda _: self._stop())
+        request = replace(request, _wait_for_submit=self._wait_for_submit)
+        self.task = asyncio.create_task(self._run(function, request))
+
+    def end(self, result: Finish | None) -> None:
+        if not self.result.done():
+            self.result.set_result(result)
+            self._timer.cancel()
+            if asyncio.current_task() is not self.task:
+                self.task.cancel()
+            if not (result or self.control.submitted.done()):
+                self.control.cancel()  # so that a submit runs it again
+
+    async def _wait_for_submit(self) -> None:
+        await self.control.wait_for(self.control.submitted)
+        if not self.control.submitted.done():
+            raise asyncio.CancelledError  # also in a task that the function started
+        self._may_be_acting = True
+
+    async def _run(self, function: Function, request: Request) -> None:
+        try:
+            async with aclosing(function(request)) as items:
+                async for item in items:
+                    if self.result.done() or self.control.cancelled.done():
+                        break
+                    self._may_be_acting = False
+                    self._receive(item)
+                    await asyncio.sleep(0)  # a function that never waits would stall everyone
+                    if self._chars > _DRAFT_CHARS:
+                        await asyncio.wait([self.control.submitted])
+        except BaseException as error:  # even SystemExit is one user's problem
+            if self.control.submitted.done() and not self.result.done():
+                log.exception("The backend function failed")
+            elif not self.result.done():  # its message may quote unsent text
+                log.debug("The backend function failed on a draft: %s", type(error).__name__)
+            self.end(None)
+        else:
+            if rest := self._filter.flush():
+                self._emit(Text(rest))
+            self.end(replace(self._finish, reason="stop") if self._filter.stopped else self._finish)
+
+    def _receive(self, item: object) -> None:
+        match item:
+            case Finish():  # checked, since it will be stored
+                self._finish = _FINISH.validate_python(asdict(item))
+                return
+            case ToolCall():
+                self._emit(item)
+                self._finish, text = replace(self._finish, reason="tool_calls"), repr(item)
+            case Reasoning(str(text)):
+                self._emit(Reasoning(well_formed(text)))
+            case str(text) | Text(str(text)):
+                # After a stop string it still runs to its end, so that no side effect is lost.
+                if safe := self._filter.push(well_formed(text)):
+                    self._emit(Text(safe))
+                if text and self._finish.reason == "tool_calls":  # it ran the tool itself
+                    self._finish = replace(self._finish, reason="stop")
+            case _:
+                raise TypeError(f"yield a string or an event, not {type(item).__name__}")
+        self._chars += len(text)
+        if self._chars > _REPLY_CHARS:
+            raise ValueError(f"its reply is over {_REPLY_CHARS:,} characters")
+        if text:
+            self._restart_timer()
+
+    def _stop(self) -> None:
+        """A sent message's side effect is neither skipped nor cut in half."""
+        if not (self.control.submitted.done() and self._may_be_acting):
+            self.end(Finish("cancelled"))
+
+    def _restart_timer(self) -> None:
+        if self.control.submitted.done() and not self.result.done():
+            self._timer.cancel()
+            self._timer = self._loop.call_later(self._timeout, self._time_out)
+
+    def _time_out(self) -> None:
+        if self.control.submitted.done():
+            log.warning("The backend function was silent for longer than --backend-timeout")
+        self.end(None)

@@ -1,0 +1,69 @@
+"""Turns what a model wrote into a reply: adds the prefix, and reads `<think>` tags."""
+
+from typing import Literal
+
+from ..core.events import Piece
+from ..core.messages import Reasoning, Text
+from ..text import shared_length
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+class ReplyParser:
+    """Thinking counts only at the very start. Elsewhere the tags are ordinary text."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix  # goes out with the first text
+        # The model is given the prefix without its trailing space, and usually writes that itself.
+        self._space = prefix[len(prefix.rstrip()) :]
+        self._state: Literal["start", "thinking", "replying"] = "start"
+        self._held = ""
+        self._after_tag = False  # the space that follows a tag belongs to it
+
+    def push(self, piece: Piece) -> list[Piece]:
+        if isinstance(piece, Text):
+            text = piece.text
+            repeated = shared_length(text, self._space)
+            self._space = self._space[repeated:] if repeated == len(text) else ""
+            text, self._prefix = self._prefix + text[repeated:], ""
+            return self._split(text)
+        if isinstance(piece, Reasoning) and self._state == "start":  # the engine read the tags
+            if not piece.text.strip():
+                return []
+            self._state, self._after_tag, self._held = "replying", True, ""
+            return [Reasoning(piece.text.lstrip())]
+        return [piece]
+
+    def flush(self) -> list[Piece]:
+        """All that is still held back, now that the reply has ended."""
+        pieces = self.push(Text(""))
+        held, self._held = self._held, ""
+        return pieces + _piece(Reasoning if self._state == "thinking" else Text, held)
+
+    def _split(self, text: str) -> list[Piece]:
+        text, self._held = self._held + text, ""
+        if self._after_tag:
+            text = text.lstrip()
+            self._after_tag = not text
+        if self._state == "start":
+            if text.lstrip().startswith(OPEN):
+                self._state, self._after_tag = "thinking", True
+                return self._split(text.lstrip().removeprefix(OPEN))
+            if OPEN.startswith(text.lstrip()):
+                self._held = text
+                return []
+            self._state = "replying"
+        if self._state == "replying":
+            return _piece(Text, text)
+        thought, closed, reply = text.partition(CLOSE)
+        if closed:
+            self._state, self._after_tag = "replying", True
+            return _piece(Reasoning, thought) + self._split(reply)
+        at = thought.rfind("<")
+        if at >= 0 and CLOSE.startswith(thought[at:]):
+            thought, self._held = thought[:at], thought[at:]
+        return _piece(Reasoning, thought)
+
+
+def _piece(kind: type[Text | Reasoning], text: str) -> list[Piece]:
+    return [kind(text)] if text else []

@@ -1,0 +1,63 @@
+"""Makes the request for a message, and leaves old turns out of one that is too long."""
+
+import hashlib
+from dataclasses import replace
+
+from ..backends.interface import Session
+from ..core.messages import Message
+from ..core.request import Request
+from .client_state import ClientState
+from .history import History
+
+_BYTES_PER_TOKEN = 3.5
+
+
+def build_request(
+    client: ClientState, history: History, position: int, context: str, text: str, prefix: str
+) -> Request:
+    """Made of text alone, so that a prompt never depends on what a cache happens to hold."""
+    messages = [] if client.system is None else [Message("system", client.system)]
+    for turn in history.in_prompt(position):
+        messages += [_asked(turn.context, turn.text), Message("assistant", turn.reply)]
+    sampling = client.sampling
+    if sampling.seed is not None:
+        # Each turn draws its own noise, or a seeded conversation would keep making the same picks.
+        digest = hashlib.sha256(f"{sampling.seed:x} {position}".encode()).digest()
+        sampling = replace(sampling, seed=int.from_bytes(digest[:8]))
+    return Request(
+        (*messages, _asked(context, text)),
+        sampling,
+        reply_prefix=prefix,
+        user=client.user,
+        conversation=history.id,
+    )
+
+
+def turns_in(request: Request) -> int:
+    return sum(message.role == "assistant" for message in request.messages)
+
+
+def halved(request: Request) -> Request:
+    """Without the older half of its turns. Each cut voids the cache, so cuts are large and rare."""
+    messages, start = request.messages, int(request.messages[0].role == "system")
+    kept = messages[start + 2 * ((turns_in(request) + 1) // 2) :]
+    return replace(request, messages=messages[:start] + kept)
+
+
+async def fitted(request: Request, session: Session, context_tokens: int, urgent: bool) -> Request:
+    """With room for the reply. It depends on the text alone."""
+    room = context_tokens - min(request.sampling.max_tokens or 0, context_tokens // 2)
+    while turns_in(request) and await _tokens(request, session, urgent) > room:
+        request = halved(request)
+    return request
+
+
+async def _tokens(request: Request, session: Session, urgent: bool) -> float:
+    """If an estimate is too low, the engine refuses the prompt, and more turns are left out."""
+    if prompt := await session.tokenize(request, urgent=urgent):
+        return len(prompt)
+    return sum(len(each.text.encode()) / _BYTES_PER_TOKEN + 5 for each in request.messages)
+
+
+def _asked(context: str, text: str) -> Message:
+    return Message("user", f"{context}\n\n{text}" if context else text)

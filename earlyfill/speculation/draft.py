@@ -1,0 +1,78 @@
+"""One reply from a backend, whose events are held until somebody reads them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+from ..backends.interface import Control, Session
+from ..backends.parser import ReplyParser
+from ..core.events import Event, Piece
+from ..core.messages import Reasoning, Text
+from ..core.request import Request
+
+
+class Draft:
+    """A reply that nobody drafted is one too, promoted before it begins."""
+
+    def __init__(
+        self, session: Session, request: Request, key: object, grew: Callable[[], None]
+    ) -> None:
+        self.request, self.key = request, key
+        self.control = Control()
+        self.allowed_passes = 0
+        self.early_pieces = 0  # those that the backend wrote before the submit
+        self._grew = grew
+        self._parser = ReplyParser(request.reply_prefix)
+        self._held: list[Event] = []
+        self._news = asyncio.Event()
+        self._error: Exception | None = None
+        self._generating = asyncio.create_task(self._generate(session))
+
+    @property
+    def has_failed(self) -> bool:
+        """Before the submit: whether the backend has raised an error, or given it up."""
+        return self.control.cancelled.done()
+
+    async def events(self) -> AsyncIterator[Event]:
+        """What is held, and then the rest as it comes. Raises the backend's error, if any."""
+        while self._held or not self._generating.done():
+            if not self._held:
+                self._news.clear()
+                await self._news.wait()
+            held, self._held = self._held, []
+            for event in _joined(held):
+                yield event
+        if self._error:
+            raise self._error
+
+    def abort(self) -> None:
+        self.control.cancel()
+        self._generating.cancel()
+        self._held.clear()
+
+    async def _generate(self, session: Session) -> None:
+        try:
+            finish = await session.generate(self.request, self.control, self._receive)
+            self._held += [*self._parser.flush(), finish]
+        except Exception as error:  # it may quote unsent text, so only a submit hears of it
+            self._error = error
+            self.control.cancel()
+        finally:
+            self._news.set()
+
+    def _receive(self, piece: Piece) -> None:
+        self._held += self._parser.push(piece)
+        self._news.set()
+        if not self.control.submitted.done():
+            self.early_pieces += 1
+            self._grew()
+
+
+def _joined(events: list[Any]) -> Iterator[Event]:
+    """A held paragraph goes out as one event, and not as fifty."""
+    for kind, run in groupby(events, type):
+        if kind is Text or kind is Reasoning:
+            yield kind("".join(each.text for each in run))
+        else:
+            yield from run
