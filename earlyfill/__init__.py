@@ -2,9 +2,7 @@
 
 from .api.app import create_app
 from .client import connect
-from .core.events import Finish, Usage
-from .core.messages import Message, Reasoning, Text, ToolCall
-from .core.request import Request, User
+from .core import Finish, Message, Reasoning, Request, Text, ToolCall, Usage, User
 from .errors import EarlyfillError, SetupError
 from .protocol import Options
 from .settings import Settings

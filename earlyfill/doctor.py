@@ -10,9 +10,7 @@ from uuid import uuid4
 
 from .backends.interface import Backend, Owner
 from .backends.registry import start_backend
-from .core.events import Finish, Progress, Usage
-from .core.messages import Reasoning, Text
-from .core.request import Request, Sampling
+from .core import Finish, Progress, Reasoning, Request, Sampling, Text, Usage
 from .errors import EarlyfillError, SetupError
 from .metrics import Metrics
 from .predictors.interface import Typing

@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from .core import MODES as MODES
+from .core import Adoption as Adoption
 from .core import Mode as Mode
-from .core.events import Adoption as Adoption
-from .core.request import Temperature, TopP
+from .core import Temperature, TopP
 from .errors import EarlyfillError
 
 VERSION = 1

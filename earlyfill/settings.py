@@ -18,9 +18,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from .core import Mode
-from .core.request import Temperature, TopP
-from .textfile import read_text
+from .core import Mode, Temperature, TopP
+from .text import read_text
 
 
 def _split_commas(value: Any) -> Any:

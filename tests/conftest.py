@@ -80,15 +80,8 @@ def puppet(monkeypatch):
 
     puppet = Puppet()
 
-    generate = EmbeddedSession.generate
-
-    async def reply(session, request, control, emit):
-        if not control.submitted.done():  # the model drafts, unheard
-            drafting = asyncio.create_task(generate(session, request, control, lambda _: None))
-            try:
-                await asyncio.wait([control.submitted])
-            finally:
-                drafting.cancel()
+    async def reply(session, request, control):
+        await asyncio.wait([control.submitted])  # it drafts nothing
         puppet.asked.append([message.text for message in request.messages])
         while not control.cancelled.done():
             with suppress(TimeoutError):
@@ -97,7 +90,7 @@ def puppet(monkeypatch):
                     return Finish()
                 if isinstance(line, Exception):
                     raise line
-                emit(Text(line))
+                control.emit(Text(line))
         return Finish("cancelled")
 
     monkeypatch.setattr(EmbeddedSession, "generate", reply)

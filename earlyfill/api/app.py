@@ -18,7 +18,7 @@ from ..backends.registry import start_backend
 from ..conversation.hooks import Hook, Hooks
 from ..conversation.registry import ConversationRegistry
 from ..conversation.services import Services
-from ..conversation.stores.registry import open_store
+from ..conversation.stores import open_store
 from ..metrics import Metrics
 from ..settings import Settings
 from .admission import Admission, Authenticate, SystemPrompt

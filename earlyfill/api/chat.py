@@ -3,33 +3,14 @@
 from collections.abc import Callable
 from dataclasses import asdict
 
+from .. import protocol as wire
 from ..conversation.client_state import ClientState, Notice, ReplyPiece
 from ..conversation.conversation import Conversation
 from ..conversation.registry import ConversationRegistry
 from ..conversation.reply import SentMessage
 from ..conversation.stores.interface import StoredTurn
-from ..core import MODES
-from ..core.events import Progress
-from ..core.messages import Text
-from ..core.request import Sampling, User
+from ..core import MODES, Progress, Sampling, Text, User
 from ..errors import ClosingError, EarlyfillError
-from ..protocol import (
-    Delta,
-    Done,
-    Error,
-    Hello,
-    Input,
-    Limits,
-    Options,
-    Ready,
-    Reasoning,
-    Running,
-    ServerMessage,
-    Stats,
-    Status,
-    Submit,
-    Turn,
-)
 from ..settings import Settings
 from ..speculation.load import debounce_ms
 
@@ -42,15 +23,15 @@ class Chat:
     def __init__(
         self,
         registry: ConversationRegistry,
-        send: Callable[[ServerMessage], None],
-        hello: Hello,
+        send: Callable[[wire.ServerMessage], None],
+        hello: wire.Hello,
         user: User | None,
         system: str | None,
     ) -> None:
         self._registry, self._send = registry, send
         self._settings = settings = registry.services.settings
         mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
-        sampling = _sampling(hello.options or Options(), settings)
+        sampling = _sampling(hello.options or wire.Options(), settings)
         self.client = ClientState(self._notify, mode, sampling, user, system)
         self._debounce_ms = 0  # what the client has been asked for, until its next submit
 
@@ -58,23 +39,23 @@ class Chat:
         self._conversation = conversation = await self._registry.join(self.client, session)
         self._debounce_ms = 0
         info, sent = self._registry.services.backend.info, conversation.reply
-        limits = Limits(
+        limits = wire.Limits(
             message_chars=self._settings.message_chars, context_tokens=info.context_tokens
         )
-        ready = Ready(
+        ready = wire.Ready(
             session=conversation.session,
             mode=self.client.mode,
             model=info.model,
             limits=limits,
-            history=[Turn(**turn.shown()) for turn in conversation.history.record.turns],
-            running=Running(**sent.message._asdict()) if sent else None,
+            history=[wire.Turn(**turn.shown()) for turn in conversation.history.record.turns],
+            running=wire.Running(**sent.message._asdict()) if sent else None,
         )
         self._send(ready)
 
     def leave(self) -> None:
         self._registry.leave(self.client, self._conversation)
 
-    def edit(self, edit: Input) -> None:
+    def edit(self, edit: wire.Input) -> None:
         box = self._conversation.box
         assert box
         text = box.text[: edit.keep or 0] + edit.text
@@ -82,14 +63,14 @@ class Chat:
         if self.client.mode == "off":
             return
         many_keys = not self._registry.services.keys.allows()
-        debounce = debounce_ms(self._conversation.speculator.session.load, many_keys=many_keys)
+        debounce = debounce_ms(self._conversation.speculator.session.state, many_keys=many_keys)
         if debounce > self._debounce_ms:
             self._debounce_ms = debounce
             self._notify(Progress())
         prefix = edit.reply_prefix if self._settings.allow_client_prefix else None
         box.edit(text, edit.replaces, prefix)
 
-    def submit(self, submit: Submit) -> None:
+    def submit(self, submit: wire.Submit) -> None:
         message = SentMessage(submit.id, submit.text, submit.replaces, submit.reply_prefix)
         if self._conversation.replay(self.client, message):
             return
@@ -119,18 +100,20 @@ class Chat:
     def _notify(self, notice: Notice) -> None:
         match notice:
             case ReplyPiece(id, piece):
-                kind = Delta if isinstance(piece, Text) else Reasoning
+                kind = wire.Delta if isinstance(piece, Text) else wire.Reasoning
                 self._send(kind(id=id, text=piece.text))
             case Progress():
-                self._send(Status(**vars(notice), debounce_ms=self._debounce_ms))
+                self._send(wire.Status(**vars(notice), debounce_ms=self._debounce_ms))
             case StoredTurn():
-                stats = Stats(**asdict(notice.stats))
-                self._send(Done(id=notice.id, text=notice.reply, reason=notice.reason, stats=stats))
+                stats = wire.Stats(**asdict(notice.stats))
+                self._send(
+                    wire.Done(id=notice.id, text=notice.reply, reason=notice.reason, stats=stats)
+                )
             case EarlyfillError():
-                self._send(Error.of(notice))
+                self._send(wire.Error.of(notice))
 
 
-def _sampling(asked: Options, server: Settings) -> Sampling:
+def _sampling(asked: wire.Options, server: Settings) -> Sampling:
     return Sampling(
         max_tokens=min(asked.max_tokens or server.max_tokens, server.max_tokens),
         temperature=server.temperature if asked.temperature is None else asked.temperature,

@@ -6,22 +6,10 @@ from contextlib import ExitStack, suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
 
+from .. import protocol as wire
 from ..errors import ClosingError, EarlyfillError
-from ..protocol import (
-    CLOSING_ERRORS,
-    Cancel,
-    ClientMessage,
-    Delete,
-    Error,
-    Hello,
-    Input,
-    ServerMessage,
-    Submit,
-    parse_client_message,
-)
 from ..rate_limit import RateLimit
-from .admission import Admission
-from .auth import expired
+from .admission import Admission, expired
 from .chat import Chat
 from .outbox import Outbox
 
@@ -57,8 +45,8 @@ class Connection:
             if self._chat:
                 self._chat.leave()
 
-    def _send(self, message: ServerMessage) -> None:
-        if isinstance(message, Error) and message.code in CLOSING_ERRORS:
+    def _send(self, message: wire.ServerMessage) -> None:
+        if isinstance(message, wire.Error) and message.code in wire.CLOSING_ERRORS:
             self._outbox.end(message)
         else:
             self._outbox.put(message)
@@ -67,7 +55,7 @@ class Connection:
         code = ""
         with suppress(WebSocketDisconnect, WebSocketDisconnected):
             while message := await self._outbox.get():
-                if isinstance(message, Error):
+                if isinstance(message, wire.Error):
                     code = message.code
                     self._admission.metrics.errors.labels(code).inc()
                 await self._socket.send_text(message.model_dump_json())
@@ -83,9 +71,9 @@ class Connection:
             while True:
                 await self._read_one()
         except TimeoutError:
-            self._outbox.end(Error(code="bad_message", message="Send hello as you connect."))
+            self._outbox.end(wire.Error(code="bad_message", message="Send hello as you connect."))
         except ClosingError as error:
-            self._outbox.end(Error.of(error))
+            self._outbox.end(wire.Error.of(error))
         except (WebSocketDisconnect, WebSocketDisconnected):
             pass
 
@@ -98,27 +86,27 @@ class Connection:
         try:
             if event.get("text") is None:
                 raise EarlyfillError("bad_message", "Send JSON in a text frame, not binary.")
-            message = parse_client_message(event["text"])
-            if (self._keys if isinstance(message, Input) else self._commands).allows():
+            message = wire.parse_client_message(event["text"])
+            if (self._keys if isinstance(message, wire.Input) else self._commands).allows():
                 await self._handle(message)
             else:
                 await self._handle_excess(message)
         except ClosingError:
             raise
         except EarlyfillError as error:
-            self._send(Error.of(error, message.id if type(message) is Submit else None))
+            self._send(wire.Error.of(error, message.id if type(message) is wire.Submit else None))
 
-    async def _handle_excess(self, message: ClientMessage) -> None:
+    async def _handle_excess(self, message: wire.ClientMessage) -> None:
         limit = self._admission.settings.messages_per_second
-        if isinstance(message, Delete):  # it has no id, so a refusal would look like a key's
+        if isinstance(message, wire.Delete):  # it has no id, so a refusal would look like a key's
             await asyncio.sleep(1 / limit)
             await self._handle(message)
-        elif not isinstance(message, Input) or self._complaints.allows():
+        elif not isinstance(message, wire.Input) or self._complaints.allows():
             raise EarlyfillError("rate_limited", f"Send at most {limit} messages a second.")
 
-    async def _handle(self, message: ClientMessage) -> None:
+    async def _handle(self, message: wire.ClientMessage) -> None:
         if not self._chat:
-            if not isinstance(message, Hello):
+            if not isinstance(message, wire.Hello):
                 raise EarlyfillError("bad_message", "Send hello first.")
             await self._greet(message)
             return
@@ -126,18 +114,18 @@ class Connection:
         if user and user.expires is not None and time.time() >= user.expires:
             raise expired()
         match message:
-            case Input():
+            case wire.Input():
                 self._chat.edit(message)
-            case Submit():
+            case wire.Submit():
                 self._chat.submit(message)
-            case Cancel():
+            case wire.Cancel():
                 self._chat.cancel(message.id)
-            case Delete():
+            case wire.Delete():
                 await self._chat.delete()
-            case Hello():
+            case wire.Hello():
                 raise EarlyfillError("bad_message", "Send hello once. For a new chat, reconnect.")
 
-    async def _greet(self, hello: Hello) -> None:
+    async def _greet(self, hello: wire.Hello) -> None:
         user, system = await self._admission.identify(self._socket, hello)
         chat = Chat(self._admission.registry, self._send, hello, user, system)
         with ExitStack() as counted:

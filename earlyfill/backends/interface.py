@@ -8,14 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..core.events import Finish, Piece, Progress
-from ..core.request import Request
+from ..core import Finish, Piece, Progress, Request
 from ..predictors.interface import Predictor
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
 # rewrite; all of it; or also the template's tokens that close the turn.
 PrefillUntil: TypeAlias = Literal["words", "text", "turn"]
-Emit: TypeAlias = Callable[[Piece], None]
 Report: TypeAlias = Callable[[Progress], None]
 
 UNSTATED_CONTEXT = 128_000  # tokens
@@ -37,16 +35,11 @@ class Owner(NamedTuple):
     tenant: str
 
 
-class Load(NamedTuple):
-    others: float = 0  # how busy other users are keeping the engine, from 0 to 1
+class SessionState(NamedTuple):
+    load: float = 0  # how busy other users are keeping the engine, from 0 to 1
     is_overloaded: bool = False  # replies need all of this machine, so other work delays them
-
-
-class Spent(NamedTuple):
-    """A session's speculation since it was opened, without drafts that can't pause."""
-
-    tokens: int = 0
-    passes: int = 0  # of drafts and predictions
+    passes: int = 0  # all that its paused drafts and its predictions have taken
+    speculative_tokens: int = 0  # since its last reply
 
 
 class Allowance(NamedTuple):
@@ -58,13 +51,25 @@ class Allowance(NamedTuple):
 
 
 class Control:
-    """Steers one call of `generate`, which is a draft until it is promoted."""
+    """Steers one call of `generate`, and takes its output. Until promoted, that is a draft."""
 
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, receive: Callable[[Piece], None]) -> None:
+        self._loop, self._receive = asyncio.get_running_loop(), receive
         self.submitted: asyncio.Future[float] = self._loop.create_future()  # at time.monotonic()
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
+        self.pieces = self.early_pieces = 0  # in all, and before the submit
         self._allowances: asyncio.Queue[Allowance | None] = asyncio.Queue()
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is a draft that is still wanted."""
+        return not (self.submitted.done() or self.cancelled.done())
+
+    def emit(self, piece: Piece) -> None:
+        """The backend's next piece of the reply, with any `<think>` tags left in."""
+        self.pieces += 1
+        self.early_pieces += self.is_held
+        self._receive(piece)
 
     async def allow(self, chars: int, passes: int) -> None:
         """Returns once the backend has got that far. Cancelling this pauses the draft."""
@@ -88,9 +93,14 @@ class Control:
         self._allowances.put_nowait(None)
 
     def cancel(self) -> None:
-        """End the reply where it is. A backend calls this to give up a draft."""
+        """End the reply where it is."""
         if not self.cancelled.done():
             self.cancelled.set_result(None)
+
+    def give_up(self) -> None:
+        """The backend withdraws its draft, unless that has been submitted meanwhile."""
+        if self.is_held:
+            self.cancel()
 
 
 class Session(ABC):
@@ -100,16 +110,12 @@ class Session(ABC):
     """The model's own. Asking it also prefills, and takes up to two passes."""
 
     @property
-    def load(self) -> Load:
-        return Load()
-
-    @property
-    def spent(self) -> Spent:
-        return Spent()
+    def state(self) -> SessionState:
+        return SessionState()
 
     @abstractmethod
-    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
-        """Write the reply to `emit`, with any `<think>` tags left in. May raise EarlyfillError."""
+    async def generate(self, request: Request, control: Control) -> Finish:
+        """Write the reply to `control.emit`. May raise EarlyfillError."""
 
     async def prefill(self, request: Request, until: PrefillUntil) -> None:
         """Start to cache an unsent request."""

@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from ..core.events import Piece
-from ..core.messages import Reasoning, Text
+from ..core import Piece, Reasoning, Text
 from ..text import shared_length
 
 OPEN, CLOSE = "<think>", "</think>"

@@ -16,8 +16,7 @@ from pydantic import (
 )
 
 from ..errors import SetupError
-from ..text import shared_length
-from ..textfile import read_text
+from ..text import read_text, shared_length
 
 _LONGEST_PAUSE_MS = 2000
 

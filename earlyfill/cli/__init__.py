@@ -9,8 +9,7 @@ import click
 from ..errors import SetupError
 from .bench import bench
 from .chat import chat
-from .doctor import doctor
-from .serve import demo, serve
+from .serve import demo, doctor, serve
 
 
 class _Commands(click.Group):

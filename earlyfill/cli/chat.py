@@ -20,7 +20,7 @@ def chat(url: str | None, model: str | None, mode: Mode | None) -> None:
 
     A server that it starts takes its other settings from EARLYFILL_ variables.
     """
-    from ..terminal.chat import chat_in_terminal  # `serve` has no use for its 10 MB
+    from ..terminal import chat_in_terminal  # `serve` has no use for its 10 MB
 
     if url and model:
         raise click.UsageError("A running server has its own model: give --url or --model.")

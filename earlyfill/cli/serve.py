@@ -1,5 +1,6 @@
-"""`earlyfill serve` and `earlyfill demo`."""
+"""`earlyfill serve`, `demo` and `doctor`: the commands that take the server's settings."""
 
+import asyncio
 import ctypes
 import gc
 from contextlib import suppress
@@ -9,6 +10,7 @@ import click
 
 from ..api.app import create_app
 from ..api.listener import address, create_server, listen
+from ..doctor import examine
 from ..settings import Settings
 from .flags import SettingsCommand, read_settings
 from .logs import start_logging
@@ -42,3 +44,20 @@ def _settle_memory() -> None:
     gc.freeze()  # a later collection over all that torch imported would pause a reply
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)  # glibc would keep what loading the model has freed
+
+
+@click.command(cls=SettingsCommand)
+def doctor(**flags: Any) -> None:
+    """Check that early prefill helps on a model or a backend.
+
+    It tests that warming shortens the wait and that an edit leaves the reply the same. It takes
+    the flags of serve, and exits with 1 if a check fails.
+    """
+    settings = read_settings(flags | {"log_format": flags["log_format"] or "text"})
+    start_logging(settings)
+    findings = asyncio.run(examine(settings))
+    for verdict, text in findings:
+        colour = {"ok": "green", "note": "yellow", "FAIL": "red"}[verdict]
+        click.echo(f"{click.style(verdict.ljust(4), colour)}  {text}")
+    if any(verdict == "FAIL" for verdict, _ in findings):
+        raise SystemExit(1)

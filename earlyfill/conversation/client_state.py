@@ -5,10 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from ..core import Mode
-from ..core.events import Progress
-from ..core.messages import Reasoning, Text
-from ..core.request import Sampling, User
+from ..core import Mode, Progress, Reasoning, Sampling, Text, User
 from ..errors import EarlyfillError
 from .stores.interface import StoredTurn
 

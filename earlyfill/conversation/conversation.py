@@ -4,8 +4,7 @@ import asyncio
 import logging
 
 from ..backends.interface import Owner
-from ..core.events import Progress
-from ..core.request import Request, User
+from ..core import Progress, Request, User
 from ..errors import EarlyfillError
 from ..speculation.speculator import Speculator
 from .client_state import ClientState

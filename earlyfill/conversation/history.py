@@ -3,7 +3,7 @@
 import hashlib
 import logging
 
-from ..core.request import User
+from ..core import User
 from ..errors import EarlyfillError
 from .hooks import HookEvent
 from .stores.interface import Record, StaleRecordError, Store, StoredTurn

@@ -4,8 +4,7 @@ import hashlib
 from dataclasses import replace
 
 from ..backends.interface import Session
-from ..core.messages import Message
-from ..core.request import Request
+from ..core import Message, Request
 from .client_state import ClientState
 from .history import History
 

@@ -7,9 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..core.events import Finish
-from ..core.messages import Reasoning, Text
-from ..core.request import Request
+from ..core import Finish, Reasoning, Request, Text
 from ..errors import EarlyfillError
 from ..speculation.speculator import Speculator
 from .client_state import ClientState, Notice, ReplyPiece

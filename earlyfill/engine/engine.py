@@ -8,16 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
-from ..core.events import Progress
+from ..core import Progress
 from ..errors import EarlyfillError
 from ..metrics import Metrics
-from .jobs import Generation, Probe
+from .jobs import Generation, Prefill
 from .memory import CacheMemory
-from .meter import Meter
 from .requests import EngineRequest, Kind, SpeculativeRequest, Submission
 from .runners.interface import Chunk, Logits, PassInterruptedError, Runner
 from .scheduler import BatchEntry, PassSizes, plan_pass
-from .sequence import Sequence, Snapshot
+from .sequence import Meter, Sequence, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -213,7 +212,7 @@ class Engine:
         held = 0
         if entry.needs_logits and isinstance(request.job, Generation):
             held = request.job.advance(logits, entry.guess)
-        elif entry.needs_logits and isinstance(request.job, Probe):
+        elif entry.needs_logits and isinstance(request.job, Prefill):
             request.job.logits = logits[0].copy()
         sequence.extend(entry.tokens + guessed[:held], computed=entry.rows)
 

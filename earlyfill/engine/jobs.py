@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
-from ..core.events import FinishReason
+from ..core import FinishReason
 from .detokenizer import Detokenizer
 from .ngram import NgramProposal, propose
 from .runners.interface import Logits
@@ -15,16 +15,10 @@ _FEW_GUESSES, _MANY_GUESSES = 3, 7  # with the token before them, one tile of ro
 
 @dataclass(eq=False)
 class Prefill:
-    """Unsent text: worth caching, with nothing to pick."""
+    """Unsent text: worth caching, and maybe asking what the model expects after it."""
 
     tokens: list[int]
-
-
-@dataclass(eq=False)
-class Probe:
-    """Unsent text, and the question of what the model expects after it."""
-
-    tokens: list[int]
+    needs_logits: bool = False
     logits: Logits | None = None
 
 
@@ -32,6 +26,7 @@ class Probe:
 class Generation:
     """A prompt, and the reply that grows on its end. Until it is submitted, it is a draft."""
 
+    needs_logits: ClassVar[bool] = True
     tokens: list[int]
     max_tokens: int
     end_tokens: Collection[int]
@@ -93,4 +88,4 @@ class Generation:
             self.write(text)
 
 
-Job: TypeAlias = Prefill | Probe | Generation
+Job: TypeAlias = Prefill | Generation

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from ..core.events import Adoption, Finish, Usage
+from ..core import Adoption, Finish, Usage
 from ..errors import EarlyfillError
-from .jobs import Generation, Job, Probe
+from .jobs import Generation, Job
 
 Kind: TypeAlias = Literal["reply", "typing", "draft"]
 Result: TypeAlias = Finish | EarlyfillError | None
@@ -31,7 +31,7 @@ class SpeculativeRequest:
         job = self.job
         if isinstance(job, Generation):
             return bool(job.reason) or job.written_chars >= self.chars or self.passes <= 0
-        return isinstance(job, Probe) and job.logits is not None
+        return job.logits is not None
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .jobs import Generation, Prefill
+from .jobs import Generation
 from .ngram import NO_PROPOSAL, NgramProposal
 from .requests import EngineRequest, Kind
 from .sequence import Sequence
@@ -44,7 +44,7 @@ class BatchEntry(NamedTuple):
 def plan_pass(waiting: Iterable[Sequence], sizes: PassSizes, now: float) -> list[BatchEntry]:
     """Replies, and speculation in the rows left over. The longest unserved comes first."""
     wants = [
-        BatchEntry(each, request, request.kind, tokens, not isinstance(request.job, Prefill))
+        BatchEntry(each, request, request.kind, tokens, request.job.needs_logits)
         for each in waiting
         if (request := each.request) and (tokens := each.missing)
     ]

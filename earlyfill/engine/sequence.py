@@ -1,14 +1,31 @@
 """One conversation as the engine sees it: what is cached, what is wanted, and what that cost."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..core.events import Progress
+from ..core import Progress
 from ..text import shared_length
-from .jobs import Generation, Job, Prefill
-from .meter import Meter
+from .jobs import Generation, Job
 from .requests import EngineRequest, Submission
+
+_MEMORY_SECONDS = 3.0
+
+
+class Meter:
+    """The share of recent time that was spent on something. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self._last = 0.0, 0.0  # a time, and the share then
+
+    def read(self, now: float) -> float:
+        then, share = self._last
+        return share * math.exp(min(0, then - now) / _MEMORY_SECONDS)
+
+    def add(self, now: float, seconds: float, count: int = 1) -> None:
+        """With a `count` of things at once, the share becomes their average number."""
+        self._last = now, self.read(now) - count * math.expm1(-seconds / _MEMORY_SECONDS)
 
 
 class Snapshot(NamedTuple):
@@ -29,8 +46,7 @@ class Sequence:
     cache: Any = None  # None while it holds no more than the system prompt
     request: EngineRequest | None = None
     drafts: tuple[Generation, ...] = ()  # sources of guesses, the newest first
-    drafting_passes: int = 0  # ever; the event loop reads this and the next
-    speculative_tokens: int = 0
+    drafting_passes: int = 0  # ever; the event loop reads this and `speculated`
     shared: int = field(init=False)  # how much of `cached` is the system prompt's own cache
     sent: int = field(init=False)  # how much of it is there without speculation
     draft_start: int = 0  # where the last draft's reply begins in it, if it is there
@@ -81,7 +97,6 @@ class Sequence:
             self.sent = len(self.cached)
         else:
             self.speculated += computed
-            self.speculative_tokens += computed
 
     def report_progress(self) -> None:
         job = self.request.job if self.request else None
@@ -98,7 +113,7 @@ class Sequence:
     def _keep_common_prefix(self, job: Job) -> None:
         """Every kind of edit is just this."""
         keep = shared_length(self.cached, job.tokens)
-        if not isinstance(job, Prefill):
+        if job.needs_logits:
             keep = min(keep, len(job.tokens) - 1)  # the cache holds no logits, so redo one token
         self.roll_back(keep)
 

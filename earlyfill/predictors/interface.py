@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeAlias
 
-from ..core.request import Request
+from ..core import Request
 
 USUAL_GAP_SECONDS = 0.16  # between keys, until this typist has shown theirs
 GONE_SECONDS = 3.0  # a longer silence is no stronger a sign: the typist may have left

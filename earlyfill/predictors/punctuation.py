@@ -1,6 +1,6 @@
 """Judges a message by its last mark, at no cost. The rates were seen in real typing."""
 
-from ..core.request import Request
+from ..core import Request
 from .interface import Ending, Typing
 
 _QUESTION_MARKS = ("?", "？", "؟")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..backends.interface import Session
-from ..core.events import Progress, Usage
+from ..core import Progress, Usage
 from ..metrics import Metrics
 from .draft import Draft
 
@@ -18,39 +18,36 @@ class Cost:
         self._session, self._counts_pieces, self._metrics = session, not can_pause, metrics
         self._charged_passes = 0
         self._discarded_pieces = 0  # since the last reply
-        self._reported_tokens = 0  # of the session's, those that the metrics have
 
     @property
     def passes(self) -> int:
         """All that count against the budget, since the session was opened."""
-        return self._session.spent.passes + self._charged_passes
+        return self._session.state.passes + self._charged_passes
 
     def add_discarded(self, draft: Draft) -> None:
-        self._metrics.drafts.labels("failed" if draft.has_failed else "discarded").inc()
+        self._metrics.drafts.labels("discarded" if draft.control.is_held else "failed").inc()
         if self._counts_pieces:
             # It couldn't be held to its allowance, so it is charged no more than that.
-            self._charged_passes += min(max(1, draft.early_pieces), draft.allowed_passes)
-            self._discarded_pieces += draft.early_pieces
+            self._charged_passes += min(max(1, draft.control.pieces), draft.allowed_passes)
+            self._discarded_pieces += draft.control.pieces
 
     def with_drafts(self, progress: Progress, draft: Draft | None) -> Progress:
         """The backend's progress, with the drafts that it doesn't count."""
         if not self._counts_pieces:
             return progress
         progress = replace(progress, rolled_back_tokens=self._discarded_pieces)
-        if draft and draft.early_pieces and not draft.has_failed:
+        if draft and draft.control.pieces and draft.control.is_held:
             chars = len(draft.request.messages[-1].text)
-            return replace(progress, drafted_tokens=draft.early_pieces, prefilled_chars=chars)
+            return replace(progress, drafted_tokens=draft.control.pieces, prefilled_chars=chars)
         return progress
 
     def add_reply(self, usage: Usage, adopted: Draft | None) -> Usage:
         """Completes the backend's figures for a reply, and adds them to the metrics."""
-        self._reported_tokens += usage.speculative_tokens or 0
-        usage = replace(usage, adoption=usage.adoption or ("whole" if adopted else "none"))
         if adopted:
             self._metrics.drafts.labels("adopted" if usage.adoption == "whole" else "failed").inc()
         if self._counts_pieces:
-            drafted, discarded = adopted.early_pieces if adopted else 0, self._discarded_pieces
-            self._discarded_pieces = 0
+            drafted = adopted.control.early_pieces if adopted else 0
+            discarded, self._discarded_pieces = self._discarded_pieces, 0
             usage = replace(
                 usage,
                 drafted_tokens=drafted,
@@ -63,7 +60,7 @@ class Cost:
 
     def close(self) -> None:
         """Whatever no reply has accounted for was wasted."""
-        unused = max(0, self._session.spent.tokens - self._reported_tokens) + self._discarded_pieces
+        unused = self._session.state.speculative_tokens + self._discarded_pieces
         self._metrics.count_speculation(unused, wasted=unused)
 
 

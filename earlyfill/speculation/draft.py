@@ -7,9 +7,7 @@ from typing import Any
 
 from ..backends.interface import Control, Session
 from ..backends.parser import ReplyParser
-from ..core.events import Event, Piece
-from ..core.messages import Reasoning, Text
-from ..core.request import Request
+from ..core import Event, Piece, Reasoning, Request, Text
 
 
 class Draft:
@@ -19,20 +17,14 @@ class Draft:
         self, session: Session, request: Request, key: object, grew: Callable[[], None]
     ) -> None:
         self.request, self.key = request, key
-        self.control = Control()
+        self.control = Control(self._receive)
         self.allowed_passes = 0
-        self.early_pieces = 0  # those that the backend wrote before the submit
         self._grew = grew
         self._parser = ReplyParser(request.reply_prefix)
         self._held: list[Event] = []
         self._news = asyncio.Event()
         self._error: Exception | None = None
         self._generating = asyncio.create_task(self._generate(session))
-
-    @property
-    def has_failed(self) -> bool:
-        """Before the submit: whether the backend has raised an error, or given it up."""
-        return self.control.cancelled.done()
 
     async def events(self) -> AsyncIterator[Event]:
         """What is held, and then the rest as it comes. Raises the backend's error, if any."""
@@ -53,7 +45,7 @@ class Draft:
 
     async def _generate(self, session: Session) -> None:
         try:
-            finish = await session.generate(self.request, self.control, self._receive)
+            finish = await session.generate(self.request, self.control)
             self._held += [*self._parser.flush(), finish]
         except Exception as error:  # it may quote unsent text, so only a submit hears of it
             self._error = error
@@ -64,8 +56,7 @@ class Draft:
     def _receive(self, piece: Piece) -> None:
         self._held += self._parser.push(piece)
         self._news.set()
-        if not self.control.submitted.done():
-            self.early_pieces += 1
+        if self.control.is_held:
             self._grew()
 
 

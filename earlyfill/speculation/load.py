@@ -1,6 +1,6 @@
 """How speculation is cut down when other users keep the engine busy."""
 
-from ..backends.interface import Load
+from ..backends.interface import SessionState
 from ..predictors.interface import Typing
 from ..predictors.punctuation import ends_sentence
 
@@ -17,8 +17,8 @@ def crowded_silence(typing: Typing) -> float:
     return 0 if ends_sentence(typing.text) else min(4 * typing.gap, 0.6)
 
 
-def debounce_ms(load: Load, *, many_keys: bool) -> int:
+def debounce_ms(state: SessionState, *, many_keys: bool) -> int:
     """The pause that a client should wait for before it sends its text box."""
-    if load.is_overloaded:
+    if state.is_overloaded:
         return OVERLOAD_DEBOUNCE_MS
-    return DEBOUNCE_MS if many_keys and load.others > SATURATED else 0
+    return DEBOUNCE_MS if many_keys and state.load > SATURATED else 0

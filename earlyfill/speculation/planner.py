@@ -3,16 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from asyncio_throttle.throttler import Throttler
 
-from ..backends.interface import Session
-from ..core.request import Request
+from ..core import Request
 from ..errors import EarlyfillError
 from ..metrics import Metrics
 from ..predictors.interface import Ending, Predictor, Typing
-from .cost import Cost
 from .load import CROWDED, CROWDED_CHARS, crowded_silence
 from .policy import LIKELY, Budget, plan_drafts, prefill_until
 from .pool import DraftPool
@@ -24,27 +22,23 @@ PACE_UPDATES, PACE_SECONDS = 4, 0.25
 SETTLE_SECONDS = 0.5  # after this much quiet, the word being typed is prefilled too
 _LOAD_CHECKS = 6
 
+Fit: TypeAlias = Callable[[Request], Awaitable[Request]]
 
-@dataclass(eq=False)
+
 class Planner:
-    """With no budget, it only prefills."""
+    """Lasts for one message. With no budget, it only prefills."""
 
-    session: Session
-    pool: DraftPool
-    cost: Cost
-    budget: Budget
-    predictor: Predictor
-    guess_endings: bool
-    fit: Callable[[Request], Awaitable[Request]]
-    metrics: Metrics
-    wanted: tuple[Request, Typing] | None = None
-    _edited: asyncio.Event = field(default_factory=asyncio.Event)
-    _working: asyncio.Task[None] | None = None
-    _handed_over: int = 0  # the length of the text that the backend last saw, under load
-
-    def __post_init__(self) -> None:
-        self._passes_before = self.cost.passes
+    def __init__(
+        self, pool: DraftPool, budget: float, predict: Predictor, fit: Fit, metrics: Metrics
+    ) -> None:
+        self.wanted: tuple[Request, Typing] | None = None
+        self._pool, self._session, self._metrics = pool, pool.session, metrics
+        self._budget, self._predictor, self._fit = Budget(budget), predict, fit
+        self._passes_before = pool.cost.passes
+        self._handed_over = 0  # the length of the text that the backend last saw, under load
+        self._edited = asyncio.Event()
         self._following = asyncio.create_task(self._follow())
+        self._working: asyncio.Task[None] | None = None
 
     def update(self, request: Request, typing: Typing) -> None:
         if not self.wanted or (self.wanted[0], self.wanted[1].text) != (request, typing.text):
@@ -70,10 +64,10 @@ class Planner:
         while await self._edited.wait():
             await pace.acquire()
             self._edited.clear()
-            self.budget.keys += 1
+            self._budget.keys += 1
             self._stop_working()  # no sooner, or a flood of keys would let no work finish
             if self.wanted:  # read only now, so that it is the newest
-                self.pool.follow_edit(self.wanted[0])
+                self._pool.follow_edit(self.wanted[0])
                 self._working = asyncio.create_task(self._try(*self.wanted))
 
     async def _try(self, request: Request, typing: Typing) -> None:
@@ -85,68 +79,68 @@ class Planner:
             log.error("Speculation failed: %s", type(error).__name__)  # its text may be unsent
 
     async def _work_on(self, request: Request, typing: Typing) -> None:
-        if self.session.load.others > CROWDED:
+        if self._session.state.load > CROWDED:
             await self._work_sparingly(request, typing)
             if not await self._load_eases():
                 return
-        request = await self.fit(request)
+        request = await self._fit(request)
         if not (typing.text.strip() and self._passes_left(with_reserve=True) > 0):
             await self._prefill(request, typing)
             return
         endings = await self._predict(request, typing)
-        endings = [each for each in endings if self.guess_endings or not each.rest]
-        for step in plan_drafts(endings, typing.gap, self.budget.passes_per_key):
+        for step in plan_drafts(endings, typing.gap, self._budget.passes_per_key):
             await _silence(typing, step.silence)
             if (passes := self._passes_left(with_reserve=step.likely)) > 0:
                 text = request.messages[-1].text + step.rest
                 drafted = request.with_last_text(text) if step.rest else request
-                await self.pool.extend(drafted, step.chars, passes)
+                await self._pool.extend(drafted, step.chars, passes)
 
     async def _work_sparingly(self, request: Request, typing: Typing) -> None:
         """Most keys cost nothing, not even tokenising, and a draft stops at its first text."""
-        self.metrics.dropped_speculation.labels("load").inc()
+        self._metrics.dropped_speculation.labels("load").inc()
         silence, length = crowded_silence(typing), len(request.messages[-1].text)
         if silence and abs(length - self._handed_over) >= CROWDED_CHARS:
-            await self.session.prefill(await self.fit(request), "words")
+            await self._session.prefill(await self._fit(request), "words")
             self._handed_over = length
         await _silence(typing, silence)
-        request, self._handed_over = await self.fit(request), length
+        request, self._handed_over = await self._fit(request), length
         passes = self._passes_left(with_reserve=True)
         if typing.text.strip() and not typing.text.endswith(" ") and passes > 0:
-            await self.pool.extend(request, 1, passes)
+            await self._pool.extend(request, 1, passes)
         else:
-            await self.session.prefill(request, prefill_until(typing.text))
+            await self._session.prefill(request, prefill_until(typing.text))
 
     async def _load_eases(self) -> bool:
         """The load is an average, and may be from work that has ended."""
         for _ in range(_LOAD_CHECKS):
             await asyncio.sleep(SETTLE_SECONDS)
-            if self.session.load.others <= CROWDED:
+            if self._session.state.load <= CROWDED:
                 return True
         return False
 
     async def _predict(self, request: Request, typing: Typing) -> list[Ending]:
         """Also prefills, unless a draft is about to."""
-        endings = await self.predictor(request, typing)
+        endings = await self._predictor(request, typing)
         if any(not each.rest and each.chance >= LIKELY for each in endings):
             return endings  # asking the model would only delay the draft
         if self._passes_left(with_reserve=False) < 2:  # the most that asking it takes
-            await self.session.prefill(request, prefill_until(typing.text))
-        elif self.session.predictor:
-            return endings + await self.session.predictor(request, typing)
+            await self._session.prefill(request, prefill_until(typing.text))
+        elif self._session.predictor:
+            return endings + await self._session.predictor(request, typing)
         else:
-            await self.session.prefill(request, "words")
+            await self._session.prefill(request, "words")
         return endings
 
     async def _prefill(self, request: Request, typing: Typing) -> None:
         until = prefill_until(typing.text)
-        await self.session.prefill(request, until)
+        await self._session.prefill(request, until)
         if until == "words":
             await asyncio.sleep(SETTLE_SECONDS)
-            await self.session.prefill(request, "text")
+            await self._session.prefill(request, "text")
 
     def _passes_left(self, *, with_reserve: bool) -> int:
-        return self.budget.left(self.cost.passes - self._passes_before, with_reserve=with_reserve)
+        spent = self._pool.cost.passes - self._passes_before
+        return self._budget.left(spent, with_reserve=with_reserve)
 
 
 async def _silence(typing: Typing, seconds: float) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..backends.interface import Session
-from ..core.request import Request
+from ..core import Request
+from ..metrics import Metrics
 from .cost import Cost
 from .draft import Draft
 
@@ -15,16 +16,16 @@ class DraftPool:
     """A paused draft costs nothing, so a few are kept. One that can't pause ends at an edit."""
 
     def __init__(
-        self, session: Session, can_pause: bool, cost: Cost, changed: Callable[[], None]
+        self, session: Session, can_pause: bool, metrics: Metrics, changed: Callable[[], None]
     ) -> None:
+        self.session, self.cost = session, Cost(session, can_pause, metrics)
         self.drafts: list[Draft] = []  # the newest first
-        self._session, self._can_pause, self._cost = session, can_pause, cost
-        self._changed = changed
+        self._can_pause, self._changed = can_pause, changed
 
     async def extend(self, request: Request, chars: int, passes: int) -> None:
         """Start or continue the draft for a request. Cancelling this pauses it, if it can."""
         key = await self._key(request, urgent=False)
-        draft = self._take(key) or Draft(self._session, request, key, self._show)
+        draft = self._take(key) or Draft(self.session, request, key, self._show)
         self.drafts.insert(0, draft)
         self._discard(self.drafts[_PAUSED_DRAFTS_KEPT if self._can_pause else 1 :])
         draft.allowed_passes = passes
@@ -38,7 +39,7 @@ class DraftPool:
     async def adopt(self, request: Request) -> Draft | None:
         """Hand over the draft for a submitted request, if there is one, and discard the others."""
         key = await self._key(request, urgent=True) if self.drafts else None
-        self._discard([draft for draft in self.drafts if draft.key != key or draft.has_failed])
+        self._discard([each for each in self.drafts if each.key != key or not each.control.is_held])
         return self._take(key)
 
     def clear(self) -> None:
@@ -46,7 +47,7 @@ class DraftPool:
 
     async def _key(self, request: Request, *, urgent: bool) -> object:
         """The one rule for a match. Tokens are the better key: templates trim, and add the date."""
-        prompt = await self._session.tokenize(request, urgent=urgent)
+        prompt = await self.session.tokenize(request, urgent=urgent)
         return request if prompt is None else (prompt, replace(request, messages=()))
 
     def _take(self, key: object) -> Draft | None:
@@ -60,6 +61,6 @@ class DraftPool:
     def _discard(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             self.drafts.remove(draft)
-            self._cost.add_discarded(draft)
+            self.cost.add_discarded(draft)
             draft.abort()
             self._show()

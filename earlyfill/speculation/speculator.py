@@ -3,21 +3,17 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from ..backends.interface import Backend, Owner, Report
-from ..core import Mode
-from ..core.events import Event, Finish, Progress
-from ..core.request import Request
+from ..core import Event, Finish, Mode, Progress, Request
 from ..metrics import Metrics
 from ..predictors.interface import Predictor, Typing
 from ..predictors.punctuation import predict_from_punctuation
 from ..settings import Settings
-from .cost import Cost
 from .draft import Draft
-from .planner import Planner
-from .policy import Budget
+from .planner import Fit, Planner
 from .pool import DraftPool
 
 
@@ -40,24 +36,24 @@ class Speculator:
         metrics: Metrics,
         report: Report = lambda _: None,
         predictor: Predictor = predict_from_punctuation,
-        fit: Callable[[Request], Awaitable[Request]] = _unchanged,
+        fit: Fit = _unchanged,
     ) -> None:
         self.session = backend.open(owner, self._show)
-        self._settings, self._metrics, self._report = settings, metrics, report
+        self._draft_budget, self._metrics, self._report = settings.draft_budget, metrics, report
         self._predictor, self._fit = predictor, fit
-        self._cost = Cost(self.session, backend.info.can_pause, metrics)
-        self._pool = DraftPool(self.session, backend.info.can_pause, self._cost, self._show)
+        self._pool = DraftPool(self.session, backend.info.can_pause, metrics, self._show)
         self._planner: Planner | None = None
+        self._reply: Draft | None = None
         self._progress = Progress()  # the backend's latest
         self._seed = secrets.randbits(64)
 
     def drafts(self) -> list[Request]:
         """The requests whose drafts a commit would adopt, the newest first."""
-        return [draft.request for draft in self._pool.drafts if not draft.has_failed]
+        return [draft.request for draft in self._pool.drafts if draft.control.is_held]
 
     def declines(self) -> bool:
         """Whether an update would be ignored, since the backend is overloaded."""
-        if is_overloaded := self.session.load.is_overloaded:
+        if is_overloaded := self.session.state.is_overloaded:
             self._metrics.dropped_speculation.labels("load").inc()
         return is_overloaded
 
@@ -65,16 +61,9 @@ class Speculator:
         """This is what would be sent now. Returns at once, and never raises."""
         if mode == "off" or self.declines():
             return
-        self._planner = self._planner or Planner(
-            self.session,
-            self._pool,
-            self._cost,
-            Budget(self._settings.draft_budget if mode == "draft" else 0),
-            self._predictor,
-            self._settings.guess_endings,
-            self._fit,
-            self._metrics,
-        )
+        if not self._planner:
+            budget = self._draft_budget if mode == "draft" else 0
+            self._planner = Planner(self._pool, budget, self._predictor, self._fit, self._metrics)
         self._planner.update(self._seeded(request), typing)
 
     def end_message(self) -> None:
@@ -94,14 +83,14 @@ class Speculator:
         self.end_message()
         self._seed = secrets.randbits(64)  # so that a retry gives another reply
         adopted = await self._pool.adopt(request)
-        reply = adopted or Draft(self.session, request, None, self._show)
+        self._reply = reply = adopted or Draft(self.session, request, None, self._show)
         reply.control.promote(submitted_at)
         if cancel:
             cancel.add_done_callback(lambda _: reply.control.cancel())
         try:
             async for event in reply.events():
                 if isinstance(event, Finish):
-                    event = replace(event, usage=self._cost.add_reply(event.usage, adopted))
+                    event = replace(event, usage=self._pool.cost.add_reply(event.usage, adopted))
                 yield event
         finally:
             reply.abort()
@@ -118,7 +107,9 @@ class Speculator:
         """With `erase`, the backend also deletes what it has written to disk."""
         self.end_message()
         self.discard()
-        self._cost.close()
+        if self._reply:  # at once, or it could still reach the backend after this
+            self._reply.abort()
+        self._pool.cost.close()
         self.session.close(erase)
 
     def _seeded(self, request: Request) -> Request:
@@ -131,7 +122,7 @@ class Speculator:
         if not self._planner:
             return
         self._progress = progress or self._progress
-        progress = self._cost.with_drafts(self._progress, next(iter(self._pool.drafts), None))
+        progress = self._pool.cost.with_drafts(self._progress, next(iter(self._pool.drafts), None))
         chars = 0
         if self._planner.wanted:  # the backend counts any context and a guessed ending too
             request, typing = self._planner.wanted

@@ -7,7 +7,7 @@ import pytest
 import websockets
 
 from earlyfill import EarlyfillError
-from earlyfill.backends.interface import Load
+from earlyfill.backends.interface import SessionState
 from earlyfill.rate_limit import RateLimit
 from earlyfill.speculation.load import OVERLOAD_DEBOUNCE_MS
 from tests.support.servers import SECRET, ask, eventually, serve, token
@@ -105,7 +105,9 @@ async def test_a_frame_over_the_limit_closes_the_connection(server):
 
 
 async def test_a_saturated_server_has_its_clients_send_only_at_pauses(server, monkeypatch):
-    monkeypatch.setattr("earlyfill.backends.embedded.session.EmbeddedSession.load", Load(1.0))
+    monkeypatch.setattr(
+        "earlyfill.backends.embedded.session.EmbeddedSession.state", SessionState(1.0)
+    )
     async with server.connect() as chat:
         while not chat.status.debounce_ms:
             await chat.input("x" * random.randint(1, 9))

@@ -23,9 +23,9 @@ class SlowBackend(Session):
         self.open_sessions += 1
         return self
 
-    async def generate(self, request, control, emit):
+    async def generate(self, request, control):
         await asyncio.sleep(2 * LINGER_SECONDS)
-        emit(Text("late"))
+        control.emit(Text("late"))
         return Finish()
 
     def close(self, erase):

@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.loopback import free_port
 from earlyfill import Settings, SetupError, Usage
+from earlyfill.conversation.stores import open_store
 from earlyfill.conversation.stores.interface import Record, StaleRecordError, StoredTurn
-from earlyfill.conversation.stores.registry import open_store
 
 
 def record(revision, *texts):

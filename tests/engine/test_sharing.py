@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from earlyfill.engine.meter import Meter
 from earlyfill.engine.runners import kernel_runner
 from earlyfill.engine.scheduler import PassSizes
+from earlyfill.engine.sequence import Meter
 from tests.support.rig import MAX_TOKENS, Rig, User, converse
 
 PASTE = "the universe " * 200

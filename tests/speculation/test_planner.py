@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from earlyfill import Request, Settings
-from earlyfill.backends.interface import BackendInfo, Load, Owner, Session, Spent
+from earlyfill.backends.interface import BackendInfo, Owner, Session, SessionState
 from earlyfill.errors import EarlyfillError
 from earlyfill.metrics import Metrics
 from earlyfill.predictors.interface import Ending, Rhythm
@@ -19,10 +19,10 @@ CHARS_PER_PASS = 4
 
 class RecordingBackend(Session):
     info = BackendInfo("recording", 1000, can_pause=True)
-    load = Load()
+    load = 0
 
-    def __init__(self, forecasts):
-        self.forecasts = forecasts
+    def __init__(self, forecasts, guess):
+        self.forecasts, self.guess = forecasts, guess
         self.drafting_passes = 0
         self.prefills = []
         self.drafted = {}  # text: characters
@@ -32,8 +32,8 @@ class RecordingBackend(Session):
         return self
 
     @property
-    def spent(self):
-        return Spent(passes=self.drafting_passes)
+    def state(self):
+        return SessionState(self.load, passes=self.drafting_passes)
 
     async def prefill(self, request, until):
         await asyncio.sleep(0.005)
@@ -42,9 +42,10 @@ class RecordingBackend(Session):
         self.prefills.append((request.messages[-1].text, until))
 
     async def predictor(self, request, typing):
-        return self.forecasts.get(typing.text, [])
+        endings = self.forecasts.get(typing.text, [])
+        return [ending for ending in endings if self.guess or not ending.rest]
 
-    async def generate(self, request, control, emit):
+    async def generate(self, request, control):
         text = request.messages[-1].text
         self.draft_began.setdefault(text, asyncio.get_running_loop().time())
         while True:
@@ -63,9 +64,9 @@ def type_out(
     boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, load=0, load_stays=True
 ):
     async def run():
-        backend, rhythm = RecordingBackend(forecasts or {}), Rhythm()
-        backend.load = Load(load)
-        settings = Settings(draft_budget=budget, guess_endings=guess)
+        backend, rhythm = RecordingBackend(forecasts or {}, guess), Rhythm()
+        backend.load = load
+        settings = Settings(draft_budget=budget)
         speculator = Speculator(backend, Owner("", "", ""), settings, Metrics())
         for box in boxes:
             await asyncio.sleep(gap)
@@ -73,7 +74,7 @@ def type_out(
             rhythm.key(backend.last_key)
             speculator.update(Request.asking(box), rhythm.typing(box), "draft")
         if not load_stays:
-            asyncio.get_running_loop().call_later(1, setattr, backend, "load", Load())
+            asyncio.get_running_loop().call_later(1, setattr, backend, "load", 0)
         await asyncio.sleep(stop_after)
         speculator.end_message()
         await asyncio.sleep(3600)

@@ -7,12 +7,12 @@ import torch
 from earlyfill.backends.embedded.template import Template
 from earlyfill.engine.detokenizer import Detokenizer
 from earlyfill.engine.engine import Engine
-from earlyfill.engine.jobs import Generation, Prefill, Probe
-from earlyfill.engine.meter import Meter
+from earlyfill.engine.jobs import Generation, Prefill
 from earlyfill.engine.requests import SpeculativeRequest, Submission
 from earlyfill.engine.runners.kernel_runner import KernelRunner
 from earlyfill.engine.sampler import Sampler
 from earlyfill.engine.scheduler import PassSizes
+from earlyfill.engine.sequence import Meter
 from earlyfill.metrics import Metrics
 from tests.support.typing import random_typing
 
@@ -71,9 +71,13 @@ class User:
     def prompt(self, text):
         return self.rig.reference.prompt(*self.history, text)
 
-    def type(self, text, job=Prefill):
+    def type(self, text, needs_logits=False):
         prompt = self.prompt(text)
-        self.begin(SpeculativeRequest(job(prompt[: self.rig.template.open_length(prompt)])))
+        self.begin(
+            SpeculativeRequest(
+                Prefill(prompt[: self.rig.template.open_length(prompt)], needs_logits)
+            )
+        )
 
     def draft(self, text, chars=1000, passes=1000):
         if text not in self.drafts:
@@ -116,7 +120,7 @@ def converse(user, rng):
             del user.history[-2:]  # edits the last turn
         boxes = random_typing(rng)
         for box in boxes[: rng.choice([-1, None])]:  # the last keys may not arrive
-            user.type(box, rng.choice([Prefill, Probe]))
+            user.type(box, rng.choice([False, True]))
             if rng.random() < 0.7:
                 guess = rng.choice([box, box + "?", boxes[-1]])
                 user.draft(guess, chars=rng.randint(1, 20), passes=rng.randint(1, 12))

@@ -7,19 +7,19 @@ from weakref import WeakValueDictionary
 
 from transformers import AutoConfig, AutoTokenizer
 
-from ...core.request import Request
+from ...core import Request
 from ...engine.disk_cache import DiskKVCache
 from ...engine.engine import Engine
 from ...engine.memory import longest_that_fits
-from ...engine.meter import Meter
 from ...engine.runners.choice import load_runner
 from ...engine.runners.kernel_runner import KernelRunner
 from ...engine.scheduler import PassSizes
+from ...engine.sequence import Meter
 from ...errors import SetupError, explained
 from ...metrics import Metrics
 from ...predictors.logits import LogitsPredictor
 from ...settings import Settings
-from ...textfile import read_text
+from ...text import read_text
 from ..interface import Backend, BackendInfo, Owner, Report
 from .model import Model
 from .session import EmbeddedSession

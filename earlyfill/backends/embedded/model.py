@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ...core.request import Request
+from ...core import Request
 from ...engine.detokenizer import Detokenizer
 from ...engine.disk_cache import DiskKVCache
 from ...engine.engine import Engine

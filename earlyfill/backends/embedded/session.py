@@ -8,18 +8,15 @@ from datetime import date
 from functools import partial
 from typing import Any
 
-from ...core.events import Finish, Progress
-from ...core.messages import Text
-from ...core.request import Request
-from ...engine.jobs import Generation, Prefill, Probe
-from ...engine.meter import Meter
+from ...core import Finish, Progress, Request, Text
+from ...engine.jobs import Generation, Prefill
 from ...engine.requests import EngineRequest, Kind, Result, SpeculativeRequest, Submission
 from ...engine.runners.interface import Logits
-from ...engine.sequence import Snapshot
+from ...engine.sequence import Meter, Snapshot
 from ...errors import EarlyfillError
 from ...predictors.interface import Ending, Typing
 from ...text import shared_length
-from ..interface import Control, Emit, Load, PrefillUntil, Report, Session, Spent
+from ..interface import Control, PrefillUntil, Report, Session, SessionState
 from ..parser import OPEN
 from .model import Model
 
@@ -47,14 +44,11 @@ class EmbeddedSession(Session):
         self._typed: tuple[int, list[int]] = 0, []  # the text's length, and the prompt to its end
 
     @property
-    def load(self) -> Load:
-        now = self._engine.clock()
-        others = self._engine.busy.read(now) - self._sequence.user.read(now)
-        return Load(others, self._engine.replies.read(now) > _OVERLOAD_REPLIES)
-
-    @property
-    def spent(self) -> Spent:
-        return Spent(self._sequence.speculative_tokens, self._sequence.drafting_passes)
+    def state(self) -> SessionState:
+        now, sequence = self._engine.clock(), self._sequence
+        load = self._engine.busy.read(now) - sequence.user.read(now)
+        is_overloaded = self._engine.replies.read(now) > _OVERLOAD_REPLIES
+        return SessionState(load, is_overloaded, sequence.drafting_passes, sequence.speculated)
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int]:
         if not request.is_plain_text:
@@ -73,11 +67,12 @@ class EmbeddedSession(Session):
         length = {"words": typed - 1, "text": typed, "turn": len(prompt) - 1}[until]
         self._begin(SpeculativeRequest(Prefill(prompt[:length])))
 
-    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
+    async def generate(self, request: Request, control: Control) -> Finish:
         prompt = await self._prompt(request, urgent=control.submitted.done())
         if self._model.template.opens_reasoning and not request.reply_prefix.strip():
-            emit(Text(OPEN))  # the template has written this for the model
-        job = self._model.generation(request, prompt, self._on_loop(lambda text: emit(Text(text))))
+            control.emit(Text(OPEN))  # the template has written this for the model
+        write = self._on_loop(lambda text: control.emit(Text(text)))
+        job = self._model.generation(request, prompt, write)
         while allowance := await control.next_allowance():
             await self._restore("typing")
             if not allowance.done.done():
@@ -122,7 +117,7 @@ class EmbeddedSession(Session):
     async def _probe(self, tokens: list[int]) -> Logits:
         logits = self._probed.pop(tuple(tokens), None)
         if logits is None:
-            probe, done = Probe(tokens), self._loop.create_future()
+            probe, done = Prefill(tokens, needs_logits=True), self._loop.create_future()
             self._speculate(probe, done)
             if error := await done:
                 raise error
@@ -167,7 +162,11 @@ class EmbeddedSession(Session):
         self._report(replace(progress, prefilled_chars=max(0, chars - len(uncached))))
 
     def _speculate(
-        self, job: Generation | Probe, done: asyncio.Future[Result], chars: int = 0, passes: int = 0
+        self,
+        job: Generation | Prefill,
+        done: asyncio.Future[Result],
+        chars: int = 0,
+        passes: int = 0,
     ) -> None:
         """Cancelling `done` pauses the job."""
         request = SpeculativeRequest(job, self._resolving(done), chars, passes)

@@ -5,8 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ...core.messages import Message, Messages
-from ...core.request import Request
+from ...core import Message, Messages, Request
 from ...text import shared_length
 from ..parser import CLOSE, OPEN
 

@@ -6,21 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ...core.events import Finish, Usage
-from ...core.request import Request
+from ...core import Finish, Request, Usage
 from ...errors import EarlyfillError, SetupError
 from ...metrics import Metrics
 from ...settings import Settings
-from ..interface import (
-    UNSTATED_CONTEXT,
-    Backend,
-    BackendInfo,
-    Control,
-    Emit,
-    Owner,
-    Report,
-    Session,
-)
+from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Control, Owner, Report, Session
 from .call import DRAFT_SECONDS, Call, Function
 
 
@@ -54,9 +44,9 @@ class FunctionBackend(Backend):
         for call in self._running:
             call.end(None)
 
-    def _start(self, user: str, request: Request, control: Control, emit: Emit) -> Call:
+    def _start(self, user: str, request: Request, control: Control) -> Call:
         self._admit(user, is_draft=not control.submitted.done())
-        call = Call(self._function, request, control, emit, self._settings.backend_timeout)
+        call = Call(self._function, request, control, self._settings.backend_timeout)
 
         def note_stop(_: object) -> None:
             if not call.result.done():
@@ -90,23 +80,23 @@ class FunctionBackend(Backend):
 
 @dataclass
 class _FunctionSession(Session):
-    start: Callable[[Request, Control, Emit], Call]
+    start: Callable[[Request, Control], Call]
 
-    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
-        call = self.start(request, control, emit)
+    async def generate(self, request: Request, control: Control) -> Finish:
+        is_draft, call = control.is_held, self.start(request, control)
         await control.wait_for(call.result)
         finish = call.result.result() if call.result.done() else Finish("cancelled")
         if not finish:
             raise EarlyfillError("backend_error", "The assistant failed. Send the message again.")
-        if not control.submitted.done():
+        if control.is_held:
             await asyncio.wait([control.submitted], timeout=DRAFT_SECONDS)
-        if not control.submitted.done():
-            control.cancel()  # a finished draft grows stale too
+            control.give_up()  # a finished draft grows stale too
         theirs = finish.usage
         usage = Usage(
             prompt_tokens=theirs.prompt_tokens,
             reused_tokens=theirs.reused_tokens,
             output_tokens=theirs.output_tokens,
+            adoption="whole" if is_draft else "none",
             speculative_tokens=0,
             wasted_tokens=0,
         )

@@ -9,11 +9,9 @@ from typing import TypeAlias
 
 from pydantic import TypeAdapter
 
-from ...core.events import Event, Finish
-from ...core.messages import Reasoning, Text, ToolCall
-from ...core.request import Request
+from ...core import Event, Finish, Reasoning, Request, Text, ToolCall
 from ...text import StopFilter, well_formed
-from ..interface import Control, Emit
+from ..interface import Control
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +26,11 @@ class Call:
     """It has a task of its own, so that a function that hangs can be left behind."""
 
     def __init__(
-        self, function: Function, request: Request, control: Control, emit: Emit, timeout: float
+        self, function: Function, request: Request, control: Control, timeout: float
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.result: asyncio.Future[Finish | None] = self._loop.create_future()  # None: it failed
-        self.control, self._emit, self._timeout = control, emit, timeout
+        self.control, self._timeout = control, timeout
         self._filter = StopFilter(request.sampling.stop)
         self._finish, self._chars = Finish(), 0
         # From its start, and from each return of `submitted`, until it next yields.
@@ -49,8 +47,8 @@ class Call:
             self._timer.cancel()
             if asyncio.current_task() is not self.task:
                 self.task.cancel()
-            if not (result or self.control.submitted.done()):
-                self.control.cancel()  # so that a submit runs it again
+            if not result:
+                self.control.give_up()  # so that a submit runs it again
 
     async def _wait_for_submit(self) -> None:
         await self.control.wait_for(self.control.submitted)
@@ -77,7 +75,7 @@ class Call:
             self.end(None)
         else:
             if rest := self._filter.flush():
-                self._emit(Text(rest))
+                self.control.emit(Text(rest))
             self.end(replace(self._finish, reason="stop") if self._filter.stopped else self._finish)
 
     def _receive(self, item: object) -> None:
@@ -86,14 +84,14 @@ class Call:
                 self._finish = _FINISH.validate_python(asdict(item))
                 return
             case ToolCall():
-                self._emit(item)
+                self.control.emit(item)
                 self._finish, text = replace(self._finish, reason="tool_calls"), repr(item)
             case Reasoning(str(text)):
-                self._emit(Reasoning(well_formed(text)))
+                self.control.emit(Reasoning(well_formed(text)))
             case str(text) | Text(str(text)):
                 # After a stop string it still runs to its end, so that no side effect is lost.
                 if safe := self._filter.push(well_formed(text)):
-                    self._emit(Text(safe))
+                    self.control.emit(Text(safe))
                 if text and self._finish.reason == "tool_calls":  # it ran the tool itself
                     self._finish = replace(self._finish, reason="stop")
             case _:

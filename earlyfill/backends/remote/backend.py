@@ -1,8 +1,8 @@
 """What all conversations share in front of remote engines."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from ...errors import SetupError
 from ...metrics import Metrics
@@ -16,7 +16,6 @@ from .dialects.shared_cache import Sglang, Vllm
 from .http import EngineError, Http
 from .replica import Replica
 from .session import RemoteSession
-from .slots import SlotLease
 
 DIALECTS: dict[str, type[Dialect]] = {
     "llama-server": LlamaServer,
@@ -37,14 +36,8 @@ class RemoteBackend(Backend):
         self.prefillers = [self._replica(url) for url in settings.prefill_url]
         self._watching: asyncio.Task[None] | None = None
 
-        def depth(doing: Callable[[SlotLease], bool]) -> Callable[[], float]:
-            everywhere = self.replicas + self.prefillers
-            return lambda: sum(
-                doing(each) for replica in everywhere for each in replica.slots.leases
-            )
-
-        metrics.queue_depth.labels("reply").set_function(depth(lambda each: each.replying))
-        metrics.queue_depth.labels("typing").set_function(depth(lambda each: each.speculating))
+        metrics.queue_depth.labels("reply").set_function(partial(self._depth, "replying"))
+        metrics.queue_depth.labels("typing").set_function(partial(self._depth, "speculating"))
 
     @property
     def info(self) -> BackendInfo:
@@ -92,10 +85,13 @@ class RemoteBackend(Backend):
             caveats.append("The mode is off. Set --mode to use early prefill.")
         return caveats
 
+    def _depth(self, doing: str) -> int:
+        everywhere = (replica.slots.leases for replica in self.replicas + self.prefillers)
+        return sum(getattr(lease, doing) for leases in everywhere for lease in leases)
+
     def _replica(self, url: str) -> Replica:
-        return Replica(
-            DIALECTS[self.settings.backend](Http(url, self.settings), self.settings), self.settings
-        )
+        dialect = DIALECTS[self.settings.backend](Http(url, self.settings), self.settings)
+        return Replica(dialect, self.settings)
 
     def _start_watching(self) -> None:
         self._watching = self._watching or asyncio.create_task(self._watch())

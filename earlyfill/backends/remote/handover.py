@@ -3,7 +3,7 @@
 import logging
 import secrets
 
-from ...core.request import Request
+from ...core import Request
 from .dialects.interface import warm_up_for
 from .dialects.llama_server import LlamaServer
 from .http import EngineError

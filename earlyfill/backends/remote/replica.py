@@ -7,8 +7,7 @@ import secrets
 import time
 from dataclasses import replace
 
-from ...core.messages import Text
-from ...core.request import Request
+from ...core import Request, Text
 from ...settings import Settings
 from .dialects.interface import Call, Dialect, EngineInfo, warm_up_for
 from .http import EngineError
@@ -98,9 +97,8 @@ class Replica:
             self._fail_to_connect(EngineError(f"{error} {error.detail}".strip()))
         else:
             self.info, self.down = info, False
-            self.slots.count = min(
-                filter(None, [self._settings.backend_slots, info.slots]), default=1
-            )
+            limits = self._settings.backend_slots, info.slots
+            self.slots.count = min(filter(None, limits), default=1)
 
     def _fail_to_connect(self, error: EngineError) -> None:
         self._connecting = None

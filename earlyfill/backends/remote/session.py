@@ -4,19 +4,16 @@ import asyncio
 import hashlib
 import logging
 import time
+from dataclasses import replace
 
-from ...core.events import Finish
-from ...core.request import Request
+from ...core import Finish, Request
 from ...errors import EarlyfillError
 from ...metrics import Metrics
 from ...settings import Settings
-from ..interface import Control, Emit, Owner, PrefillUntil, Report, Session, Spent
-from .attempt import Attempt
-from .dialects.interface import Call
+from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
 from .handover import hand_over
 from .http import EngineError
 from .replica import Replica
-from .usage import UsageTracker
 from .warmer import Warmer, WarmTarget
 
 log = logging.getLogger(__name__)
@@ -41,26 +38,33 @@ class RemoteSession(Session):
         self._owner, self._report, self._settings, self._metrics = owner, report, settings, metrics
         self._home: Warmer | None = None
         self._prefiller: Warmer | None = None  # only with --prefill-url
-        self._spent_tokens = 0
 
     @property
-    def spent(self) -> Spent:
-        return Spent(self._spent_tokens)
+    def state(self) -> SessionState:
+        warmer = self._prefiller or self._home
+        return SessionState(speculative_tokens=(warmer and warmer.usage.speculated) or 0)
 
     async def prefill(self, request: Request, until: PrefillUntil) -> None:
         self._want(WarmTarget(request, until))
 
-    async def generate(self, request: Request, control: Control, emit: Emit) -> Finish:
-        attempt = Attempt(request, control, emit)
-        answering = asyncio.create_task(self._answer(attempt))
+    async def generate(self, request: Request, control: Control) -> Finish:
+        if control.is_held:
+            self._want(WarmTarget(request, "turn", control))
+            await control.wait_for(control.submitted)
+        if not control.submitted.done():
+            return Finish("cancelled")
+        answering = asyncio.create_task(self._answer(request, control))
         try:
             await control.wait_for(answering)
-            finish = answering.result() if answering.done() else Finish("cancelled")
         finally:
             answering.cancel()
-            if attempt.draft and not attempt.draft.cancelling():
-                attempt.draft.cancel()
-        return self._with_usage(attempt, finish) if control.submitted.done() else finish
+        finish = answering.result() if answering.done() else Finish("cancelled")
+        is_early, usage = control.early_pieces > 0, finish.usage
+        usage = replace(usage, adoption=usage.adoption or ("whole" if is_early else "none"))
+        if warmer := self._prefiller or self._home:
+            usage = warmer.usage.close_turn(request.messages, usage, was_prefilled=is_early)
+            warmer.start_over()
+        return Finish(finish.reason, usage)
 
     def forget_unsent(self) -> None:
         for warmer in filter(None, (self._home, self._prefiller)):
@@ -87,70 +91,50 @@ class RemoteSession(Session):
             return warmer
         if warmer:
             warmer.leave()
-        usage = UsageTracker(replica, self._settings.system_prompt, self._spend)
-        return Warmer(replica, usage, self._address, self._report, self._metrics)
+        return Warmer(replica, self._owner, self._report, self._settings, self._metrics)
 
     def _rank(self, replica: Replica) -> tuple[bool, bool, bytes]:
         """By rendezvous hashing, so that every replica of earlyfill tends to pick the same."""
         digest = hashlib.sha256(f"{self._owner.conversation} {replica.name}".encode()).digest()
         return replica.down, not replica.slots.has_room(), digest
 
-    def _address(self, model: str, request: Request) -> Call:
-        header = self._settings.affinity_header
-        salt = hashlib.sha256(self._owner.user.encode()).hexdigest()
-        headers = {header: self._owner.conversation} if header else {}
-        return Call(model, request, salt=salt, headers=headers)
-
-    def _spend(self, tokens: int) -> None:
-        self._spent_tokens += tokens
-
-    async def _answer(self, attempt: Attempt) -> Finish:
-        """After the submit, try each replica once, for as long as no text has gone out."""
-        if attempt.is_held:
-            self._want(WarmTarget(attempt.request, "turn", attempt))
-        if not attempt.control.submitted.done():
-            await asyncio.wait([attempt.control.submitted])
-        untried = list(self._replicas)
+    async def _answer(self, request: Request, control: Control) -> Finish:
+        """Try each replica once, for as long as no text has gone out."""
+        untried, home = list(self._replicas), self._home
         while True:
-            self._home = home = self._settle(self._home, untried)
+            if not (home and home.replica in untried and home.sent_as_draft(control)):
+                self._home = home = self._settle(self._home, untried)
             home.lease.replying = True
             try:
-                return await self._answer_on(home, attempt)
+                return await self._answer_on(home, request, control)
             except EngineError as error:
-                if error.is_too_long and not attempt.has_written:
+                if error.is_too_long and not control.pieces:
                     raise EarlyfillError("too_long", _TOO_LONG) from None
                 log.warning("A reply failed: %s %s %s", home.replica.name, error, error.detail)
                 if not error.is_the_requests_fault:
                     home.replica.fail(error)
                 untried.remove(home.replica)
-                if attempt.has_written or error.is_the_requests_fault or not untried:
+                if control.pieces or error.is_the_requests_fault or not untried:
                     raise EarlyfillError("backend_error", _FAILED) from None
             finally:
                 home.lease.replying, home.lease.seen = False, time.monotonic()
 
-    async def _answer_on(self, home: Warmer, attempt: Attempt) -> Finish:
-        if attempt.draft:
-            try:
-                return await attempt.draft
-            except EngineError:
-                if attempt.has_written:
-                    raise
-                attempt.draft = None  # a failed draft is never the user's problem
+    async def _answer_on(self, home: Warmer, request: Request, control: Control) -> Finish:
+        if draft := home.sent_as_draft(control):
+            await asyncio.wait([draft])
+            if control.pieces or not draft.exception():  # else it is simply asked again
+                # A draft that had no text yet was prefilled partly before the submit.
+                prefill_ms = 0.0 if control.early_pieces else None
+                return draft.result().with_usage(
+                    adoption="whole", queue_ms=0.0, prefill_ms=prefill_ms
+                )
         if not home.replica.info:
             await home.replica.connect()
         await home.finish_warm_up()
         home.replica.slots.assign(home.lease)
         if self._prefiller:
-            await hand_over(self._prefiller, home, attempt.request)
-        attempt.sent = time.monotonic()
-        finish = await home.replica.dialect.complete(home.call(attempt.request), attempt.receive)
+            await hand_over(self._prefiller, home, request)
+        queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)
+        finish = await home.replica.dialect.complete(home.call(request), control.emit)
         home.replica.down = False
-        return finish
-
-    def _with_usage(self, attempt: Attempt, finish: Finish) -> Finish:
-        usage, request = finish.usage, attempt.request
-        if warmer := self._prefiller or self._home:
-            reply = request.reply_prefix.rstrip() + attempt.text
-            usage = warmer.usage.close_turn(request.messages, reply, usage, attempt.was_prefilled)
-            warmer.start_over()
-        return Finish(finish.reason, attempt.with_timings(usage))
+        return finish.with_usage(adoption="none", queue_ms=queue_ms)

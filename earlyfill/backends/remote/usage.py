@@ -1,12 +1,10 @@
 """Counts the prompt tokens that one conversation has had an engine compute early."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...core.events import Usage
-from ...core.messages import Message, Messages
+from ...core import Messages, Usage
 from ...text import shared_length
 from .replica import Replica
 
@@ -20,42 +18,41 @@ class _Prompt(NamedTuple):
 
 
 class UsageTracker:
-    def __init__(self, replica: Replica, system: str | None, spend: Callable[[int], None]) -> None:
-        self._replica, self._system, self._spend = replica, system, spend
-        self._last_turn: _Prompt | None = None  # with its reply
+    def __init__(self, replica: Replica, system: str | None) -> None:
+        self._replica, self._system = replica, system
+        self._last_turn: _Prompt | None = None  # whose tokens include its reply's
         self._warmed: deque[_Prompt] = deque(maxlen=_PROMPTS_KEPT)
-        self._speculated: int | None = 0  # None once the engine has left a part uncounted
+        self.speculated: int | None = 0  # None once the engine has left a part uncounted
 
     def without_speculation(self, chat: Messages) -> int:
         """The tokens of this prompt that would be cached anyway."""
-        if self._last_turn and chat[: len(self._last_turn.chat)] == self._last_turn.chat:
+        if self._last_turn and chat[:-2] == self._last_turn.chat:
             return self._last_turn.tokens
         system = chat[0].text if chat[0].role == "system" else None
         return self._replica.system_prefix_tokens if system == self._system else 0
 
     def add_speculation(self, chat: Messages, usage: Usage, is_open: bool) -> None:
         reused = self._reuse(chat, usage)
-        if usage.prompt_tokens is None or reused is None or self._speculated is None:
-            self._speculated = None
+        if usage.prompt_tokens is None or reused is None or self.speculated is None:
+            self.speculated = None
         else:
-            self._speculated += usage.prompt_tokens - reused
-            self._spend(usage.prompt_tokens - reused)
+            self.speculated += usage.prompt_tokens - reused
         if usage.prompt_tokens:
             self._warmed.append(_Prompt(chat, usage.prompt_tokens, is_open))
 
     def forget_unsent(self) -> None:
         self._warmed.clear()
 
-    def close_turn(self, chat: Messages, reply: str, usage: Usage, was_prefilled: bool) -> Usage:
+    def close_turn(self, chat: Messages, usage: Usage, was_prefilled: bool) -> Usage:
         """The engine's figures for a reply, with those of the speculation before it."""
         reused = usage.prompt_tokens if was_prefilled else self._reuse(chat, usage)
-        speculated, wasted = self._speculated, None
+        speculated, wasted = self.speculated, None
         if speculated is not None and (reused is not None or not speculated):
             wasted = max(0, speculated - max(0, (reused or 0) - self.without_speculation(chat)))
         if tokens := (usage.prompt_tokens or 0) + (usage.output_tokens or 0):
-            self._last_turn = _Prompt((*chat, Message("assistant", reply)), tokens)
+            self._last_turn = _Prompt(chat, tokens)
         self._warmed.clear()
-        self._speculated = 0
+        self.speculated = 0
         return replace(
             usage, reused_tokens=reused, speculative_tokens=speculated, wasted_tokens=wasted
         )

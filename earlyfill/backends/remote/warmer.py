@@ -1,19 +1,17 @@
 """One conversation's early requests to one replica: one at a time, toward the newest text."""
 
 import asyncio
+import hashlib
 import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...core.events import Finish, Piece, Progress
-from ...core.messages import Messages
-from ...core.request import Request
+from ...core import Finish, Messages, Piece, Progress, Request
 from ...metrics import Metrics
+from ...settings import Settings
 from ...text import shared_length
-from ..interface import PrefillUntil, Report
-from .attempt import Attempt
+from ..interface import Control, Owner, PrefillUntil, Report
 from .dialects.interface import Call, warm_up_for
 from .http import EngineError
 from .replica import Replica
@@ -31,24 +29,21 @@ _CHARS_PER_TOKEN = 4
 class WarmTarget(NamedTuple):
     request: Request
     until: PrefillUntil
-    draft: Attempt | None = None  # to be sent in place of the last warm-up
+    draft: Control | None = None  # to be sent in place of the last warm-up
 
 
 class Warmer:
     def __init__(
-        self,
-        replica: Replica,
-        usage: UsageTracker,
-        address: Callable[[str, Request], Call],
-        report: Report,
-        metrics: Metrics,
+        self, replica: Replica, owner: Owner, report: Report, settings: Settings, metrics: Metrics
     ) -> None:
-        self.replica, self.usage = replica, usage
+        self.replica, self.usage = replica, UsageTracker(replica, settings.system_prompt)
         self.lease = SlotLease(self._preempt)
         self.warmed: Messages = ()
-        self._address, self._report, self._metrics = address, report, metrics
+        self._report, self._metrics = report, metrics
+        self._salt = hashlib.sha256(owner.user.encode()).hexdigest()
+        self._headers = {name: owner.conversation for name in [settings.affinity_header] if name}
         self._target: WarmTarget | None = None
-        self._draft: Attempt | None = None
+        self._draft: tuple[Control, asyncio.Task[Finish]] | None = None
         self._warm_up: asyncio.Task[Finish] | None = None
         self._working: asyncio.Task[None] | None = None
         self._is_closed = False  # whether `warmed` is there with its closing tokens
@@ -56,14 +51,17 @@ class Warmer:
         replica.slots.leases.add(self.lease)
 
     def call(self, request: Request) -> Call:
-        return replace(self._address(self.replica.model, request), slot=self.lease.slot)
+        return Call(self.replica.model, request, self.lease.slot, self._salt, self._headers)
 
     def want(self, target: WarmTarget) -> None:
-        self.lease.seen = time.monotonic()
-        if target.draft or not (self._draft and self._draft.is_held):  # a draft warms as well
-            self._target, self._draft = target, target.draft
+        self.lease.seen, waiting = time.monotonic(), self._target and self._target.draft
+        if not (waiting and waiting.is_held):  # a draft warms the same text, so it stays
+            self._target = target
         if not self._working or self._working.done():
             self._working = asyncio.create_task(self._work())
+
+    def sent_as_draft(self, control: Control) -> asyncio.Task[Finish] | None:
+        return self._draft[1] if self._draft and self._draft[0] is control else None
 
     async def finish_warm_up(self) -> None:
         """A submit sent beside it would land on another slot, or compute the same text again."""
@@ -73,9 +71,10 @@ class Warmer:
         self.stop()
 
     def stop(self) -> None:
-        if self._draft:
-            self._draft.give_up()
-        self._target = self._draft = None
+        if self._draft and not self._draft[0].submitted.done():  # else it is a reply by now
+            self._draft[0].cancel()
+            self._draft = None
+        self._target = None
         if self._warm_up and not self._warm_up.cancelling():
             self._warm_up.cancel()
 
@@ -115,8 +114,7 @@ class Warmer:
                 continue
             self._target = None
             if target.draft:
-                target.draft.draft = self._send(request, "turn", target.draft)
-                await self._wait_for(target.draft.draft)
+                await self._send_draft(request, target.draft)
             elif self._would_help(target, len(text) - known):
                 await self._warm(request, target.until, is_full_piece=False)
 
@@ -153,8 +151,14 @@ class Warmer:
             paced = int(self._piece_chars * min(4, _PIECE_SECONDS / seconds))
             self._piece_chars = min(max(paced, _PIECE_CHARS[0]), _PIECE_CHARS[1])
 
+    async def _send_draft(self, request: Request, control: Control) -> None:
+        sent = self._send(request, "turn", control)
+        self._draft = control, sent
+        control.cancelled.add_done_callback(lambda _: sent.cancel())
+        await self._wait_for(sent)
+
     def _send(
-        self, request: Request, until: PrefillUntil, draft: Attempt | None = None
+        self, request: Request, until: PrefillUntil, draft: Control | None = None
     ) -> asyncio.Task[Finish]:
         self.replica.slots.assign(self.lease)
         self.lease.speculating = True
@@ -168,13 +172,13 @@ class Warmer:
         self.lease.speculating = False
         return not (sent.cancelled() or sent.exception())
 
-    async def _complete(self, call: Call, draft: Attempt | None) -> Finish:
+    async def _complete(self, call: Call, draft: Control | None) -> Finish:
         chat = call.request.messages
 
         def receive(piece: Piece) -> None:
-            if draft and not draft.control.cancelled.done():
+            if draft and not draft.cancelled.done():
                 self.warmed = chat
-                draft.receive(piece)
+                draft.emit(piece)
 
         try:
             finish = await self.replica.dialect.complete(call, receive)
@@ -186,7 +190,7 @@ class Warmer:
             self._target = None
             raise
         self.replica.backing_off.end()
-        if not draft or (draft.was_prefilled and not draft.control.cancelled.done()):
+        if not draft or (draft.early_pieces and not draft.cancelled.done()):
             self.warmed, self._is_closed = chat, not call.open_ended
             self.usage.add_speculation(chat, finish.usage, call.open_ended)
             early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)

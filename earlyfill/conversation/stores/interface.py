@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel
 
-from ...core.events import Usage
+from ...core import Usage
 
 
 class StoredTurn(BaseModel, frozen=True):

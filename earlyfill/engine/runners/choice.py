@@ -1,16 +1,18 @@
-"""Loads the weights, and picks the fastest runner that gives the right logits."""
+"""Loads the weights, and picks the fastest runner whose logits agree with transformers' own."""
 
 import logging
+import random
 from typing import Any
 
 import joblib
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from ...errors import SetupError, explained
 from ...settings import Settings
-from .checks import error_after_rollback
-from .interface import Runner
+from .interface import Chunk, Logits, Runner
 from .kernel_runner import KernelRunner
 from .kernels.packing import why_unsupported
 from .transformers_runner import TransformersRunner
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3
 _TOLERANCE_IN_16_BITS = 0.1
+
+_KEPT, _REDONE = 30, 6  # tokens; together they cross a page of the kernels' cache
 
 
 def load_runner(settings: Settings, config: Any) -> tuple[Runner[Any], Any]:
@@ -82,3 +86,33 @@ def _device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     with explained(f"Can't use the device {name}"):
         return torch.empty(0, device=name).device
+
+
+def error_after_rollback(runner: Runner[Any], model: Any, *, in_float32: bool) -> float:
+    """Type, delete and retype. Returns the logits' largest error, relative to the largest logit."""
+    vocabulary = range(model.config.get_text_config().vocab_size)
+    *tokens, mistyped = random.Random(0).choices(vocabulary, k=_KEPT + _REDONE + 1)
+    cache = runner.new_cache()
+    runner.run([Chunk(cache, 0, tokens[:_KEPT] + [mistyped] * _REDONE)])
+    (actual,) = runner.run([Chunk(cache, _KEPT, tokens[_KEPT:], range(_REDONE))])
+    expected = _reference(model, tokens, in_float32)
+    return float(np.nan_to_num(abs(actual - expected).max() / abs(expected).max(), nan=np.inf))
+
+
+@torch.no_grad()
+def _reference(model: Any, tokens: list[int], in_float32: bool) -> Logits:
+    ids = torch.tensor([tokens], device=model.device)
+    with _Widening() if in_float32 else torch.no_grad():
+        logits = model(input_ids=ids, use_cache=False, logits_to_keep=_REDONE).logits
+    rows: Logits = logits[0, -_REDONE:].float().cpu().numpy()
+    return rows
+
+
+class _Widening(TorchFunctionMode):
+    """Runs a 16-bit model in float32, one matrix at a time instead of in a second copy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear:
+            args = [None if each is None else each.float() for each in args]
+        result = func(*args, **(kwargs or {}))
+        return result.float() if func is torch.nn.functional.embedding else result

@@ -3,18 +3,26 @@
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 from uuid import uuid4
 
-from ....core.events import Event, Finish
-from ....core.messages import Image, Message, Reasoning, Text, ToolCall
-from ....core.request import Request, Sampling
+from ....core import (
+    Event,
+    Finish,
+    Image,
+    Message,
+    Piece,
+    Reasoning,
+    Request,
+    Sampling,
+    Text,
+    ToolCall,
+)
 from ....settings import Settings
 from ....text import well_formed
-from ...interface import Emit
 from ..http import EngineError, Http
 
 # The shapes of ChatML, Llama, DeepSeek, Mistral and Gemma.
@@ -22,6 +30,9 @@ _CONTROL_TOKEN = re.compile(
     r"(<)(?=[|｜][^<>\s]+>|[^<>\s]+[|｜]>|/?s>|(?:bos|eos|pad|unk|(?:start|end)_of_\w+)>|</?SYS>>)"
     r"|(\[)(?=/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\])"
 )
+
+
+Emit: TypeAlias = Callable[[Piece], None]
 
 
 class EngineInfo(NamedTuple):
@@ -43,11 +54,11 @@ class Call:
 
     model: str
     request: Request
-    speculative: bool = False
-    open_ended: bool = False  # a warm-up that leaves out the tokens that close the turn
     slot: int | None = None
     salt: str = "earlyfill"
     headers: Mapping[str, str] = field(default_factory=dict)
+    speculative: bool = False
+    open_ended: bool = False  # a warm-up that leaves out the tokens that close the turn
     id: str = field(default_factory=lambda: uuid4().hex)
 
     @property

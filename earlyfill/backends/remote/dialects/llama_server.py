@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from ....core.events import Event, Finish, Usage
+from ....core import Event, Finish, Usage
 from .interface import Call, EngineInfo
 from .openai import OpenAi
 

@@ -4,8 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from ....core.events import Event, Finish, Usage
-from ....core.messages import Reasoning, Text
+from ....core import Event, Finish, Reasoning, Text, Usage
 from ..http import EngineError
 from .interface import Call, EngineInfo
 from .openai import OpenAi

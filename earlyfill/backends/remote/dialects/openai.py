@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from ....core.events import Event, Finish, Usage
-from ....core.messages import Reasoning, Text, ToolCall
+from ....core import Event, Finish, Reasoning, Text, ToolCall, Usage
 from ..http import EngineError
 from .interface import Call, Dialect, EngineInfo
 

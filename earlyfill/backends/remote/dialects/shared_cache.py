@@ -5,10 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ....core.events import Finish
-from ...interface import Emit
+from ....core import Finish
 from ..http import EngineError
-from .interface import Call, EngineInfo
+from .interface import Call, Emit, EngineInfo
 from .openai import OpenAi
 
 

@@ -1,24 +1,27 @@
-"""Reads a message while streaming its keys, and prints the reply and its wait."""
+"""The chat in a terminal: streams keys, and prints replies. It is an ordinary client."""
 
 import asyncio
 import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.input import Input
+from prompt_toolkit.input.typeahead import store_typeahead
 from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.keys import Keys
 from rich.console import Console
 
-from ..bench.replay import Contender, replay_all
-from ..bench.summary import summarise
-from ..bench.table import table
-from ..bench.target import Target
-from ..bench.traces import Recorder, Trace, generate_traces
-from ..client import Client, Reply
-from ..errors import EarlyfillError
-from ..protocol import MODES, Mode, Options, Stats
-from .keyboard import catching_interrupts
+from .bench.replay import Contender, replay_all
+from .bench.summary import summarise
+from .bench.table import table
+from .bench.target import Target
+from .bench.traces import Recorder, Trace, generate_traces
+from .client import Client, Reply
+from .errors import EarlyfillError
+from .protocol import MODES, Mode, Options, Stats
 
 _COMMANDS = {
     "/race": "replay your last message in each mode",
@@ -163,3 +166,19 @@ def _wait(wait_ms: float | None, stats: Stats) -> str:
         f"First text after {wait_ms:.1f} ms: queue {stats.queue_ms:.1f}, "
         f"prefill {stats.prefill_ms:.1f}, delivery {delivery:.1f}."
     )
+
+
+@contextmanager
+def catching_interrupts(keyboard: Input) -> Iterator[asyncio.Event]:
+    """Ctrl-C sets the event, and signals no process. Other keys wait for the next prompt."""
+    interrupted = asyncio.Event()
+
+    def read() -> None:
+        for press in keyboard.read_keys():
+            if press.key == Keys.ControlC:
+                interrupted.set()
+            else:
+                store_typeahead(keyboard, [press])
+
+    with keyboard.raw_mode(), keyboard.attach(read):
+        yield interrupted

@@ -1,0 +1,193 @@
+"""Requests and the events of a reply, as frozen data. This imports nothing else of ours.
+
+JSON is held as text, so that nothing in a request can change once it is a draft's key.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, TypeAlias, get_args
+
+from pydantic import Field
+
+Mode: TypeAlias = Literal["off", "prefill", "draft"]
+MODES: tuple[Mode, ...] = get_args(Mode)  # from the least speculation to the most
+
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+
+Temperature: TypeAlias = Annotated[float, Field(ge=0, le=100)]
+TopP: TypeAlias = Annotated[float, Field(gt=0, le=1)]
+
+Adoption: TypeAlias = Literal["whole", "part", "none"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """A model's thinking, which is shown apart from its reply."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A model's wish to call a tool. earlyfill never runs one."""
+
+    id: str
+    name: str
+    arguments: str  # as JSON
+
+
+@dataclass(frozen=True)
+class Image:
+    url: str  # may be a data: URL
+
+
+Part: TypeAlias = Text | Reasoning | ToolCall | Image
+
+
+@dataclass(frozen=True, init=False)
+class Message:
+    role: Role
+    parts: tuple[Part, ...]
+    tool_call_id: str | None  # the call that a tool's message answers
+
+    def __init__(
+        self, role: Role, parts: str | Iterable[Part], tool_call_id: str | None = None
+    ) -> None:
+        """A string stands for one `Text` part."""
+        parts = (Text(parts),) if isinstance(parts, str) else tuple(parts)
+        vars(self).update(role=role, parts=parts, tool_call_id=tool_call_id)
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    def with_text(self, text: str) -> "Message":
+        """The same message with other text, which goes after any other parts."""
+        others = [part for part in self.parts if not isinstance(part, Text)]
+        return Message(self.role, [*others, Text(text)], self.tool_call_id)
+
+
+Messages: TypeAlias = tuple[Message, ...]
+
+
+@dataclass(frozen=True)
+class User:
+    id: str
+    tenant: str | None = None
+    system: str | None = None
+    """This user's system prompt, instead of the server's."""
+    expires: float | None = None
+    """A Unix time, after which their messages are refused."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves a choice to the model."""
+
+    max_tokens: int | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: str = '{"type": "object"}'  # a JSON schema
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a backend is asked. A draft is used only for a request equal to its own."""
+
+    messages: Messages
+    sampling: Sampling = Sampling()
+    tools: tuple[Tool, ...] = ()
+    response_format: str | None = None
+    """A JSON schema that the reply must follow."""
+    reply_prefix: str = ""
+    """The reply starts with this. A backend writes only what follows it."""
+    user: User | None = None
+    """None without authentication."""
+    conversation: str | None = None
+    """The conversation's public id, as hooks and logs have it."""
+    _wait_for_submit: Callable[[], Awaitable[None]] | None = field(
+        default=None, compare=False, repr=False
+    )
+
+    @classmethod
+    def asking(cls, text: str, system: str | None = None, **fields: Any) -> "Request":
+        """For the first message of a conversation."""
+        start = () if system is None else (Message("system", system),)
+        return cls((*start, Message("user", text)), **fields)
+
+    async def submitted(self) -> None:
+        """Wait until the user has sent this very request. Call it before any side effect.
+
+        Raises asyncio.CancelledError if it is never sent. For a request that you built yourself,
+        as in a test, it returns at once.
+        """
+        if self._wait_for_submit:
+            await self._wait_for_submit()
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether it does without tools, images and a response format."""
+        parts = (part for message in self.messages for part in message.parts)
+        uses_tools = self.tools or any(message.role == "tool" for message in self.messages)
+        only_text = all(isinstance(part, Text) for part in parts)
+        return only_text and not uses_tools and self.response_format is None
+
+    def with_last_text(self, text: str) -> "Request":
+        return replace(self, messages=(*self.messages[:-1], self.messages[-1].with_text(text)))
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the work on an unsent message has got."""
+
+    prefilled_tokens: int = 0
+    prefilled_chars: int | None = None
+    rolled_back_tokens: int = 0
+    drafted_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a reply cost. None stands for a figure that wasn't measured."""
+
+    prompt_tokens: int | None = None
+    reused_tokens: int | None = None
+    drafted_tokens: int | None = None
+    adoption: Adoption | None = None
+    output_tokens: int | None = None
+    speculative_tokens: int | None = None
+    wasted_tokens: int | None = None
+    queue_ms: float | None = None
+    prefill_ms: float | None = None
+    first_token_ms: float | None = None
+    dropped_turns: int = 0
+
+
+@dataclass(frozen=True)
+class Finish:
+    """A reply's last event."""
+
+    reason: FinishReason = "stop"
+    usage: Usage = Usage()
+
+    def with_usage(self, **figures: Any) -> "Finish":
+        return Finish(self.reason, replace(self.usage, **figures))
+
+
+Piece: TypeAlias = Text | Reasoning | ToolCall
+Event: TypeAlias = Piece | Finish

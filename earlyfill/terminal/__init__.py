@@ -1,1 +1,0 @@
-"""The chat in a terminal. Like the benchmark, it is an ordinary client."""
