@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WIDGET := earlyfill/api/static/earlyfill.js
 
-.PHONY: benchmarks demo dist install lint test test-install
+.PHONY: benchmarks demo dist install lint protocol test test-install
 
 demo: install
 	$(BIN)/earlyfill demo
@@ -33,6 +33,10 @@ test: lint
 
 test-install: install
 	$(BIN)/pytest --numprocesses 2 -m install tests/test_install.py
+
+# After a change to earlyfill/protocol.py. A test fails until this has been run.
+protocol: .venv/installed
+	$(BIN)/python frontend/generate_protocol.py > frontend/src/client/messages.ts
 
 dist: install
 	$(BIN)/python -m build

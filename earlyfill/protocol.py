@@ -29,7 +29,7 @@ class Options(_Message):
     seed: int | None = None
     stop: Annotated[list[StopString], Field(max_length=16)] | None = None
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value

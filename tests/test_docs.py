@@ -6,9 +6,11 @@ from typing import get_args
 
 import pytest
 
+import earlyfill
 from earlyfill import Settings, protocol
 from earlyfill.cli import main
 from earlyfill.metrics import Metrics
+from frontend.generate_protocol import typescript
 
 ROOT = Path(__file__).parents[1]
 
@@ -82,3 +84,15 @@ def test_links_lead_somewhere(path):
             assert anchor in [
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
             ]
+
+
+def test_the_typescript_types_are_those_of_the_python_ones():
+    generated = (ROOT / "frontend/src/client/messages.ts").read_text()
+    assert generated == typescript(), "Run make protocol."
+    assert "reply_prefix?: string" in generated
+
+
+def test_every_export_is_listed():
+    assert {f"`{name}`" for name in earlyfill.__all__} <= set(
+        re.findall(r"`\w+`", page("python.md"))
+    )

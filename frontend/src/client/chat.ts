@@ -11,6 +11,7 @@ import {
   type ServerMessage,
   type Status,
   type Submission,
+  VERSION,
 } from "./protocol.js";
 import { load, save } from "./saved.js";
 import { newTurnId, OpenTurn, type Turn } from "./turn.js";
@@ -63,7 +64,7 @@ export class Chat {
     this.#link = new Link(url, {
       hello: async () => {
         const token = await getToken?.();
-        return { type: "hello", protocol: 1, session: this.#session, token, mode, options };
+        return { type: "hello", protocol: VERSION, session: this.#session, token, mode, options };
       },
       receive: (message) => this.#receive(message),
       dropped: (fatal) => {

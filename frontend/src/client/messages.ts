@@ -1,0 +1,117 @@
+// Generated from earlyfill/protocol.py by `make protocol`. Don't edit it.
+
+export const VERSION = 1;
+export const MODES = ["off", "prefill", "draft"] as const;
+
+export type Message = ClientMessage | ServerMessage;
+export type ClientMessage = Hello | Input | Submit | Cancel | Delete;
+export type ServerMessage = Ready | Status | Delta | Reasoning | Done | Error;
+
+export interface Hello {
+  type: "hello";
+  protocol: number;
+  session?: string;
+  token?: string;
+  mode?: "off" | "prefill" | "draft";
+  options?: Options;
+}
+export interface Options {
+  max_tokens?: number;
+  temperature?: number;
+  top_p?: number;
+  seed?: number;
+  stop?: string | string[];
+}
+export interface Input {
+  type: "input";
+  text: string;
+  keep?: number;
+  replaces?: string;
+  reply_prefix?: string;
+}
+export interface Submit {
+  type: "submit";
+  id: string;
+  text: string;
+  replaces?: string;
+  reply_prefix?: string;
+}
+export interface Cancel {
+  type: "cancel";
+  id: string;
+}
+export interface Delete {
+  type: "delete";
+}
+export interface Ready {
+  type: "ready";
+  protocol: number;
+  session: string;
+  mode: "off" | "prefill" | "draft";
+  model: string;
+  limits: Limits;
+  history: Turn[];
+  running?: Running;
+}
+export interface Limits {
+  message_chars: number;
+  context_tokens: number;
+}
+export interface Turn {
+  id: string;
+  text: string;
+  reply: string;
+  reason: "stop" | "length" | "cancelled";
+}
+export interface Running {
+  id: string;
+  text: string;
+  replaces?: string;
+}
+export interface Status {
+  type: "status";
+  prefilled_tokens: number;
+  prefilled_chars: number | null;
+  rolled_back_tokens: number;
+  drafted_tokens: number;
+  debounce_ms: number;
+}
+export interface Delta {
+  type: "delta";
+  id: string;
+  text: string;
+}
+export interface Reasoning {
+  type: "reasoning";
+  id: string;
+  text: string;
+}
+export interface Done {
+  type: "done";
+  id: string;
+  text: string;
+  reason: "stop" | "length" | "cancelled";
+  stats: Stats;
+}
+/**
+ * What a turn cost. None stands for a figure that wasn't measured.
+ */
+export interface Stats {
+  prompt_tokens: number | null;
+  reused_tokens: number | null;
+  drafted_tokens: number | null;
+  adoption: ("whole" | "part" | "none") | null;
+  output_tokens: number | null;
+  speculative_tokens: number | null;
+  wasted_tokens: number | null;
+  queue_ms: number | null;
+  prefill_ms: number | null;
+  first_token_ms: number | null;
+  dropped_turns: number;
+}
+export interface Error {
+  type: "error";
+  code: string;
+  message: string;
+  id?: string;
+}
