@@ -9,6 +9,7 @@ from playwright.async_api import expect
 
 from tests.support.models import REAL_MODEL
 from tests.support.programs import copy_example, find_program, running, with_our_programs
+from tests.support.servers import eventually
 from tests.support.widget import Widget
 
 
@@ -54,3 +55,22 @@ async def test_the_php_site(page, tmp_path, environment):
         widget = await Widget(page).open(f"http://127.0.0.1:{site}")
         await widget.turn("Where is the bakery?")
         await expect(widget.replies).to_contain_text("Mill Lane")
+
+
+async def test_the_support_agent_looks_up_early_and_refunds_only_what_is_sent(page, tmp_path):
+    (port,) = copy_example("support-agent", tmp_path, [8000])
+    printed = tmp_path / "printed"
+    script = f"exec '{sys.executable}' '{tmp_path}/support_agent.py' > '{printed}'"
+    with running(["sh", "-c", script], port):
+        widget = await Widget(page).open(f"http://127.0.0.1:{port}")
+        await widget.box.fill("Where is order 12345?")
+        await eventually(lambda: "Looking up order 12345" in printed.read_text())
+        await widget.turn("Where is order 12345?")
+        await widget.box.fill("Can you refund order 777?")
+        await page.wait_for_timeout(1000)  # for the agent to get as far as its refund tool
+        await widget.turn("Can you refund order 12345?")
+        await widget.turn("And order 777?")
+        replies = ["a red kettle", "12345 is refunded", "not yet shipped."]
+        await expect(widget.replies).to_contain_text(replies)
+    lines = [line for line in printed.read_text().splitlines() if " order " in line]
+    assert lines == ["Looking up order 12345", "Refunded order 12345", "Looking up order 777"]
