@@ -147,6 +147,11 @@ class Request:
         only_text = all(isinstance(part, Text) for part in parts)
         return only_text and not uses_tools and self.response_format is None
 
+    @property
+    def estimated_tokens(self) -> float:
+        """For a backend without a tokenizer."""
+        return sum(len(message.text.encode()) / 3.5 + 5 for message in self.messages)
+
     def with_last_text(self, text: str) -> "Request":
         return replace(self, messages=(*self.messages[:-1], self.messages[-1].with_text(text)))
 

@@ -8,8 +8,6 @@ from ..core import Message, Request
 from .client_state import ClientState
 from .history import History
 
-_BYTES_PER_TOKEN = 3.5
-
 
 def build_request(
     client: ClientState, history: History, position: int, context: str, text: str, prefix: str
@@ -46,16 +44,12 @@ def halved(request: Request) -> Request:
 async def fitted(request: Request, session: Session, context_tokens: int, urgent: bool) -> Request:
     """With room for the reply. It depends on the text alone."""
     room = context_tokens - min(request.sampling.max_tokens or 0, context_tokens // 2)
-    while turns_in(request) and await _tokens(request, session, urgent) > room:
+    while turns_in(request):
+        prompt = await session.tokenize(request, urgent=urgent)
+        if (len(prompt) if prompt else request.estimated_tokens) <= room:
+            break
         request = halved(request)
     return request
-
-
-async def _tokens(request: Request, session: Session, urgent: bool) -> float:
-    """If an estimate is too low, the engine refuses the prompt, and more turns are left out."""
-    if prompt := await session.tokenize(request, urgent=urgent):
-        return len(prompt)
-    return sum(len(each.text.encode()) / _BYTES_PER_TOKEN + 5 for each in request.messages)
 
 
 def _asked(context: str, text: str) -> Message:

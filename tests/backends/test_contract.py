@@ -1,18 +1,43 @@
 """What holds on every backend. Set VLLM_URL to a vLLM that serves the real model to include it."""
 
+import asyncio
+import json
 import os
 import uuid
 
 import pytest
 
-from earlyfill import EarlyfillError, Options
-from tests.support.models import REAL_MODEL
+from earlyfill import EarlyfillError, Finish, Options, Request, Text, Usage
+from earlyfill.core import Sampling
+from tests.support.models import REAL_MODEL, Reference
 from tests.support.servers import ask, eventually, serve
+from tests.support.speculators import speculator_on
 
 QUESTION = "What is the capital of France?"
 PASTE = "The river runs past the old mill, and the baker sells bread by the bridge. " * 4
-BACKENDS = ["local", "llama-server", "ollama", "openai", "sglang"]
+BACKENDS = ["local", "function", "llama-server", "ollama", "openai", "sglang"]
 BACKENDS += ["vllm"] * ("VLLM_URL" in os.environ)
+
+
+@pytest.fixture(scope="module")
+def agent():
+    """A host's own function, which runs the real model through transformers."""
+    reference = Reference(REAL_MODEL)
+
+    async def agent(request):
+        prefix = request.reply_prefix.rstrip()
+        messages = [{"role": each.role, "content": each.text} for each in request.messages]
+        prompt = reference.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, sanitize_control_tokens=True, return_dict=False
+        ) + reference.tokenizer.encode(prefix)
+        limit = request.sampling.max_tokens
+        tokens = await asyncio.to_thread(reference.continuation, prompt, limit)
+        for token in tokens:
+            yield reference.tokenizer.decode(token, skip_special_tokens=True)
+        reason = "length" if len(tokens) == limit else "stop"
+        yield Finish(reason, Usage(prompt_tokens=len(prompt), output_tokens=len(tokens)))
+
+    return agent
 
 
 @pytest.fixture(params=BACKENDS)
@@ -20,6 +45,12 @@ def backend(request, engine):
     real = request.getfixturevalue
     return {"backend": request.param} | {
         "local": lambda: {"model": REAL_MODEL, "context_tokens": 1024},
+        "function": lambda: {
+            "backend": "local",
+            "model": "agent",
+            "context_tokens": 1024,
+            "hooks": {"backend": real("agent")},
+        },
         "llama-server": lambda: {"model": "any", "backend_url": [real("llama").url]},
         "openai": lambda: {"model": "any", "backend_url": [f"{real('llama').url}/v1"]},
         "ollama": lambda: {
@@ -60,6 +91,9 @@ async def test_a_warmed_paste_is_reused_after_an_edit(server, backend):
     text = f"{uuid.uuid4().int % 1000} {PASTE * (3 if backend['backend'] == 'vllm' else 1)}"
     async with server.connect(mode="prefill") as chat:
         await chat.input(text + "Who is there?")
+        if "hooks" in backend:  # a function has no cache, and is never warmed
+            assert (await ask(chat, text + QUESTION)).stats.speculative_tokens == 0
+            return
         await eventually(lambda: (chat.status.prefilled_chars or 0) >= len(text) * 0.6)
         stats = (await ask(chat, text + QUESTION)).stats
     if backend["backend"] == "ollama":
@@ -123,3 +157,29 @@ async def test_typed_control_tokens_stay_text(server):
         async with server.connect(options=Options(max_tokens=1)) as chat:
             counts.append((await ask(chat, text)).stats.prompt_tokens)
     assert counts[1] - counts[0] > 3
+
+
+async def test_a_draft_ends_with_its_connection_and_its_cost_is_counted(server):
+    async with server.connect() as chat:
+        await chat.input(QUESTION)
+        await eventually(lambda: chat.status.drafted_tokens)
+    await eventually(lambda: server.metric("drafts_total", outcome="discarded") == 1)
+    async with server.connect(session=chat.ready.session) as again:
+        stats = (await ask(again, QUESTION)).stats
+        assert (stats.adoption, stats.drafted_tokens) == ("none", 0)
+        assert stats.wasted_tokens is None or stats.wasted_tokens > 0
+        await again.input("And of Spain?")
+        await eventually(lambda: again.status.drafted_tokens)
+        stats = (await ask(again, "And of Spain?")).stats
+    assert 0 < stats.drafted_tokens <= stats.output_tokens
+    assert server.metric("drafts_total", outcome="adopted") == 1
+
+
+@pytest.mark.parametrize("backend", ["llama-server", "ollama", "openai"], indirect=True)
+async def test_a_remote_engine_follows_a_response_format(server):
+    city = {"city": {"enum": ["Paris", "Rome"]}}
+    schema = json.dumps({"type": "object", "properties": city, "required": ["city"]})
+    request = Request.asking(QUESTION, sampling=Sampling(40, 0), response_format=schema)
+    with speculator_on(server) as speculator:
+        events = [each async for each in speculator.commit(request)]
+    assert json.loads("".join(e.text for e in events if type(e) is Text)) == {"city": "Paris"}

@@ -26,3 +26,21 @@ def test_the_split_is_the_same_whole_and_by_the_character(text, reasoning, reply
         assert all(part.text for part in parts)
         joined = ["".join(p.text for p in parts if type(p) is kind) for kind in (Reasoning, Text)]
         assert joined == [reasoning, reply]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "pieces", "expected"),
+    [
+        (
+            "",
+            [Reasoning("\nHm"), Reasoning(" so"), Text("\n\nYes")],
+            [Reasoning("Hm"), Reasoning(" so"), Text("Yes")],
+        ),
+        ("", [Reasoning("a </think> b"), Text("c")], [Reasoning("a </think> b"), Text("c")]),
+        ("It is ", [Reasoning("Hm"), Text(" so")], [Reasoning("Hm"), Text("It is so")]),
+        ("<think>", [Text("Hm</think>Yes")], [Reasoning("Hm"), Text("Yes")]),
+    ],
+)
+def test_an_engines_own_reasoning_and_a_prefix_stay_apart(prefix, pieces, expected):
+    parser = ReplyParser(prefix)
+    assert [part for piece in pieces for part in parser.push(piece)] + parser.flush() == expected

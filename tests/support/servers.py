@@ -84,6 +84,12 @@ async def serve(model, demo=False, hooks=None, **settings):
             yield Served(address(listener), app.state.registry.services)
 
 
+def serve_function(function, hooks=None, **settings):
+    return serve(
+        "agent", hooks={"backend": function, **(hooks or {})}, **{"mode": "draft", **settings}
+    )
+
+
 @asynccontextmanager
 async def _running(server, listener):
     serving = asyncio.create_task(server.serve([listener]))

@@ -22,6 +22,7 @@ class StandIn:
         self.in_flight = self.most_in_flight = 0
         self.fault = None  # a status, or hang, die, garbage or cut
         self.caches, self.thought, self.block, self.context = True, None, 1, 1024
+        self.tool_deltas = []  # sent in place of any text
         self.flowing = asyncio.Event()
         self.flowing.set()
 
@@ -59,7 +60,9 @@ class StandIn:
             await self.flowing.wait()
             if self.thought:
                 yield event(reasoning_content=self.thought)
-            for character in reply:
+            for delta in self.tool_deltas:
+                yield event(tool_calls=[delta])
+            for character in "" if self.tool_deltas else reply:
                 yield event(content=character)
                 await asyncio.sleep(0.002)
                 if fault == "die":
@@ -70,7 +73,8 @@ class StandIn:
         finally:
             self.in_flight -= 1
         self.cached.append((salt, prompt + reply))
-        yield event(finish="stop" if reply == stopped else "length")
+        ending = "stop" if reply == stopped else "length"
+        yield event(finish="tool_calls" if self.tool_deltas else ending)
         counts = {"prompt_tokens": len(prompt), "completion_tokens": len(reply)}
         yield event(usage=counts | {"prompt_tokens_details": {"cached_tokens": reused}})
         yield "data: [DONE]\n\n"

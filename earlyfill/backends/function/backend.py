@@ -45,6 +45,8 @@ class FunctionBackend(Backend):
             call.end(None)
 
     def _start(self, user: str, request: Request, control: Control) -> Call:
+        if request.estimated_tokens > self.info.context_tokens:
+            raise EarlyfillError("too_long", "This message is too long. Shorten it.")
         self._admit(user, is_draft=not control.submitted.done())
         call = Call(self._function, request, control, self._settings.backend_timeout)
 

@@ -61,6 +61,7 @@ class Call:
             async with aclosing(function(request)) as items:
                 async for item in items:
                     if self.result.done() or self.control.cancelled.done():
+                        self._finish = Finish("cancelled")
                         break
                     self._may_be_acting = False
                     self._receive(item)
@@ -76,7 +77,8 @@ class Call:
         else:
             if rest := self._filter.flush():
                 self.control.emit(Text(rest))
-            self.end(replace(self._finish, reason="stop") if self._filter.stopped else self._finish)
+            is_cut = self._filter.stopped and self._finish.reason != "cancelled"
+            self.end(replace(self._finish, reason="stop") if is_cut else self._finish)
 
     def _receive(self, item: object) -> None:
         match item:
