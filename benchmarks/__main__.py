@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from earlyfill.errors import SetupError
 
-from . import engine, load, machine, remote, retrieval, sizing, waits
+from . import agent, engine, load, machine, remote, retrieval, sizing, waits
 from .page import write_page
 from .run import DEFAULT_MODEL, SMALL_MODEL, Run
 
@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "machine": machine.describe,
     "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
     "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
+    "agent": agent.measure,
     "budgets": waits.at_budgets,
     "engine-135m": partial(engine.measure, name=SMALL_MODEL),
     "engine-360m": partial(engine.measure, name=DEFAULT_MODEL),
