@@ -190,9 +190,6 @@ class Finish:
     reason: FinishReason = "stop"
     usage: Usage = Usage()
 
-    def with_usage(self, **figures: Any) -> "Finish":
-        return Finish(self.reason, replace(self.usage, **figures))
-
 
 Piece: TypeAlias = Text | Reasoning | ToolCall
 Event: TypeAlias = Piece | Finish

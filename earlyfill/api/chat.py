@@ -32,7 +32,7 @@ class Chat:
         self._settings = settings = registry.services.settings
         mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
         sampling = _sampling(hello.options or wire.Options(), settings)
-        self.client = ClientState(self._notify, mode, sampling, user, system)
+        self.client = ClientState(self._notify, mode, sampling, user, system, settings.reply_prefix)
         self._debounce_ms = 0  # what the client has been asked for, until its next submit
 
     async def join(self, session: str | None) -> None:

@@ -29,7 +29,7 @@ class ReplyParser:
         if isinstance(piece, Reasoning) and self._state == "start":  # the engine read the tags
             if not piece.text.strip():
                 return []
-            self._state, self._after_tag, self._held = "replying", True, ""
+            self._state, self._after_tag = "replying", True
             return [Reasoning(piece.text.lstrip())]
         return [piece]
 

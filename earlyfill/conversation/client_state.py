@@ -27,6 +27,7 @@ class ClientState:
     sampling: Sampling
     user: User | None = None
     system: str | None = None
+    reply_prefix: str | None = None  # unless a message names its own
 
     @property
     def owner(self) -> str:

@@ -35,7 +35,7 @@ class Conversation:
 
     def attach(self, client: ClientState) -> None:
         self.supersede()
-        self.box = TextBox(client, self.history, self.speculator, self._services)
+        self.box = TextBox(client, self.history, self.speculator, self._services.hooks)
         self.box.paused = self.reply is not None
 
     def supersede(self) -> None:

@@ -10,21 +10,21 @@ from .history import History
 
 
 def build_request(
-    client: ClientState, history: History, position: int, context: str, text: str, prefix: str
+    client: ClientState, history: History, at: int, context: str, text: str, prefix: str | None
 ) -> Request:
-    """Made of text alone, so that a prompt never depends on what a cache happens to hold."""
+    """For the turn at `at`. It is made of text alone, so it never depends on what is cached."""
     messages = [] if client.system is None else [Message("system", client.system)]
-    for turn in history.in_prompt(position):
+    for turn in history.in_prompt(at):
         messages += [_asked(turn.context, turn.text), Message("assistant", turn.reply)]
     sampling = client.sampling
     if sampling.seed is not None:
         # Each turn draws its own noise, or a seeded conversation would keep making the same picks.
-        digest = hashlib.sha256(f"{sampling.seed:x} {position}".encode()).digest()
+        digest = hashlib.sha256(f"{sampling.seed:x} {at}".encode()).digest()
         sampling = replace(sampling, seed=int.from_bytes(digest[:8]))
     return Request(
         (*messages, _asked(context, text)),
         sampling,
-        reply_prefix=prefix,
+        reply_prefix=prefix or client.reply_prefix or "",
         user=client.user,
         conversation=history.id,
     )

@@ -64,7 +64,7 @@ class Reply:
             await hooks.check(history.event(self.position, text))
         if hooks.context:
             context = await (early or Retrieval(hooks)).exact(history.event(self.position, text))
-        prefix = self.message.reply_prefix or services.settings.reply_prefix or ""
+        prefix = self.message.reply_prefix
         request = build_request(self.client, history, self.position, context, text, prefix)
         limit = services.backend.info.context_tokens
         request = await fitted(request, speculator.session, limit, urgent=True)

@@ -7,9 +7,9 @@ from ..speculation.speculator import Speculator
 from ..text import shared_length
 from .client_state import ClientState
 from .history import History
+from .hooks import Hooks
 from .prompt import build_request
 from .retrieval import Retrieval
-from .services import Services
 
 
 class TextBox:
@@ -20,12 +20,12 @@ class TextBox:
     """
 
     def __init__(
-        self, client: ClientState, history: History, speculator: Speculator, services: Services
+        self, client: ClientState, history: History, speculator: Speculator, hooks: Hooks
     ) -> None:
         self.client = client
         self.text = ""
         self.paused = False
-        self._history, self._speculator, self._services = history, speculator, services
+        self._history, self._speculator, self._hooks = history, speculator, hooks
         self._rhythm = Rhythm()
         self._replaces: str | None = None
         self._reply_prefix: str | None = None  # the last one that it named, which drafts assume
@@ -44,7 +44,7 @@ class TextBox:
 
     def submit(self, text: str, reply_prefix: str | None) -> Retrieval | None:
         """Pauses the box. The caller gets the retrieval, as the reply may want its answer."""
-        self._speculator.end_message()
+        self._speculator.end_message(text)
         # What was sent is kept, since the next edit may still be given as a change to it.
         self.text = self.text[: shared_length(self.text, text)]
         self.paused, self._is_edited, self._reply_prefix = True, False, reply_prefix
@@ -71,13 +71,12 @@ class TextBox:
             return
         if (position := self._history.position(self._replaces)) is None:
             return
-        text, context = self.text, ""
-        if self._services.hooks.context:
-            self._retrieval = self._retrieval or Retrieval(self._services.hooks)
+        text, context, prefix = self.text, "", self._reply_prefix
+        if self._hooks.context:
+            self._retrieval = self._retrieval or Retrieval(self._hooks)
             self._retrieval.follow(self._history.event(position, text), self._update)
             if self._retrieval.latest is None:
                 text = ""  # it will come after the context, so only the history is worth caching
             context = self._retrieval.latest or ""
-        prefix = self._reply_prefix or self._services.settings.reply_prefix or ""
         request = build_request(self.client, self._history, position, context, text, prefix)
         self._speculator.update(request, self._rhythm.typing(text), self.client.mode)

@@ -24,11 +24,14 @@ class Cost:
         """All that count against the budget, since the session was opened."""
         return self._session.state.passes + self._charged_passes
 
+    def count(self, outcome: str) -> None:
+        self._metrics.drafts.labels(outcome).inc()
+
     def add_discarded(self, draft: Draft) -> None:
-        self._metrics.drafts.labels("discarded" if draft.control.is_held else "failed").inc()
+        self.count("discarded" if draft.control.is_held else "failed")
         if self._counts_pieces:
-            # It couldn't be held to its allowance, so it is charged no more than that.
-            self._charged_passes += min(max(1, draft.control.pieces), draft.allowed_passes)
+            # It couldn't be held to its allowance. A pass is left over, for a corrected text.
+            self._charged_passes += max(1, min(draft.control.pieces, draft.allowed_passes - 1))
             self._discarded_pieces += draft.control.pieces
 
     def with_drafts(self, progress: Progress, draft: Draft | None) -> Progress:
@@ -41,12 +44,10 @@ class Cost:
             return replace(progress, drafted_tokens=draft.control.pieces, prefilled_chars=chars)
         return progress
 
-    def add_reply(self, usage: Usage, adopted: Draft | None) -> Usage:
+    def add_reply(self, usage: Usage, reply: Draft) -> Usage:
         """Completes the backend's figures for a reply, and adds them to the metrics."""
-        if adopted:
-            self._metrics.drafts.labels("adopted" if usage.adoption == "whole" else "failed").inc()
         if self._counts_pieces:
-            drafted = adopted.control.early_pieces if adopted else 0
+            drafted = reply.control.early_pieces
             discarded, self._discarded_pieces = self._discarded_pieces, 0
             usage = replace(
                 usage,

@@ -25,6 +25,7 @@ class Draft:
         self._news = asyncio.Event()
         self._error: Exception | None = None
         self._generating = asyncio.create_task(self._generate(session))
+        self._generating.add_done_callback(lambda _: self._news.set())
 
     async def events(self) -> AsyncIterator[Event]:
         """What is held, and then the rest as it comes. Raises the backend's error, if any."""
@@ -50,8 +51,6 @@ class Draft:
         except Exception as error:  # it may quote unsent text, so only a submit hears of it
             self._error = error
             self.control.cancel()
-        finally:
-            self._news.set()
 
     def _receive(self, piece: Piece) -> None:
         self._held += self._parser.push(piece)

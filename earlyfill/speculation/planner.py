@@ -67,7 +67,7 @@ class Planner:
             self._budget.keys += 1
             self._stop_working()  # no sooner, or a flood of keys would let no work finish
             if self.wanted:  # read only now, so that it is the newest
-                self._pool.follow_edit(self.wanted[0])
+                self._pool.stop_unless(self.wanted[0].__eq__)
                 self._working = asyncio.create_task(self._try(*self.wanted))
 
     async def _try(self, request: Request, typing: Typing) -> None:

@@ -25,6 +25,7 @@ class DraftPool:
     async def extend(self, request: Request, chars: int, passes: int) -> None:
         """Start or continue the draft for a request. Cancelling this pauses it, if it can."""
         key = await self._key(request, urgent=False)
+        self._discard([each for each in self.drafts if not each.control.is_held])  # to try again
         draft = self._take(key) or Draft(self.session, request, key, self._show)
         self.drafts.insert(0, draft)
         self._discard(self.drafts[_PAUSED_DRAFTS_KEPT if self._can_pause else 1 :])
@@ -32,15 +33,18 @@ class DraftPool:
         if self._can_pause:
             await draft.control.allow(chars, passes)
 
-    def follow_edit(self, request: Request) -> None:
+    def stop_unless(self, is_wanted: Callable[[Request], bool]) -> None:
+        """End the drafts that would run on for other text."""
         if not self._can_pause:
-            self._discard([draft for draft in self.drafts if draft.request != request])
+            self._discard([draft for draft in self.drafts if not is_wanted(draft.request)])
 
     async def adopt(self, request: Request) -> Draft | None:
         """Hand over the draft for a submitted request, if there is one, and discard the others."""
         key = await self._key(request, urgent=True) if self.drafts else None
         self._discard([each for each in self.drafts if each.key != key or not each.control.is_held])
-        return self._take(key)
+        if draft := self._take(key):
+            self.cost.count("adopted")
+        return draft
 
     def clear(self) -> None:
         self._discard(self.drafts[:])

@@ -66,8 +66,9 @@ class Speculator:
             self._planner = Planner(self._pool, budget, self._predictor, self._fit, self._metrics)
         self._planner.update(self._seeded(request), typing)
 
-    def end_message(self) -> None:
-        """Start no more work. Drafts wait for `commit`, and the next update has a fresh budget."""
+    def end_message(self, sent: str = "") -> None:
+        """Start no more work, and let drafts for `sent` wait for `commit`. Resets the budget."""
+        self._pool.stop_unless(lambda request: request.messages[-1].text.endswith(sent))
         if self._planner:
             self._planner.stop()
         self._planner, self._progress = None, Progress()
@@ -90,7 +91,7 @@ class Speculator:
         try:
             async for event in reply.events():
                 if isinstance(event, Finish):
-                    event = replace(event, usage=self._pool.cost.add_reply(event.usage, adopted))
+                    event = replace(event, usage=self._pool.cost.add_reply(event.usage, reply))
                 yield event
         finally:
             reply.abort()

@@ -44,6 +44,7 @@ async def look_up_order(number: str) -> str:
 @agent.tool
 async def refund_order(context: RunContext[earlyfill.Request], number: str) -> str:
     """Pay an order back."""
+    print(f"Ready to refund order {number}, if the message is sent", flush=True)
     await context.deps.submitted()  # if this text is never sent, the run is cancelled here
     # Checked after the wait, since the order may have changed during it. A real shop would also
     # check that it belongs to `context.deps.user`.
@@ -63,15 +64,17 @@ async def support(request: earlyfill.Request) -> AsyncGenerator[str]:
         for each in earlier
         if each.role != "system"
     ]
+    separator = ""
     async with agent.run_stream_events(question.text, message_history=history, deps=request) as run:
         async for event in run:
             match event:
                 case PartStartEvent(part=TextPart(content=text)):
-                    yield text
+                    yield separator + text
+                    separator = "\n\n"  # a model may write before a tool call, and again after it
                 case PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
                     yield text
 
 
 if __name__ == "__main__":
     settings = earlyfill.Settings(mode="draft", store="memory")
-    uvicorn.run(earlyfill.create_app(settings, backend=support, demo=True), port=8000)
+    uvicorn.run(earlyfill.create_app(settings, backend=support), port=8000)

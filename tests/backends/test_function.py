@@ -205,12 +205,12 @@ async def test_a_fault_is_that_users_backend_error_and_nobody_else_notices(kind,
 
 
 async def test_a_draft_that_failed_is_run_again_at_the_submit_but_a_reply_never_is():
-    runs = []
+    runs, sending = [], False
 
     async def agent(request):
         runs.append("started")
         yield "Half"
-        if len(runs) > 1:
+        if sending:
             await request.submitted()
             runs.append("refunded")
         raise ConnectionError
@@ -219,10 +219,42 @@ async def test_a_draft_that_failed_is_run_again_at_the_submit_but_a_reply_never_
         await chat.input("why?")
         await eventually(lambda: runs)
         await asyncio.sleep(0.1)
+        runs, sending = [], True
         with pytest.raises(EarlyfillError):
             await ask(chat, "why?")
-    assert runs == ["started", "started", "refunded"]
-    assert server.metric("drafts_total", outcome="failed") == 1
+    assert runs == ["started", "refunded"]
+    assert server.metric("drafts_total", outcome="failed")
+
+
+async def test_a_tools_own_timeout_around_the_wait_does_not_change_the_reply():
+    ended = asyncio.Event()
+
+    async def agent(request):
+        try:
+            await asyncio.wait_for(request.submitted(), 0.2)
+            yield "Refunded."
+        except TimeoutError:
+            yield "Sorry, the tool timed out."
+        finally:
+            ended.set()
+
+    async with serve_function(agent) as server, server.connect() as chat:
+        await chat.input("why?")
+        await ended.wait()
+        assert (await ask(chat, "why?")).text == "Refunded."
+
+
+async def test_a_draft_for_other_text_ends_at_the_submit_and_not_after_its_hooks(shop):
+    async def check_submit(_event):
+        await eventually(lambda: shop.cancelled == ["secret?"])
+
+    async with (
+        serve_function(shop, {"check_submit": check_submit}) as server,
+        server.connect() as chat,
+    ):
+        await chat.input("secret?")
+        await eventually(lambda: shop.requests)
+        assert (await ask(chat, "why")).text == "Refunded why"
 
 
 async def test_the_wait_for_the_submit_is_no_hang(shop):

@@ -38,6 +38,7 @@ def test_the_split_is_the_same_whole_and_by_the_character(text, reasoning, reply
         ),
         ("", [Reasoning("a </think> b"), Text("c")], [Reasoning("a </think> b"), Text("c")]),
         ("It is ", [Reasoning("Hm"), Text(" so")], [Reasoning("Hm"), Text("It is so")]),
+        ("", [Text("<"), Reasoning("Hm"), Text("b>")], [Reasoning("Hm"), Text("<b>")]),
         ("<think>", [Text("Hm</think>Yes")], [Reasoning("Hm"), Text("Yes")]),
     ],
 )

@@ -67,10 +67,12 @@ async def test_the_support_agent_looks_up_early_and_refunds_only_what_is_sent(pa
         await eventually(lambda: "Looking up order 12345" in printed.read_text())
         await widget.turn("Where is order 12345?")
         await widget.box.fill("Can you refund order 777?")
-        await page.wait_for_timeout(1000)  # for the agent to get as far as its refund tool
+        await eventually(lambda: "Ready to refund order 777" in printed.read_text())
         await widget.turn("Can you refund order 12345?")
         await widget.turn("And order 777?")
         replies = ["a red kettle", "12345 is refunded", "not yet shipped."]
         await expect(widget.replies).to_contain_text(replies)
-    lines = [line for line in printed.read_text().splitlines() if " order " in line]
+    lines = [
+        line for line in printed.read_text().splitlines() if line.startswith(("Look", "Refunded"))
+    ]
     assert lines == ["Looking up order 12345", "Refunded order 12345", "Looking up order 777"]

@@ -146,3 +146,14 @@ async def test_unsent_text_leaves_the_servers_memory(tiny, backend, ending, monk
         await eventually(lambda: not engine.in_flight)
         engine.requests, engine.cached = [], []
         assert not strings_holding(*secret)
+
+
+async def test_a_commit_ends_if_its_speculator_is_closed_before_the_backend_has_begun():
+    async def read(speculator):
+        return [each async for each in speculator.commit(ASKED)]
+
+    async with serve_function(echo) as server:
+        with speculator_on(server) as speculator:
+            reading = asyncio.create_task(read(speculator))
+            await asyncio.sleep(0)
+        assert await asyncio.wait_for(reading, 30) == []

@@ -51,7 +51,11 @@ class Call:
                 self.control.give_up()  # so that a submit runs it again
 
     async def _wait_for_submit(self) -> None:
-        await self.control.wait_for(self.control.submitted)
+        try:
+            await self.control.wait_for(self.control.submitted)
+        finally:
+            # If the function's own timeout ends this wait, its reply is one that no submit causes.
+            self.control.give_up()
         if not self.control.submitted.done():
             raise asyncio.CancelledError  # also in a task that the function started
         self._may_be_acting = True
@@ -97,7 +101,7 @@ class Call:
                 if text and self._finish.reason == "tool_calls":  # it ran the tool itself
                     self._finish = replace(self._finish, reason="stop")
             case _:
-                raise TypeError(f"yield a string or an event, not {type(item).__name__}")
+                raise TypeError(f"it yielded a {type(item).__name__}, and not text or an event")
         self._chars += len(text)
         if self._chars > _REPLY_CHARS:
             raise ValueError(f"its reply is over {_REPLY_CHARS:,} characters")

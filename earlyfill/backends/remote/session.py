@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 from dataclasses import replace
+from typing import Any
 
 from ...core import Finish, Request
 from ...errors import EarlyfillError
@@ -38,6 +39,7 @@ class RemoteSession(Session):
         self._owner, self._report, self._settings, self._metrics = owner, report, settings, metrics
         self._home: Warmer | None = None
         self._prefiller: Warmer | None = None  # only with --prefill-url
+        self._timings: dict[str, Any] = {}  # of the running reply, also if it is then cancelled
 
     @property
     def state(self) -> SessionState:
@@ -53,16 +55,16 @@ class RemoteSession(Session):
             await control.wait_for(control.submitted)
         if not control.submitted.done():
             return Finish("cancelled")
+        self._timings = {"adoption": "none"}
         answering = asyncio.create_task(self._answer(request, control))
         try:
             await control.wait_for(answering)
         finally:
             answering.cancel()
         finish = answering.result() if answering.done() else Finish("cancelled")
-        is_early, usage = control.early_pieces > 0, finish.usage
-        usage = replace(usage, adoption=usage.adoption or ("whole" if is_early else "none"))
+        usage = replace(finish.usage, **self._timings)
         if warmer := self._prefiller or self._home:
-            usage = warmer.usage.close_turn(request.messages, usage, was_prefilled=is_early)
+            usage = warmer.usage.close_turn(request.messages, usage, control.early_pieces > 0)
             warmer.start_over()
         return Finish(finish.reason, usage)
 
@@ -77,7 +79,9 @@ class RemoteSession(Session):
     def _want(self, target: WarmTarget) -> None:
         if self._prefillers:
             self._prefiller = self._settle(self._prefiller, self._prefillers)
-            self._prefiller.want(target._replace(draft=None))  # it would go through a file, unsent
+            self._prefiller.want(target._replace(draft=None))
+            if target.draft:  # its cache would have to go through a file, unsent
+                target.draft.give_up()
         else:
             self._home = self._settle(self._home, self._replicas)
             self._home.want(target)
@@ -121,13 +125,12 @@ class RemoteSession(Session):
 
     async def _answer_on(self, home: Warmer, request: Request, control: Control) -> Finish:
         if draft := home.sent_as_draft(control):
+            # A draft that had no text yet was prefilled partly before the submit, and partly after.
+            prefill_ms = 0.0 if control.early_pieces else None
+            self._timings = {"adoption": "whole", "queue_ms": 0.0, "prefill_ms": prefill_ms}
             await asyncio.wait([draft])
             if control.pieces or not draft.exception():  # else it is simply asked again
-                # A draft that had no text yet was prefilled partly before the submit.
-                prefill_ms = 0.0 if control.early_pieces else None
-                return draft.result().with_usage(
-                    adoption="whole", queue_ms=0.0, prefill_ms=prefill_ms
-                )
+                return draft.result()
         if not home.replica.info:
             await home.replica.connect()
         await home.finish_warm_up()
@@ -135,6 +138,7 @@ class RemoteSession(Session):
         if self._prefiller:
             await hand_over(self._prefiller, home, request)
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)
+        self._timings = {"adoption": "none", "queue_ms": queue_ms}
         finish = await home.replica.dialect.complete(home.call(request), control.emit)
         home.replica.down = False
-        return finish.with_usage(adoption="none", queue_ms=queue_ms)
+        return finish

@@ -74,12 +74,12 @@ class Warmer:
         if self._draft and not self._draft[0].submitted.done():  # else it is a reply by now
             self._draft[0].cancel()
             self._draft = None
-        self._target = None
+        self._drop_target()
         if self._warm_up and not self._warm_up.cancelling():
             self._warm_up.cancel()
 
     def start_over(self) -> None:
-        """The text that was warmed has been submitted or withdrawn, or its slot taken."""
+        """The text that was warmed has been submitted or withdrawn."""
         self.stop()
         self.warmed = ()
 
@@ -92,10 +92,16 @@ class Warmer:
         self.stop()
         self.replica.slots.leases.discard(self.lease)
 
+    def _drop_target(self) -> None:
+        if self._target and self._target.draft:
+            self._target.draft.give_up()
+        self._target = None
+
     def _preempt(self) -> None:
         if self.lease.speculating:
             self._metrics.dropped_speculation.labels("submit").inc()
-        self.start_over()
+            self.stop()
+        self.warmed = ()  # a finished draft needs no slot, and stays
 
     async def _work(self) -> None:
         retries = _RETRIES
@@ -103,7 +109,7 @@ class Warmer:
             if refusal := self._refusal():
                 self._metrics.dropped_speculation.labels(refusal).inc()
                 if not (retries := retries - 1):
-                    return
+                    self._drop_target()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             request = target.request
@@ -187,7 +193,7 @@ class Warmer:
                 self.replica.backing_off.extend()
             if draft:
                 draft.give_up()
-            self._target = None
+            self._drop_target()
             raise
         self.replica.backing_off.end()
         if not draft or (draft.early_pieces and not draft.cancelled.done()):

@@ -188,3 +188,43 @@ async def test_old_turns_leave_when_the_engine_refuses_the_prompt(engine):
         dropped = [(await ask(chat, str(n) * 150)).stats.dropped_turns for n in range(6)]
     assert dropped == [0, 0, 0, 0, 2, 2]
     assert [each["content"][0] for each in engine.requests[-1]["messages"]] == list("S2P3P4P5")
+
+
+async def test_a_finished_draft_outlasts_the_loss_of_its_slot(engine):
+    async with (
+        in_front_of(engine, "llama-server", backend_slots=1) as server,
+        server.connect() as one,
+        server.connect(mode="off") as two,
+    ):
+        await one.input("first?")
+        await eventually(lambda: one.status.prefilled_tokens)
+        await ask(two, "second?")
+        assert (await ask(one, "first?")).stats.adoption == "whole"
+
+
+async def test_a_draft_that_failed_is_tried_again_during_the_pause(engine):
+    async with in_front_of(engine) as server, server.connect() as chat:
+        engine.fault = 500
+        await chat.input("why?")
+        await eventually(lambda: "why?" in engine.texts())
+        engine.fault = None
+        await eventually(lambda: chat.status.drafted_tokens)
+        assert (await ask(chat, "why?")).stats.adoption == "whole"
+
+
+async def test_a_corrected_question_is_drafted_after_a_long_draft(engine):
+    async with in_front_of(engine) as server, server.connect() as chat:
+        await chat.input("Capital of Frnace?")
+        await eventually(lambda: chat.status.drafted_tokens == 60)
+        await chat.input("Capital of France?")
+        await eventually(lambda: chat.status.rolled_back_tokens and chat.status.drafted_tokens)
+        assert (await ask(chat, "Capital of France?")).stats.adoption == "whole"
+
+
+async def test_a_cancelled_reply_has_its_timings(engine):
+    async with in_front_of(engine) as server, server.connect(mode="off") as chat:
+        engine.flowing.clear()
+        reply = await chat.submit("why")
+        await eventually(lambda: engine.in_flight)
+        await chat.cancel(reply.id)
+        assert (await reply.done()).stats.queue_ms > 0
