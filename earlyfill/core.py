@@ -106,6 +106,18 @@ class Tool:
 
 
 @dataclass(frozen=True)
+class Original:
+    """The OpenAI request that a `Request` was read from. Two are equal if they mean the same.
+
+    It is compared by digests. They leave out the last message's text, which the `Request` has.
+    """
+
+    fields: tuple[tuple[str, bytes], ...]  # by name, without the messages
+    messages: tuple[bytes, ...]
+    body: bytes = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class Request:
     """What a backend is asked. A draft is used only for a request equal to its own."""
 
@@ -120,6 +132,8 @@ class Request:
     """None without authentication."""
     conversation: str | None = None
     """The conversation's public id, as hooks and logs have it."""
+    original: Original | None = field(default=None, repr=False)
+    """For earlyfill's own use. It is set for a request that came through `--api`."""
     _wait_for_submit: Callable[[], Awaitable[None]] | None = field(
         default=None, compare=False, repr=False
     )
@@ -191,5 +205,14 @@ class Finish:
     usage: Usage = Usage()
 
 
-Piece: TypeAlias = Text | Reasoning | ToolCall
+@dataclass(frozen=True)
+class Relayed:
+    """Bytes of an engine's own answer to an `Original`, with that answer's status and headers."""
+
+    data: bytes
+    status: int = 200
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+Piece: TypeAlias = Text | Reasoning | ToolCall | Relayed
 Event: TypeAlias = Piece | Finish

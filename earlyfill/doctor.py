@@ -59,7 +59,7 @@ class _Typist:
 
     async def ask(self, text: str, typed: str | None = None) -> _Answer:
         reports: asyncio.Queue[Progress] = asyncio.Queue()
-        owner = Owner(*[uuid4().hex] * 3)
+        owner = Owner(id := uuid4().hex, id, id)
         speculator = Speculator(self.backend, owner, self._settings, Metrics(), reports.put_nowait)
         request = Request.asking(text, self._settings.system_prompt, sampling=_GREEDY)
         try:

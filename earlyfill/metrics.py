@@ -40,7 +40,13 @@ class Metrics:
         self._turns = counter("turns", "Finished turns.", "mode", "reason")
         self._adoptions = counter("draft_adoptions", "Turns in mode draft.", "adoption")
         self.drafts = counter("drafts", "Drafts that were asked of the backend.", "outcome")
-        self._first_text = wait("first_text", "From a submit to its first text.")
+        self.extra_requests = counter("extra_requests", "Requests that gave no reply.", "kind")
+        self.saved_seconds = counter("saved_seconds", "Waiting that adopted drafts did early.")
+        self.completions = counter("completions", "Completions of the OpenAI route.", "outcome")
+        self.misses = counter("misses", "Completions that adopted no draft.", "field")
+        self.channels = gauge("channels", "Text boxes whose hint is being worked on.")
+        self.typing_sockets = gauge("typing_sockets", "Open sockets of attached pages.", "state")
+        self.first_text = wait("first_text", "From a submit to its first text.")
         self._queue = wait("queue", "From a submit to the start of its work.")
         self._prefill = wait("prefill", "From there to its first token.")
         self.queue_depth = gauge("queue_depth", "Conversations with work to do.", "kind")
@@ -58,7 +64,7 @@ class Metrics:
         if mode == "draft" and usage.adoption:
             self._adoptions.labels(usage.adoption).inc()
         for histogram, ms in (
-            (self._first_text, usage.first_token_ms),
+            (self.first_text, usage.first_token_ms),
             (self._queue, usage.queue_ms),
             (self._prefill, usage.prefill_ms),
         ):

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from .core import MODES as MODES
 from .core import Adoption as Adoption
 from .core import Mode as Mode
-from .core import Temperature, TopP
+from .core import Sampling, Temperature, TopP
 from .errors import EarlyfillError
 
 VERSION = 1
@@ -33,6 +33,10 @@ class Options(_Message):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    def as_sampling(self) -> Sampling:
+        stop = tuple(self.stop or ())
+        return Sampling(self.max_tokens, self.temperature, self.top_p, self.seed, stop)
 
 
 class Hello(_Message):

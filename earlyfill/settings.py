@@ -2,7 +2,10 @@
 
 import json
 import math
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias, cast
 from urllib.parse import urlsplit
@@ -18,7 +21,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from .core import Mode, Temperature, TopP
+from .core import Mode, Sampling, Temperature, TopP
 from .text import read_text
 
 
@@ -42,6 +45,12 @@ def _check_origin(given: str) -> str:
     if given != "*" and not (url.scheme and url.netloc and url.path in ("", "/")):
         raise ValueError(f"write an origin like https://example.com, not {given}")
     return given
+
+
+def is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(name).is_loopback
+    return name == "localhost"
 
 
 _Url: TypeAlias = Annotated[str, AfterValidator(_check_url)]
@@ -123,6 +132,18 @@ class _RemoteEngines(BaseModel):
     )
 
 
+class _Api(BaseModel):
+    """The OpenAI routes"""
+
+    api: bool = Field(False, description="Serve /v1, and the tag for other applications' pages.")
+    max_body_size: ByteSize = Field(
+        cast(ByteSize, "16MiB"), description="The largest request for a completion."
+    )
+    max_hint_size: ByteSize = Field(cast(ByteSize, "1MiB"), description="The largest hint.")
+    hints_per_second: int = Field(50, ge=1, description="The most for one channel.")
+    max_channels: int = Field(256, ge=1, description="The most text boxes with a hint, at once.")
+
+
 class _Hooks(BaseModel):
     """Hooks"""
 
@@ -180,7 +201,9 @@ class _Limits(BaseModel):
 
 
 # `--help` lists these groups in this order, under their docstrings.
-class Settings(BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Hooks, _Service, _Limits):
+class Settings(
+    BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Api, _Hooks, _Service, _Limits
+):
     model_config = SettingsConfigDict(
         env_prefix="EARLYFILL_",
         env_ignore_empty=True,
@@ -190,6 +213,7 @@ class Settings(BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Hooks, 
     )
 
     # These have no flags, since other users of a machine can read a command line.
+    api_key: SecretStr | None = None
     auth_secret: SecretStr | None = None
     backend_key: SecretStr | None = None
     hook_key: SecretStr | None = None
@@ -212,7 +236,18 @@ class Settings(BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Hooks, 
             raise ValueError("the openai backend can't continue a message, so it takes no prefix")
         if self.prefill_url and self.backend != "llama-server":
             raise ValueError("--prefill-url works only with --backend llama-server")
+        if self.api and not self.api_key and (self.auth_secret or not is_loopback(self.host)):
+            raise ValueError("--api needs EARLYFILL_API_KEY, except on loopback with no sign-in")
         return self
+
+    def sampling(self, asked: Sampling) -> Sampling:
+        """What a client asked for, with this server's defaults and its longest reply."""
+        return replace(
+            asked,
+            max_tokens=min(asked.max_tokens or self.max_tokens, self.max_tokens),
+            temperature=self.temperature if asked.temperature is None else asked.temperature,
+            top_p=asked.top_p or self.top_p,
+        )
 
     def for_function_backend(self) -> Self:
         """A function gets no unsent text until a mode is set, as it may not be ready for drafts."""

@@ -28,5 +28,7 @@ if (forNpm) {
 } else {
   const entryPoints = { earlyfill: "src/widget.ts", demo: "src/demo/main.ts" };
   await build({ ...common, entryPoints, banner, minify: true });
+  const attach = { "earlyfill-attach": "src/attach/main.ts" }; // a classic script
+  await build({ ...common, entryPoints: attach, format: "iife", minify: true });
   await cp("pages", outdir, { recursive: true });
 }

@@ -8,6 +8,7 @@ import pytest
 from earlyfill import Finish, Text
 from earlyfill.backends.embedded.session import EmbeddedSession
 from earlyfill.engine.runners.kernel_runner import KernelRunner
+from tests.support.application import in_front_of_a_service
 from tests.support.models import Reference, save_tiny_model
 from tests.support.programs import redis_server
 from tests.support.servers import serve
@@ -42,6 +43,12 @@ def redis_url(tmp_path):
 async def server(tiny):
     async with serve(tiny, max_tokens=12, message_chars=1000) as served:
         yield served
+
+
+@pytest.fixture
+async def app():
+    async with in_front_of_a_service() as app:
+        yield app
 
 
 @pytest.fixture

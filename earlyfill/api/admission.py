@@ -1,6 +1,7 @@
 """Who may connect, and how many: tokens, the host's sign-in hooks, and limits."""
 
 import logging
+import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import TypeAlias
 
 import jwt
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from starlette.datastructures import Headers
 from starlette.websockets import WebSocket
 
 from ..conversation.registry import ConversationRegistry
@@ -19,6 +21,11 @@ log = logging.getLogger(__name__)
 
 Authenticate: TypeAlias = Callable[[WebSocket, str | None], Awaitable[User | None]]
 SystemPrompt: TypeAlias = Callable[[User | None], Awaitable[str | None]]
+
+
+def has_key(headers: Headers, key: SecretStr) -> bool:
+    given = headers.get("authorization", "").encode("latin-1")
+    return secrets.compare_digest(given, f"Bearer {key.get_secret_value()}".encode())
 
 
 class ConnectionLimit:

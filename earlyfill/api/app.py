@@ -1,9 +1,9 @@
 """The service's routes, as an ASGI app."""
 
 import logging
-import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -19,12 +19,16 @@ from ..conversation.hooks import Hook, Hooks
 from ..conversation.registry import ConversationRegistry
 from ..conversation.services import Services
 from ..conversation.stores import open_store
+from ..errors import SetupError
 from ..metrics import Metrics
-from ..settings import Settings
-from .admission import Admission, Authenticate, SystemPrompt
+from ..proxy.proxy import Proxy
+from ..settings import Settings, is_loopback
+from .admission import Admission, Authenticate, SystemPrompt, has_key
 from .connection import Connection
-from .origin import OriginMiddleware, is_loopback
+from .openai_routes import openai_routes
+from .origin import OriginMiddleware
 from .pages import page_routes
+from .typing_socket import serve_typing
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +51,21 @@ def create_app(
     settings = settings or Settings()
     if backend is not None:
         settings = settings.for_function_backend()
+    if settings.api and authenticate and not settings.api_key:
+        raise SetupError("The OpenAI routes don't call authenticate. Set EARLYFILL_API_KEY.")
     if not (settings.auth_secret or authenticate or is_loopback(settings.host)):
         log.warning(
             "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
             settings.host,
         )
-    pages, store, metrics = page_routes(demo), open_store(settings), Metrics()
+    pages, store, metrics = page_routes(demo, settings.api), open_store(settings), Metrics()
     hooks = Hooks(settings, context, check_submit, on_turn)
     services = Services(settings, start_backend(settings, metrics, backend), store, metrics, hooks)
     registry = ConversationRegistry(services)
     admission = Admission(registry, authenticate, system_prompt)
+    proxy = Proxy(services.backend, settings, metrics)
+    typing = partial(serve_typing, proxy.ties, admission)
+    api = [openai_routes(proxy, services), WebSocketRoute("/typing", typing)]
 
     async def health(_: Request) -> Response:
         if services.draining or not await services.backend.is_ready():
@@ -64,12 +73,9 @@ def create_app(
         return PlainTextResponse("ok")
 
     async def report(request: Request) -> Response:
-        if settings.metrics_key:
-            expected = f"Bearer {settings.metrics_key.get_secret_value()}".encode()
-            given = request.headers.get("authorization", "").encode("latin-1")
-            if not secrets.compare_digest(given, expected):
-                advice = "Send EARLYFILL_METRICS_KEY as a bearer token."
-                return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
+        if settings.metrics_key and not has_key(request.headers, settings.metrics_key):
+            advice = "Send EARLYFILL_METRICS_KEY as a bearer token."
+            return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def chat(socket: WebSocket) -> None:
@@ -81,6 +87,7 @@ def create_app(
         await services.backend.is_ready()
         yield
         await registry.close()
+        proxy.channels.close()
         await services.backend.close()
         await hooks.close()
         await store.close()
@@ -91,6 +98,7 @@ def create_app(
             Route("/healthz", health),
             Route("/metrics", report),
             WebSocketRoute("/ws", chat),
+            *(api if settings.api else []),
         ],
         middleware=[Middleware(OriginMiddleware, settings=settings)],
         lifespan=lifespan,

@@ -9,9 +9,8 @@ from ..conversation.conversation import Conversation
 from ..conversation.registry import ConversationRegistry
 from ..conversation.reply import SentMessage
 from ..conversation.stores.interface import StoredTurn
-from ..core import MODES, Progress, Sampling, Text, User
+from ..core import MODES, Progress, Text, User
 from ..errors import ClosingError, EarlyfillError
-from ..settings import Settings
 from ..speculation.load import debounce_ms
 
 
@@ -31,7 +30,7 @@ class Chat:
         self._registry, self._send = registry, send
         self._settings = settings = registry.services.settings
         mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
-        sampling = _sampling(hello.options or wire.Options(), settings)
+        sampling = settings.sampling((hello.options or wire.Options()).as_sampling())
         self.client = ClientState(self._notify, mode, sampling, user, system, settings.reply_prefix)
         self._debounce_ms = 0  # what the client has been asked for, until its next submit
 
@@ -111,13 +110,3 @@ class Chat:
                 )
             case EarlyfillError():
                 self._send(wire.Error.of(notice))
-
-
-def _sampling(asked: wire.Options, server: Settings) -> Sampling:
-    return Sampling(
-        max_tokens=min(asked.max_tokens or server.max_tokens, server.max_tokens),
-        temperature=server.temperature if asked.temperature is None else asked.temperature,
-        top_p=asked.top_p or server.top_p,
-        seed=asked.seed,
-        stop=tuple(asked.stop or ()),
-    )

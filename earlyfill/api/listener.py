@@ -1,6 +1,7 @@
 """Runs the app on uvicorn."""
 
 import asyncio
+import math
 import socket
 from contextlib import suppress
 
@@ -43,7 +44,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
         log_level="warning",  # uvicorn's debug log would show frames, and so unsent text
         ws_max_size=max(_FRAME_BYTES, 2 * JSON_BYTES_PER_CHAR * settings.message_chars),
         ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content
-        timeout_graceful_shutdown=5,
+        timeout_graceful_shutdown=max(5, math.ceil(settings.shutdown_seconds)),  # for /v1
     )
 
     class DrainingServer(uvicorn.Server):

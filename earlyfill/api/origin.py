@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import suppress
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -10,7 +9,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from ..settings import Settings
+from ..settings import Settings, is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +20,9 @@ _ORIGINS_LOGGED = 100
 class OriginMiddleware:
     """WebSockets have no same-origin rule, and DNS rebinding gets round the one on loopback."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, settings: Settings, refusal: ASGIApp | None = None) -> None:
+        """With a `refusal` to answer them with, HTTP requests have their origin checked too."""
+        self._app, self._refusal = app, refusal
         self._origins = {_normal(origin) for origin in settings.allow_origin}
         self._hosts = {_host_name(host) for host in settings.allow_host}
         self._refused: set[str] = set()
@@ -33,11 +33,12 @@ class OriginMiddleware:
         if scope["type"] != "lifespan":
             headers, is_socket = Headers(scope=scope), scope["type"] == "websocket"
             host = headers.get("host", "")
+            refuse = WebSocketClose() if is_socket else self._refusal  # a 403, before a handshake
             if not self._allows_host(_host_name(host)):
                 refusal = PlainTextResponse("Unknown Host. Add it with --allow-host.", 403)
                 app = WebSocketClose() if is_socket else refusal
-            elif is_socket and not self._allows_origin(headers.get("origin"), host):
-                app = WebSocketClose()  # before the handshake, this is a 403
+            elif refuse and not self._allows_origin(headers.get("origin"), host):
+                app = refuse
                 self._explain(headers["origin"][:200])
         await app(scope, receive, send)
 
@@ -66,9 +67,3 @@ def _host_name(host: str) -> str:
     with suppress(ValueError):
         return urlsplit(f"//{host}").hostname or ""
     return ""
-
-
-def is_loopback(name: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(name).is_loopback
-    return name == "localhost"

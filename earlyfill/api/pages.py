@@ -20,7 +20,7 @@ _HEADERS = {
 }
 
 
-def page_routes(demo: bool) -> list[Route]:
+def page_routes(demo: bool, attach: bool) -> list[Route]:
     if not (_STATIC / "earlyfill.js").is_file():
         raise SetupError("The widget hasn't been built. Run make install.")
     files = StaticFiles(directory=_STATIC)
@@ -34,5 +34,6 @@ def page_routes(demo: bool) -> list[Route]:
         return Route(path, endpoint, middleware=[Middleware(GZipMiddleware)])
 
     names = ["earlyfill.js", "icon.svg", "page.css", *(["demo.css", "demo.js"] if demo else [])]
+    names += ["earlyfill-attach.js"] if attach else []
     home = route("/", "demo.html" if demo else "chat.html")
     return [home, *(route(f"/{name}", name) for name in names)]

@@ -4,11 +4,13 @@ A backend opens a `Session` for each conversation. A session must `generate`; th
 """
 
 import asyncio
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..core import Finish, Piece, Progress, Request
+from ..core import Finish, Piece, Progress, Relayed, Request
 from ..predictors.interface import Predictor
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
@@ -23,6 +25,7 @@ class BackendInfo(NamedTuple):
     model: str
     context_tokens: int
     can_pause: bool = False  # if not, a draft runs until it ends or is cancelled
+    relays: bool = False  # it passes a request's `original` on, and answers with `Relayed`
     caveats: Sequence[str] = ()  # what it can't promise
     cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait
 
@@ -33,6 +36,7 @@ class Owner(NamedTuple):
     conversation: str
     user: str
     tenant: str
+    is_stored: bool = True  # if not, nothing of it may reach a disk
 
 
 class SessionState(NamedTuple):
@@ -58,6 +62,9 @@ class Control:
         self.submitted: asyncio.Future[float] = self._loop.create_future()  # at time.monotonic()
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
         self.pieces = self.early_pieces = 0  # in all, and before the submit
+        self.sent_request: Request | None = None  # a draft's may be spelt differently
+        self.began_early = False
+        self._began_at = self._first_piece_at = math.inf
         self._allowances: asyncio.Queue[Allowance | None] = asyncio.Queue()
 
     @property
@@ -65,8 +72,19 @@ class Control:
         """Whether it is a draft that is still wanted."""
         return not (self.submitted.done() or self.cancelled.done())
 
+    @property
+    def head_start(self) -> float:
+        """The seconds of waiting for the first piece that were over before the submit."""
+        return max(0, min(self._first_piece_at, self.submitted.result()) - self._began_at)
+
+    def begin(self) -> None:
+        """The backend starts the work, or starts it again. Until then, a draft has cost nothing."""
+        self._began_at, self.began_early = time.monotonic(), not self.submitted.done()
+
     def emit(self, piece: Piece) -> None:
         """The backend's next piece of the reply, with any `<think>` tags left in."""
+        if not self.pieces:
+            self._first_piece_at = time.monotonic()
         self.pieces += 1
         self.early_pieces += self.is_held
         self._receive(piece)
@@ -88,7 +106,8 @@ class Control:
         """For a backend that can pause. None at the submit, after which there is no limit."""
         return await self._allowances.get()
 
-    def promote(self, submitted_at: float) -> None:
+    def promote(self, request: Request, submitted_at: float) -> None:
+        self.sent_request = request
         self.submitted.set_result(submitted_at)
         self._allowances.put_nowait(None)
 
@@ -143,6 +162,10 @@ class Backend(ABC):
     async def is_ready(self) -> bool:
         """Whether a reply can be served. Answers within seconds."""
         return True
+
+    async def models(self) -> Relayed | None:
+        """The engine's own list, if it relays. May raise EarlyfillError."""
+        return None
 
     async def close(self) -> None:
         """Called once, after every session is closed."""

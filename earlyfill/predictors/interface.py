@@ -37,9 +37,10 @@ class Rhythm:
         self._gaps = deque([USUAL_GAP_SECONDS] * 5, maxlen=41)
         self._last_key = -math.inf
 
-    def key(self, now: float) -> None:
-        if now - self._last_key < GONE_SECONDS:
-            self._gaps.append(now - self._last_key)
+    def key(self, now: float, count: int = 1) -> None:
+        """`count` is for a client that tells of several keys at once."""
+        if (gap := now - self._last_key) < GONE_SECONDS:
+            self._gaps.append(max(gap / count, min(gap, USUAL_GAP_SECONDS)))
         self._last_key = now
 
     def typing(self, text: str) -> Typing:

@@ -33,6 +33,8 @@ class Cost:
             # It couldn't be held to its allowance. A pass is left over, for a corrected text.
             self._charged_passes += max(1, min(draft.control.pieces, draft.allowed_passes - 1))
             self._discarded_pieces += draft.control.pieces
+            if draft.control.began_early:
+                self._metrics.extra_requests.labels("draft").inc()
 
     def with_drafts(self, progress: Progress, draft: Draft | None) -> Progress:
         """The backend's progress, with the drafts that it doesn't count."""
@@ -46,6 +48,8 @@ class Cost:
 
     def add_reply(self, usage: Usage, reply: Draft) -> Usage:
         """Completes the backend's figures for a reply, and adds them to the metrics."""
+        self._metrics.saved_seconds.inc(reply.control.head_start)
+        drafted = discarded = 0
         if self._counts_pieces:
             drafted = reply.control.early_pieces
             discarded, self._discarded_pieces = self._discarded_pieces, 0
@@ -57,6 +61,8 @@ class Cost:
             )
         if usage.speculative_tokens is not None and usage.wasted_tokens is not None:
             self._metrics.count_speculation(usage.speculative_tokens, usage.wasted_tokens)
+        else:  # the engine hasn't told what it prefilled, but the drafts are known
+            self._metrics.count_speculation(drafted + discarded, discarded)
         return usage
 
     def close(self) -> None:

@@ -41,7 +41,7 @@ class Planner:
         self._working: asyncio.Task[None] | None = None
 
     def update(self, request: Request, typing: Typing) -> None:
-        if not self.wanted or (self.wanted[0], self.wanted[1].text) != (request, typing.text):
+        if self.wanted != (request, typing):
             self.wanted = request, typing
             self._edited.set()
 

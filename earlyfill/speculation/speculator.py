@@ -51,6 +51,19 @@ class Speculator:
         """The requests whose drafts a commit would adopt, the newest first."""
         return [draft.request for draft in self._pool.drafts if draft.control.is_held]
 
+    def has_draft(self, request: Request) -> bool:
+        return self._seeded(request) in self.drafts()
+
+    @property
+    def has_prefilled(self) -> bool:
+        """Whether any of the unsent message has reached the backend's cache."""
+        return bool(self._progress.prefilled_tokens or self._progress.prefilled_chars)
+
+    @property
+    def was_drafted(self) -> bool:
+        """Whether the backend began the last commit's reply early. Known at its first event."""
+        return bool(self._reply and self._reply.control.began_early)
+
     def declines(self) -> bool:
         """Whether an update would be ignored, since the backend is overloaded."""
         if is_overloaded := self.session.state.is_overloaded:
@@ -85,7 +98,7 @@ class Speculator:
         self._seed = secrets.randbits(64)  # so that a retry gives another reply
         adopted = await self._pool.adopt(request)
         self._reply = reply = adopted or Draft(self.session, request, None, self._show)
-        reply.control.promote(submitted_at)
+        reply.control.promote(request, submitted_at)
         if cancel:
             cancel.add_done_callback(lambda _: reply.control.cancel())
         try:

@@ -70,7 +70,7 @@ class Wire:
 async def serve(model, demo=False, hooks=None, **settings):
     settings = Settings(
         **{
-            "model": model,
+            **({"model": model} if model else {}),
             "port": 0,
             "device": "cpu",
             "store": "memory",

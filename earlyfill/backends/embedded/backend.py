@@ -45,7 +45,7 @@ class EmbeddedBackend(Backend):
     def open(self, owner: Owner, report: Report) -> EmbeddedSession:
         tenant = self._tenants.setdefault(owner.tenant, Meter())
         user = self._users.setdefault(owner.user, Meter())
-        return EmbeddedSession(self.model, owner.conversation, report, tenant, user)
+        return EmbeddedSession(self.model, owner, report, tenant, user)
 
     async def close(self) -> None:
         self.model.close()

@@ -5,12 +5,15 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from jinja2 import TemplateError
+
 from ...core import Request
 from ...engine.detokenizer import Detokenizer
 from ...engine.disk_cache import DiskKVCache
 from ...engine.engine import Engine
 from ...engine.jobs import Generation
 from ...engine.sampler import Sampler
+from ...errors import EarlyfillError
 from ...predictors.logits import LogitsPredictor
 from .template import Template
 
@@ -37,9 +40,13 @@ class Model:
     async def encode(self, request: Request, urgent: bool) -> list[int]:
         thread = self._submit_thread if urgent else self._typing_thread
         prefix = request.reply_prefix.rstrip()  # a prompt that ends in a space harms the reply
-        return await asyncio.wrap_future(
-            thread.submit(self.template.encode, request.messages, prefix)
-        )
+        try:
+            return await asyncio.wrap_future(
+                thread.submit(self.template.encode, request.messages, prefix)
+            )
+        except TemplateError:  # its own words may quote a message
+            problem = "The model's chat template refuses these messages. Check their roles."
+            raise EarlyfillError("bad_message", problem) from None
 
     def generation(
         self, request: Request, prompt: list[int], write: Callable[[str], None]

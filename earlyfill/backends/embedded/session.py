@@ -16,7 +16,7 @@ from ...engine.sequence import Meter, Snapshot
 from ...errors import EarlyfillError
 from ...predictors.interface import Ending, Typing
 from ...text import shared_length
-from ..interface import Control, PrefillUntil, Report, Session, SessionState
+from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
 from ..parser import OPEN
 from .model import Model
 
@@ -28,11 +28,12 @@ _PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memo
 
 class EmbeddedSession(Session):
     def __init__(
-        self, model: Model, conversation: str, report: Report, tenant: Meter, user: Meter
+        self, model: Model, owner: Owner, report: Report, tenant: Meter, user: Meter
     ) -> None:
         self.predictor = self._predict
         self._model, self._engine = model, model.engine
-        self._conversation, self._report = conversation, report
+        self._conversation, self._report = owner.conversation, report
+        self._disk_cache = model.disk_cache if owner.is_stored else None
         self._loop = asyncio.get_running_loop()
         self._sequence = self._engine.open(self._on_loop(self._report_progress), tenant, user)
         self._restoring: asyncio.Task[Snapshot | None] | None = None
@@ -69,6 +70,7 @@ class EmbeddedSession(Session):
 
     async def generate(self, request: Request, control: Control) -> Finish:
         prompt = await self._prompt(request, urgent=control.submitted.done())
+        control.begin()
         if self._model.template.opens_reasoning and not request.reply_prefix.strip():
             control.emit(Text(OPEN))  # the template has written this for the model
         write = self._on_loop(lambda text: control.emit(Text(text)))
@@ -88,8 +90,8 @@ class EmbeddedSession(Session):
 
     def close(self, erase: bool) -> None:
         self._engine.call(self._engine.close, self._sequence)
-        if erase and self._model.disk_cache:  # on the engine's thread, so after any last save
-            self._engine.call(self._model.disk_cache.erase, self._conversation)
+        if erase and self._disk_cache:  # on the engine's thread, so after any last save
+            self._engine.call(self._disk_cache.erase, self._conversation)
 
     async def _reply(self, job: Generation, control: Control) -> Finish:
         await asyncio.sleep(0)  # let a draft's text go out before the engine takes every core
@@ -103,7 +105,7 @@ class EmbeddedSession(Session):
         if isinstance(result := await done, EarlyfillError):
             raise result
         assert result
-        if disk_cache := self._model.disk_cache:
+        if disk_cache := self._disk_cache:
             save = partial(disk_cache.save, self._conversation)
             self._engine.call(self._engine.snapshot, self._sequence, save)
         return result
@@ -138,7 +140,7 @@ class EmbeddedSession(Session):
 
     async def _restore(self, kind: Kind) -> None:
         """Bring an evicted cache back from its file. The reading outlasts a newer key."""
-        if (disk_cache := self._model.disk_cache) and self._sequence.cache is None:
+        if (disk_cache := self._disk_cache) and self._sequence.cache is None:
             reading = self._restoring or asyncio.create_task(disk_cache.load(self._conversation))
             self._restoring = reading
             await asyncio.shield(reading)

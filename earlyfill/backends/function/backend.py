@@ -48,6 +48,7 @@ class FunctionBackend(Backend):
         if request.estimated_tokens > self.info.context_tokens:
             raise EarlyfillError("too_long", "This message is too long. Shorten it.")
         self._admit(user, is_draft=not control.submitted.done())
+        control.begin()
         call = Call(self._function, request, control, self._settings.backend_timeout)
 
         def note_stop(_: object) -> None:

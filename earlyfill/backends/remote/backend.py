@@ -4,7 +4,8 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from ...errors import SetupError
+from ...core import Relayed
+from ...errors import EarlyfillError, SetupError
 from ...metrics import Metrics
 from ...settings import Settings
 from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Owner, Report
@@ -46,6 +47,7 @@ class RemoteBackend(Backend):
         return BackendInfo(
             next((each.model for each in self.replicas if each.model), ""),
             min(filter(None, contexts), default=UNSTATED_CONTEXT),
+            relays=True,
             caveats=self._caveats(),
             cache_advice=self.replicas[0].dialect.cache_advice,
         )
@@ -55,6 +57,14 @@ class RemoteBackend(Backend):
         await self._connect_all()
         await asyncio.gather(*(replica.check() for replica in self.replicas))
         return any(each.info and not each.down for each in self.replicas)
+
+    async def models(self) -> Relayed:
+        for replica in sorted(self.replicas, key=lambda each: each.down):
+            try:
+                return await replica.dialect.models()
+            except EngineError as error:
+                replica.fail(error)
+        raise EarlyfillError("backend_error", "The model's server didn't list its models.")
 
     def open(self, owner: Owner, report: Report) -> RemoteSession:
         self._start_watching()

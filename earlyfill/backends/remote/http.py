@@ -2,14 +2,23 @@
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 from typing import Any
 
 import httpx
+from pydantic_core import to_json
 
+from ...openai_format import EventSplitter
 from ...settings import Settings
 
 _CONNECT_SECONDS = 3
+_RELAY_SECONDS = 600  # as OpenAI's own clients wait: an answer that isn't streamed is long silent
 _TOO_LONG = ("context size", "context length", "context_length", "maximum model length")
 
 
@@ -38,6 +47,9 @@ class Http:
         self.name = address.netloc.decode()  # without any password
         self.has_path = address.path not in ("", "/")
         self._key = settings.backend_key.get_secret_value().strip() if settings.backend_key else ""
+        is_given = "backend_timeout" in settings.model_fields_set
+        seconds = settings.backend_timeout if is_given else _RELAY_SECONDS
+        self._relay_timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
         self._client = httpx.AsyncClient(
             base_url=address,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -54,7 +66,8 @@ class Http:
         headers: Mapping[str, str] | None = None,
     ) -> str:
         """A GET, or with a body a POST."""
-        async with self._answer(path, body, headers) as answer:
+        async with self._answer(path, body, headers, self._client.timeout) as answer:
+            await self.check(answer)
             await answer.aread()
             return answer.text
 
@@ -71,14 +84,27 @@ class Http:
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
     ) -> AsyncGenerator[Any]:
         """The objects in server-sent events or JSON lines. Leaving early hangs up."""
-        async with self._answer(path, body, headers) as answer:
-            pending = b""
-            # Not aiter_lines, which also splits at separators that a JSON string may hold.
+        async with self._answer(path, body, headers, self._client.timeout) as answer:
+            await self.check(answer)
+            splitter = EventSplitter()
             async for chunk in answer.aiter_bytes():
-                *lines, pending = (pending + chunk).split(b"\n")
-                for line in lines:
-                    if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
-                        yield self._event(data)
+                for data in splitter.push(chunk):
+                    yield self._event(data)
+
+    def relay(
+        self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str]
+    ) -> AbstractAsyncContextManager[httpx.Response]:
+        """The answer, whatever its status. Leaving early hangs up."""
+        return self._answer(path, body, headers, self._relay_timeout)
+
+    async def check(self, answer: httpx.Response) -> None:
+        if (status := answer.status_code) in (401, 403):  # such an answer may quote part of the key
+            raise EngineError(f"answered {status}; check EARLYFILL_BACKEND_KEY", status)
+        if not answer.is_success:
+            raise EngineError(f"answered {status}", status, self._detail(await answer.aread()))
+
+    def redacted(self, data: bytes) -> bytes:
+        return data.replace(self._key.encode(), b"[key]") if self._key else data
 
     async def ping(self) -> None:
         """Raises only if nothing is listening. A busy engine may answer late, or with an error."""
@@ -90,35 +116,36 @@ class Http:
 
     @asynccontextmanager
     async def _answer(
-        self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str] | None
+        self,
+        path: str,
+        body: Mapping[str, Any] | None,
+        headers: Mapping[str, str] | None,
+        timeout: httpx.Timeout,
     ) -> AsyncIterator[httpx.Response]:
-        method = "GET" if body is None else "POST"
+        method, content = "GET", None
+        if body is not None:
+            method, content = "POST", to_json(body)
+            headers = {"Content-Type": "application/json", **(headers or {})}
         with self._failures():
-            request = self._client.build_request(method, path, json=body, headers=headers)
+            request = self._client.build_request(
+                method, path, content=content, headers=headers, timeout=timeout
+            )
             try:
                 answer = await self._client.send(request, stream=True)
             except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError):
                 # llama-server closes a connection after a stream, maybe just as we reuse it.
                 answer = await self._client.send(request, stream=True)
             async with aclosing(answer):
-                await self._check(answer)
                 yield answer
 
     def _event(self, data: bytes) -> Any:
         event = json.loads(data)
         if event.get("error"):
-            raise EngineError("reported an error", detail=self._redacted(str(event["error"])))
+            raise EngineError("reported an error", detail=self._detail(to_json(event["error"])))
         return event
 
-    async def _check(self, answer: httpx.Response) -> None:
-        if (status := answer.status_code) in (401, 403):  # such an answer may quote part of the key
-            raise EngineError(f"answered {status}; check EARLYFILL_BACKEND_KEY", status)
-        if not answer.is_success:
-            await answer.aread()
-            raise EngineError(f"answered {status}", status, self._redacted(answer.text))
-
-    def _redacted(self, text: str) -> str:
-        return (text.replace(self._key, "[key]") if self._key else text)[:500]
+    def _detail(self, data: bytes) -> str:
+        return self.redacted(data).decode(errors="replace")[:500]
 
     @contextmanager
     def _failures(self) -> Iterator[None]:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _UNMEASURED_SUFFIX = 32
+_SERVICE_SLOTS = 64
+_WARNING_SECONDS = 600  # between two warnings that the slots are the limit
 _CHECK_SECONDS = 1  # between two pings, however often /healthz is asked
 
 
@@ -37,6 +39,10 @@ class Backoff:
         self._seconds = self._until = 0
 
 
+def needs_model(info: EngineInfo) -> EngineError:
+    return EngineError(f"needs a --model; it has {', '.join(info.models[:9]) or 'none'}", 400)
+
+
 class Replica:
     def __init__(self, dialect: Dialect, settings: Settings) -> None:
         self.dialect = dialect
@@ -44,11 +50,12 @@ class Replica:
         self.model = settings.model if "model" in settings.model_fields_set else ""
         self.info: EngineInfo | None = None
         self.system_prefix_tokens, self.turn_suffix_tokens = 0, _UNMEASURED_SUFFIX
-        self.slots = Slots(settings.backend_slots or 1, dialect.cache_per_slot)
+        self._default_slots = _SERVICE_SLOTS if dialect.is_service else 1
+        self.slots = Slots(settings.backend_slots or self._default_slots, dialect.cache_per_slot)
         self.down = False  # from a failure until it answers again
         self.backing_off = Backoff()
         self._settings = settings
-        self._checked = -math.inf
+        self._checked = self._warned = -math.inf
         self._connecting: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
@@ -75,6 +82,16 @@ class Replica:
         if self._connecting and self._connecting.done():
             self._connecting = None
 
+    def warn_of_slots(self) -> None:
+        if time.monotonic() - self._warned > _WARNING_SECONDS:
+            self._warned = time.monotonic()
+            log.warning(
+                "Speculation was refused, since all %d slots of %s are in use. "
+                "If the engine serves more requests at once, raise --backend-slots.",
+                self.slots.count,
+                self.name,
+            )
+
     async def close(self) -> None:
         if self._connecting:
             self._connecting.cancel()
@@ -83,13 +100,17 @@ class Replica:
     async def _inspect(self) -> None:
         try:
             info = await self.dialect.inspect(self.model or None)
-            if not self.model and len(info.models) != 1:
-                raise EngineError(f"needs a --model; it has {', '.join(info.models[:9]) or 'none'}")
-            self.model = self.model or info.models[0]
-            is_billed = self._settings.backend == "openai" and self._settings.mode == "off"
-            if not (self.info or is_billed):
+            if len(info.models) == 1:
+                self.model = self.model or info.models[0]
+            if not (self.model or self._settings.api):  # whose requests name their own
+                raise needs_model(info)
+            # A service bills a probe, and an application's prompts aren't the ones probed.
+            is_waste = self.dialect.is_service and (
+                self._settings.api or self._settings.mode == "off"
+            )
+            if self.model and not (self.info or is_waste):
                 await self._measure_template()
-            if self._settings.uses_prefixes:
+            if self.model and self._settings.uses_prefixes:
                 await self._check_for_echo()
         except (AttributeError, LookupError, TypeError, ValueError):
             self._fail_to_connect(EngineError(f"doesn't answer as {self._settings.backend} does"))
@@ -98,7 +119,7 @@ class Replica:
         else:
             self.info, self.down = info, False
             limits = self._settings.backend_slots, info.slots
-            self.slots.count = min(filter(None, limits), default=1)
+            self.slots.count = min(filter(None, limits), default=self._default_slots)
 
     def _fail_to_connect(self, error: EngineError) -> None:
         self._connecting = None

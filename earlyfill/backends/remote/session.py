@@ -14,7 +14,7 @@ from ...settings import Settings
 from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
 from .handover import hand_over
 from .http import EngineError
-from .replica import Replica
+from .replica import Replica, needs_model
 from .warmer import Warmer, WarmTarget
 
 log = logging.getLogger(__name__)
@@ -53,9 +53,9 @@ class RemoteSession(Session):
         if control.is_held:
             self._want(WarmTarget(request, "turn", control))
             await control.wait_for(control.submitted)
-        if not control.submitted.done():
+        if not control.sent_request:
             return Finish("cancelled")
-        self._timings = {"adoption": "none"}
+        request, self._timings = control.sent_request, {"adoption": "none"}
         answering = asyncio.create_task(self._answer(request, control))
         try:
             await control.wait_for(answering)
@@ -64,7 +64,7 @@ class RemoteSession(Session):
         finish = answering.result() if answering.done() else Finish("cancelled")
         usage = replace(finish.usage, **self._timings)
         if warmer := self._prefiller or self._home:
-            usage = warmer.usage.close_turn(request.messages, usage, control.early_pieces > 0)
+            usage = warmer.usage.close_turn(request, usage, control.early_pieces > 0)
             warmer.start_over()
         return Finish(finish.reason, usage)
 
@@ -131,14 +131,21 @@ class RemoteSession(Session):
             await asyncio.wait([draft])
             if control.pieces or not draft.exception():  # else it is simply asked again
                 return draft.result()
-        if not home.replica.info:
-            await home.replica.connect()
-        await home.finish_warm_up()
+            self._metrics.extra_requests.labels("draft").inc()
+        if request.original:  # it goes out as it would without us: at once, and whatever it asks
+            home.stop()
+        else:
+            if not home.replica.info:
+                await home.replica.connect()
+            if home.replica.info and not home.replica.model:
+                raise needs_model(home.replica.info)
+            await home.finish_warm_up()
         home.replica.slots.assign(home.lease)
         if self._prefiller:
             await hand_over(self._prefiller, home, request)
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)
         self._timings = {"adoption": "none", "queue_ms": queue_ms}
+        control.begin()
         finish = await home.replica.dialect.complete(home.call(request), control.emit)
         home.replica.down = False
         return finish

@@ -22,6 +22,10 @@ class SlotLease:
     def is_active(self) -> bool:
         return self.replying or self.speculating or time.monotonic() - self.seen < _ACTIVE_SECONDS
 
+    def retire(self) -> None:
+        """Someone else may have its slot at once, though those idle for longer go first."""
+        self.seen -= _ACTIVE_SECONDS
+
 
 class Slots:
     def __init__(self, count: int, cache_per_slot: bool) -> None:

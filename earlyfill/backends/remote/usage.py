@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...core import Messages, Usage
+from ...core import Messages, Request, Usage
 from ...text import shared_length
 from .replica import Replica
 
@@ -20,6 +20,7 @@ class _Prompt(NamedTuple):
 class UsageTracker:
     def __init__(self, replica: Replica, system: str | None) -> None:
         self._replica, self._system = replica, system
+        self._is_billed = replica.dialect.is_service
         self._last_turn: _Prompt | None = None  # whose tokens include its reply's
         self._warmed: deque[_Prompt] = deque(maxlen=_PROMPTS_KEPT)
         self.speculated: int | None = 0  # None once the engine has left a part uncounted
@@ -31,9 +32,17 @@ class UsageTracker:
         system = chat[0].text if chat[0].role == "system" else None
         return self._replica.system_prefix_tokens if system == self._system else 0
 
-    def add_speculation(self, chat: Messages, usage: Usage, is_open: bool) -> None:
+    def add_request(self, request: Request) -> None:
+        """A service bills a prompt even if it is then aborted. An estimate stands until it ends."""
+        if self._is_billed and self.speculated is not None:
+            self.speculated += round(request.estimated_tokens)
+
+    def add_speculation(self, request: Request, usage: Usage, is_open: bool) -> None:
+        chat, estimate = request.messages, round(request.estimated_tokens)
         reused = self._reuse(chat, usage)
-        if usage.prompt_tokens is None or reused is None or self.speculated is None:
+        if self._is_billed and self.speculated is not None:
+            self.speculated += (usage.prompt_tokens or estimate) - (reused or 0) - estimate
+        elif usage.prompt_tokens is None or reused is None or self.speculated is None:
             self.speculated = None
         else:
             self.speculated += usage.prompt_tokens - reused
@@ -43,12 +52,17 @@ class UsageTracker:
     def forget_unsent(self) -> None:
         self._warmed.clear()
 
-    def close_turn(self, chat: Messages, usage: Usage, was_prefilled: bool) -> Usage:
+    def close_turn(self, request: Request, usage: Usage, was_prefilled: bool) -> Usage:
         """The engine's figures for a reply, with those of the speculation before it."""
-        reused = usage.prompt_tokens if was_prefilled else self._reuse(chat, usage)
+        chat = request.messages
+        useful = reused = usage.prompt_tokens if was_prefilled else self._reuse(chat, usage)
+        if self._is_billed and usage.reused_tokens is None:  # so it has cached nothing
+            useful = (usage.prompt_tokens or round(request.estimated_tokens)) * was_prefilled
+        elif useful is not None:
+            useful = max(0, useful - self.without_speculation(chat))
         speculated, wasted = self.speculated, None
-        if speculated is not None and (reused is not None or not speculated):
-            wasted = max(0, speculated - max(0, (reused or 0) - self.without_speculation(chat)))
+        if speculated is not None and (useful is not None or not speculated):
+            wasted = max(0, speculated - (useful or 0))
         if tokens := (usage.prompt_tokens or 0) + (usage.output_tokens or 0):
             self._last_turn = _Prompt(chat, tokens)
         self._warmed.clear()

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import math
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,7 +84,7 @@ class Warmer:
 
     def forget_unsent(self) -> None:
         self.start_over()
-        self.lease.seen = -math.inf  # so that someone else may have its slot at once
+        self.lease.retire()
         self.usage.forget_unsent()
 
     def leave(self) -> None:
@@ -106,7 +105,7 @@ class Warmer:
     async def _work(self) -> None:
         retries = _RETRIES
         while (target := self._target) and (not target.draft or target.draft.is_held):
-            if refusal := self._refusal():
+            if refusal := self._refusal(target.request):
                 self._metrics.dropped_speculation.labels(refusal).inc()
                 if not (retries := retries - 1):
                     self._drop_target()
@@ -114,7 +113,9 @@ class Warmer:
                 continue
             request = target.request
             text, known = request.messages[-1].text, self._warm_chars(request.messages)
-            if len(text) - known > self._piece_chars:
+            # A service's requests don't wait for each other, and each piece would be billed.
+            is_whole = request.original and self.replica.dialect.is_service
+            if len(text) - known > self._piece_chars and not is_whole:
                 piece = request.with_last_text(text[: known + self._piece_chars])
                 await self._warm(piece, "words", is_full_piece=True)
                 continue
@@ -124,10 +125,15 @@ class Warmer:
             elif self._would_help(target, len(text) - known):
                 await self._warm(request, target.until, is_full_piece=False)
 
-    def _refusal(self) -> str | None:
-        if not self.replica.info or self.replica.down or self.replica.backing_off:
+    def _refusal(self, request: Request) -> str | None:
+        replica = self.replica
+        has_model = replica.model or request.original
+        if not (replica.info and has_model) or replica.down or replica.backing_off:
             return "fault"
-        return None if self.replica.slots.has_room(self.lease) else "load"
+        if replica.slots.has_room(self.lease):
+            return None
+        replica.warn_of_slots()
+        return "load"
 
     def _warm_chars(self, chat: Messages) -> int:
         if self.warmed[:-1] != chat[:-1] or not self.warmed:
@@ -148,6 +154,7 @@ class Warmer:
         return chat[-1].text[-1:].isspace() and new_chars >= step
 
     async def _warm(self, request: Request, until: PrefillUntil, is_full_piece: bool) -> None:
+        self._metrics.extra_requests.labels("warm_up").inc()
         started, self._warm_up = time.monotonic(), self._send(warm_up_for(request), until)
         succeeded = await self._wait_for(self._warm_up)
         self._warm_up, seconds = None, time.monotonic() - started
@@ -158,6 +165,7 @@ class Warmer:
             self._piece_chars = min(max(paced, _PIECE_CHARS[0]), _PIECE_CHARS[1])
 
     async def _send_draft(self, request: Request, control: Control) -> None:
+        control.begin()
         sent = self._send(request, "turn", control)
         self._draft = control, sent
         control.cancelled.add_done_callback(lambda _: sent.cancel())
@@ -169,7 +177,7 @@ class Warmer:
         self.replica.slots.assign(self.lease)
         self.lease.speculating = True
         can_be_open = self.replica.dialect.warms_open_ended and request.is_plain_text
-        is_open = can_be_open and until != "turn"
+        is_open = can_be_open and until != "turn" and not request.original
         call = replace(self.call(request), speculative=True, open_ended=is_open)
         return asyncio.create_task(self._complete(call, draft))
 
@@ -186,10 +194,15 @@ class Warmer:
                 self.warmed = chat
                 draft.emit(piece)
 
+        self.usage.add_request(call.request)
         try:
             finish = await self.replica.dialect.complete(call, receive)
         except EngineError as error:
-            if not error.is_too_long:
+            # One application's bad request is no reason to stop speculating for the others.
+            is_refused = call.request.original and (
+                error.is_the_requests_fault or error.status == 404
+            )
+            if not (error.is_too_long or is_refused):
                 self.replica.backing_off.extend()
             if draft:
                 draft.give_up()
@@ -198,7 +211,7 @@ class Warmer:
         self.replica.backing_off.end()
         if not draft or (draft.early_pieces and not draft.cancelled.done()):
             self.warmed, self._is_closed = chat, not call.open_ended
-            self.usage.add_speculation(chat, finish.usage, call.open_ended)
+            self.usage.add_speculation(call.request, finish.usage, call.open_ended)
             early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)
             self._report(Progress(max(0, early), len(chat[-1].text)))
         return finish

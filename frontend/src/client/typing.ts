@@ -20,13 +20,13 @@ export class Typing {
   update(box: string, replaces?: string): void {
     clearTimeout(this.#timer);
     const wait = this.debounceMs || TICK_MS - (performance.now() % TICK_MS);
-    this.#timer = setTimeout(() => this.#flush(box.toWellFormed(), replaces), wait);
+    this.#timer = setTimeout(() => this.flush(box, replaces), wait);
   }
 
   /** Have the server drop what it holds, and send nothing that was waiting. */
   withdraw(): void {
     clearTimeout(this.#timer);
-    if (this.#sent) this.#flush("");
+    if (this.#sent) this.flush("");
   }
 
   /** The server no longer has the box, so the next update carries all of it. */
@@ -37,7 +37,10 @@ export class Typing {
     this.#sentReplaces = undefined;
   }
 
-  #flush(box: string, replaces?: string): void {
+  /** Send now, without waiting for the tick. */
+  flush(text: string, replaces?: string): void {
+    clearTimeout(this.#timer);
+    const box = text.toWellFormed();
     if (box === this.#sent && replaces === this.#sentReplaces) return;
     const kept = commonPrefix(box, this.#sent);
     this.#send({ type: "input", keep: codePoints(kept), text: box.slice(kept.length), replaces });

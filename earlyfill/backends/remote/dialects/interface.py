@@ -16,6 +16,7 @@ from ....core import (
     Message,
     Piece,
     Reasoning,
+    Relayed,
     Request,
     Sampling,
     Text,
@@ -24,6 +25,7 @@ from ....core import (
 from ....settings import Settings
 from ....text import well_formed
 from ..http import EngineError, Http
+from .relay import for_one_token
 
 # The shapes of ChatML, Llama, DeepSeek, Mistral and Gemma.
 _CONTROL_TOKEN = re.compile(
@@ -45,7 +47,8 @@ class EngineInfo(NamedTuple):
 def warm_up_for(request: Request) -> Request:
     """The least that makes an engine cache the prompt."""
     one_token = Sampling(max_tokens=1, temperature=0, seed=0)
-    return replace(request, sampling=one_token, reply_prefix="")
+    original = request.original and for_one_token(request.original)
+    return replace(request, sampling=one_token, reply_prefix="", original=original)
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class Dialect(ABC):
         self.http = http
         self.extras = settings.backend_options
         self.echoes_prefix = False
+        self.speculates = settings.mode != "off"
+        self.is_service = settings.backend == "openai"  # it may bill, and its slots are unknown
 
     @abstractmethod
     async def inspect(self, model: str | None) -> EngineInfo: ...
@@ -105,15 +110,22 @@ class Dialect(ABC):
     def stream(self, call: Call) -> AsyncGenerator[Event]:
         """Ends with a Finish, unless the engine breaks off. Closing it hangs up."""
 
+    @abstractmethod
+    def relay(self, call: Call) -> AsyncGenerator[Event]:
+        """As `stream`, for a request with an `original`."""
+
+    @abstractmethod
+    async def models(self) -> Relayed: ...
+
     async def abort(self, call: Call) -> None:
         """For an engine that has a quicker way than noticing the hang-up."""
 
     async def complete(self, call: Call, emit: Emit = lambda _: None) -> Finish:
         """Raises only EngineError. Cancelling it aborts the request."""
         echo = len(_defused(call.prefix)) if self.echoes_prefix else 0
-        finish = None
+        ask, finish = self.relay if call.request.original else self.stream, None
         try:
-            async with aclosing(self.stream(call)) as events:
+            async with aclosing(ask(call)) as events:
                 async for event in events:
                     if isinstance(event, Finish):
                         finish = event

@@ -6,9 +6,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from ....core import Event, Finish, Reasoning, Text, ToolCall, Usage
+from pydantic_core import from_json
+
+from ....core import Event, Finish, Reasoning, Relayed, Text, ToolCall
+from ....openai_format import with_text
 from ..http import EngineError
 from .interface import Call, Dialect, EngineInfo
+from .relay import relay_draft, relay_models, relay_reply, usage_in
 
 
 class OpenAi(Dialect):
@@ -59,14 +63,24 @@ class OpenAi(Dialect):
             return
         for fields in tools.values():
             yield ToolCall(**fields)
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        counts = Usage(
-            prompt_tokens=usage.get("prompt_tokens"),
-            reused_tokens=timings.get("cache_n", cached),
-            output_tokens=usage.get("completion_tokens"),
-            prefill_ms=timings.get("prompt_ms"),
-        )
+        counts = usage_in({"usage": usage, "timings": timings})
         yield Finish("length" if reason == "length" else "tool_calls" if tools else "stop", counts)
+
+    def relay(self, call: Call) -> AsyncGenerator[Event]:
+        request = call.request
+        assert request.original
+        # With no speculation to steer, the engine gets just what it would get directly.
+        ours = self.additions(call) if self.speculates else {}
+        if not request.user:
+            ours.pop("cache_salt", None)
+        body = self.extras | ours | from_json(request.original.body)
+        if call.speculative:
+            body["messages"][-1] = with_text(body["messages"][-1], request.messages[-1].text)
+        relay = relay_draft if call.speculative else relay_reply
+        return relay(self.http, f"{self.api}/chat/completions", body, call.headers)
+
+    async def models(self) -> Relayed:
+        return await relay_models(self.http, f"{self.api}/models")
 
     def _body(self, call: Call) -> dict[str, Any]:
         request = call.request

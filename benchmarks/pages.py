@@ -1,0 +1,62 @@
+"""Types traces into somebody else's chat page in Chromium, and times what the page shows."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+from playwright.async_api import Page
+
+from earlyfill.bench.traces import Trace
+
+# From the click to the frame in which the page has a further reply with text in it.
+_TIME_THE_REPLY = """selector => {
+  const replies = () => [...document.querySelectorAll(selector)].filter(r => r.textContent.trim());
+  const before = replies().length;
+  window.replyWait = new Promise(resolve => addEventListener("click", click => {
+    const look = () => replies().length > before
+      ? resolve(performance.now() - click.timeStamp) : requestAnimationFrame(look);
+    look();
+  }, { capture: true, once: true }));
+}"""
+
+
+class ChatPage(NamedTuple):
+    """The selectors of an application's page."""
+
+    box: str
+    send: str
+    reply: str
+    busy: str  # there only while a reply is being written
+
+
+GRADIO = ChatPage(
+    "textarea[data-testid=textbox]", "button.submit-button", "[data-testid=bot]", ".stop-button"
+)
+OPEN_WEBUI = ChatPage(
+    "#chat-input",
+    "#send-message-button",
+    "#response-content-container .markdown-prose",
+    "[aria-label=Stop]",
+)
+
+
+async def send_trace(page: Page, parts: ChatPage, trace: Trace) -> float:
+    """Returns the wait for the reply's first text in ms, once the whole reply is there."""
+    await page.locator(parts.box).focus()
+    started, before = time.perf_counter(), ""
+    for ms, box in trace.boxes():
+        await asyncio.sleep(started + ms / 1000 - time.perf_counter())
+        if box.startswith(before):
+            await page.keyboard.insert_text(box[len(before) :])
+        elif box == before[:-1]:
+            await page.keyboard.press("Backspace")
+        else:
+            await page.keyboard.press("ControlOrMeta+a")
+            await (page.keyboard.insert_text(box) if box else page.keyboard.press("Backspace"))
+        before = box
+    await page.evaluate(_TIME_THE_REPLY, parts.reply)
+    await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
+    await page.locator(parts.send).click(force=True)
+    wait: float = await asyncio.wait_for(page.evaluate("window.replyWait"), 300)
+    await page.locator(parts.busy).wait_for(state="hidden", timeout=300_000)
+    return wait

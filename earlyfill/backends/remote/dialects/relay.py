@@ -1,0 +1,104 @@
+"""Passes an application's own OpenAI request to the engine, and its answer back unchanged."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import httpx
+from pydantic_core import from_json, to_json
+
+from ....core import Event, Finish, Original, Relayed, Usage
+from ....openai_format import EventSplitter, Json, has_output
+from ..http import EngineError, Http
+
+_HEADERS = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry")
+
+
+def usage_in(answer: Json) -> Usage:
+    """`timings` is llama-server's."""
+    usage, timings = answer.get("usage") or {}, answer.get("timings") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return Usage(
+        prompt_tokens=usage.get("prompt_tokens"),
+        reused_tokens=timings.get("cache_n", cached),
+        output_tokens=usage.get("completion_tokens"),
+        prefill_ms=timings.get("prompt_ms"),
+    )
+
+
+def for_one_token(original: Original) -> Original:
+    """It keeps the application's name for the limit, since some models refuse the other."""
+    body = from_json(original.body)
+    limits = [name for name in ("max_completion_tokens", "max_tokens") if body.get(name)]
+    body.pop("n", None)
+    return replace(original, body=to_json(body | dict.fromkeys(limits or ["max_tokens"], 1)))
+
+
+async def relay_models(http: Http, path: str) -> Relayed:
+    async with http.relay(path, None, {}) as answer:
+        return await _whole(http, answer)
+
+
+async def relay_reply(
+    http: Http, path: str, body: Json, headers: Mapping[str, str]
+) -> AsyncGenerator[Event]:
+    """Whatever the engine answers is the reply, an error too."""
+    figures: Json = {}
+    async with http.relay(path, body, headers) as answer:
+        if answer.is_success and body.get("stream"):
+            head, splitter = _head(answer), EventSplitter()
+            async for data in answer.aiter_bytes():
+                yield replace(head, data=data)
+                for event in splitter.push(data):
+                    figures |= _figures(event)
+        else:
+            yield (whole := await _whole(http, answer))
+            figures = _figures(whole.data)
+    yield Finish(usage=usage_in(figures))
+
+
+async def relay_draft(
+    http: Http, path: str, body: Json, headers: Mapping[str, str]
+) -> AsyncGenerator[Event]:
+    """As a stream with usage, from which either kind of answer can be made. One event a piece.
+
+    Nothing is yielded before the first output, so that an early failure can be asked again.
+    """
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    figures: Json = {}
+    has_begun = has_ended = False
+    async with http.relay(path, body, headers) as answer:
+        await http.check(answer)
+        head, splitter, waiting = _head(answer), EventSplitter(), b""
+        async for data in answer.aiter_bytes():
+            for event in splitter.push(data):
+                chunk = from_json(event)
+                has_ended |= any(each.get("finish_reason") for each in chunk.get("choices") or ())
+                has_begun |= has_ended or has_output(chunk)
+                waiting += b"data: " + event + b"\n\n"
+                if has_begun:
+                    yield replace(head, data=waiting)
+                    waiting = b""
+                if chunk.get("error"):
+                    raise EngineError("reported an error")
+                figures |= _figures(event)
+    if has_ended:
+        yield Finish(usage=usage_in(figures))
+
+
+def _head(answer: httpx.Response) -> Relayed:
+    headers = tuple(each for each in answer.headers.items() if each[0].startswith(_HEADERS))
+    return Relayed(b"", answer.status_code, headers)
+
+
+async def _whole(http: Http, answer: httpx.Response) -> Relayed:
+    data = await answer.aread()
+    return replace(_head(answer), data=data if answer.is_success else http.redacted(data))
+
+
+def _figures(data: bytes) -> Json:
+    if b'"usage"' in data or b'"timings"' in data:
+        with suppress(ValueError, AttributeError):  # it is passed on, whatever it is
+            answer = from_json(data)
+            return {name: answer[name] for name in ("usage", "timings") if answer.get(name)}
+    return {}

@@ -1,0 +1,1 @@
+"""Speculation for applications that own their history and speak OpenAI's API. No sockets."""

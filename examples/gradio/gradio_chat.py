@@ -1,0 +1,26 @@
+"""An ordinary Gradio chat. Only its base URL and its `head` know of earlyfill."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio
+from openai import OpenAI
+
+EARLYFILL = "http://127.0.0.1:8000"
+TAG = f"""<script src="{EARLYFILL}/earlyfill-attach.js"
+    data-selector="textarea[data-testid=textbox]"></script>"""
+
+client = OpenAI(base_url=f"{EARLYFILL}/v1", api_key="none")
+model = client.models.list().data[0].id
+
+
+def respond(message: str, history: list[Any]) -> Iterator[str]:
+    messages = [*history, {"role": "user", "content": message}]
+    reply = ""
+    for chunk in client.chat.completions.create(model=model, messages=messages, stream=True):
+        reply += chunk.choices[0].delta.content or ""
+        yield reply
+
+
+chat = gradio.ChatInterface(respond, analytics_enabled=False)
+chat.launch(server_port=7860, head=TAG)

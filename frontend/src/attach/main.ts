@@ -1,0 +1,104 @@
+/**
+ * `earlyfill-attach.js`: reports the text box of somebody else's chat page.
+ *
+ * It only listens. It cancels no event, patches nothing, and lets no error of its own escape.
+ */
+
+import { consent, onConsent, setConsent } from "../widget/consent.js";
+import { Notice } from "./notice.js";
+import { PageBox } from "./page-box.js";
+import { Reporter } from "./reporter.js";
+
+// Editors and frameworks change a box without any event, and a page its address.
+const POLL_MS = 100;
+const COMPOSING = 229; // Safari's only sign that this Enter just confirmed a composition
+const STARTED = Symbol.for("earlyfill-attach");
+
+function guarded<Given extends unknown[]>(work: (...given: Given) => void) {
+  return (...given: Given) => {
+    try {
+      work(...given);
+    } catch (error) {
+      console.debug("earlyfill:", error);
+    }
+  };
+}
+
+function attach(script: HTMLScriptElement): void {
+  const { selector, label, notice: place, shareTyping } = script.dataset;
+  if (!selector) throw new Error("give the tag a data-selector for the text box");
+  document.querySelector(selector); // throws now if it is malformed
+  "".toWellFormed(); // and this in an old browser
+
+  const box = new PageBox(selector);
+  const reporter = new Reporter(new URL("typing", script.src).href.replace(/^http/, "ws"));
+  const notice = new Notice(setConsent, label, place);
+  let choice = consent();
+  let address = location.href;
+
+  const check = () => {
+    const element = box.find();
+    const sharing = choice ?? shareTyping !== "false";
+    // The page may clear its storage, which must not switch sharing on at the next load.
+    if (choice === false && consent() === undefined) setConsent(false);
+    notice.show(element, sharing);
+    if (!sharing) return reporter.close();
+    if (element) reporter.open();
+    reporter.text(box.text());
+    if (address !== location.href) reporter.moved();
+    address = location.href;
+  };
+
+  // Capturing at the window, so that we come before the page empties the box or stops the event.
+  const on = <Type extends keyof WindowEventMap>(
+    type: Type,
+    listener: (event: WindowEventMap[Type]) => void,
+  ) => addEventListener(type, guarded(listener), { capture: true, passive: true });
+
+  const press = (event: Event) => {
+    const path = event.composedPath();
+    if (box.isIn(path) || path.includes(notice.element)) return;
+    check();
+    if (path.some((each) => each instanceof HTMLAnchorElement && each.href)) reporter.notSend();
+    else reporter.maybeSend();
+  };
+  for (const type of ["pointerdown", "click", "submit"] as const) on(type, press);
+
+  on("keydown", (event) => {
+    if (!box.takeFrom(event)) return;
+    check();
+    const isEnter = event.key === "Enter" && !event.shiftKey;
+    if (isEnter && !event.isComposing && event.keyCode !== COMPOSING) reporter.maybeSend();
+    else reporter.edited();
+  });
+  for (const type of ["beforeinput", "cut", "paste"] as const) {
+    on(type, (event) => {
+      if (!box.takeFrom(event)) return;
+      check();
+      reporter.edited();
+    });
+  }
+  on("input", (event) => box.takeFrom(event) && check());
+  on("popstate", () => reporter.notSend());
+  on("pagehide", () => {
+    check();
+    reporter.close();
+  });
+  onConsent(
+    guarded(() => {
+      choice = consent();
+      check();
+    }),
+  );
+  setInterval(guarded(check), POLL_MS);
+}
+
+try {
+  const script = (document.currentScript ??
+    document.querySelector('script[src*="earlyfill-attach.js"]')) as HTMLScriptElement;
+  // With two sockets for one box, neither would ever be tied.
+  if (!Reflect.has(window, STARTED)) attach(script);
+  Reflect.set(window, STARTED, true);
+} catch (error) {
+  console.warn("earlyfill is off:", error);
+}

@@ -1,0 +1,218 @@
+import asyncio
+import logging
+import random
+
+import pytest
+
+from benchmarks.service import reply_to
+from earlyfill.proxy import channels
+from tests.support.application import asking, in_front_of_a_service, said
+from tests.support.servers import eventually
+from tests.support.typing import random_typing
+
+SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": {}, "b": {}}}}}
+REORDERED = {"type": "json_schema", "json_schema": {"schema": {"properties": {"b": {}, "a": {}}}}}
+SYSTEM = {"role": "system", "content": "Be brief."}
+HINT = asking("hi", "Hello.", "why?", user="ann", temperature=1, response_format=SCHEMA)
+HINT["messages"].insert(0, SYSTEM)
+
+
+def changed(at, **fields):
+    return {"messages": [m | fields if n == at else m for n, m in enumerate(HINT["messages"])]}
+
+
+async def outcome(app, body):
+    answer = await app.complete(body)
+    assert said(answer) == reply_to(body)
+    return answer.headers["x-earlyfill"]
+
+
+async def test_a_draft_is_adopted_once(app):
+    answer = await app.hint(HINT)
+    assert (answer.status_code, answer.content) == (202, b"")
+    await app.drafted("why?")
+    assert sorted(await asyncio.gather(outcome(app, HINT), outcome(app, HINT))) == ["draft", "miss"]
+    assert len(app.service.requests) == 2
+    assert app.metric("completions_total", outcome="draft") == 1
+    assert app.metric("saved_seconds_total") > 0
+
+
+@pytest.mark.parametrize(
+    "respelt",
+    [
+        changed(2, content=[{"type": "text", "text": "Hello."}], metadata=None, tool_calls=[]),
+        changed(3, content=[{"text": "why?", "type": "text"}]),
+        {"temperature": 1.0, "seed": None, "stream": True},
+    ],
+)
+async def test_requests_are_compared_by_meaning(app, respelt):
+    await app.hint(HINT)
+    await app.drafted("why?")
+    assert await outcome(app, dict(reversed((HINT | respelt).items()))) == "draft"
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"user": "bob"}, "user"),
+        ({"user": None}, "user"),
+        ({"model": "large", "temperature": 0}, "model"),
+        ({"tools": [{"type": "function"}]}, "tools"),
+        (changed(0, content="Be long."), "messages.system"),
+        (changed(2, content="Hello. "), "messages.history"),
+        (changed(2, name="other"), "messages.history"),
+        (changed(3, content="why? "), "messages.last"),
+        (changed(3, role="system"), "messages.last"),
+        (changed(3, content=[{"type": "text", "text": "why?", "cache": 1}]), "messages.last"),
+        (changed(3, content=[{"type": "text", "text": "why?"}, {"type": "file"}]), "messages.last"),
+        ({"temperature": 0.5}, "temperature"),
+        ({"temperature": True}, "temperature"),
+        ({"response_format": REORDERED}, "response_format"),
+        ({"my secret": 1}, "other"),
+    ],
+)
+async def test_any_other_request_misses_and_the_metrics_name_the_field(app, change, field):
+    await app.hint(HINT)
+    await app.drafted("why?")
+    assert await outcome(app, HINT | change) != "draft"
+    assert app.service.requests[-1] == HINT | change
+    assert app.metric("misses_total", field=field) == 1
+
+
+async def test_a_hint_replaces_only_that_of_its_channel_and_user(app):
+    app.service.flowing.clear()
+    for text, channel, user in [("1?", "a", "ann"), ("2?", "b", "ann"), ("3?", "a", "bob")]:
+        await app.hint(asking(text, user=user), channel)
+        await app.drafted(text)
+    await app.hint(asking("4?", user="ann"), "a")
+    await app.drafted("4?")
+    await eventually(lambda: app.service.in_flight == 3)
+    app.service.flowing.set()
+    sent = [("1?", "ann"), ("2?", "ann"), ("3?", "bob"), ("4?", "ann")]
+    outcomes = [await outcome(app, asking(text, user=user)) for text, user in sent]
+    assert outcomes == ["miss", "draft", "draft", "draft"]
+    assert app.metric("extra_requests_total", kind="draft") == 1
+
+
+async def test_delete_drops_a_draft(app):
+    app.service.flowing.clear()
+    for user in ("ann", "bob", "cy"):
+        await app.hint(asking(f"{user}?", user=user), "box")
+        await app.drafted(f"{user}?")
+    await app.withdraw("another box")
+    assert (await app.withdraw("box", user="ann")).status_code == 204
+    await eventually(lambda: app.service.in_flight == 2)
+    await app.withdraw("box")
+    await eventually(lambda: not app.service.in_flight)
+    assert not app.metric("channels")
+
+
+async def test_a_hint_that_nothing_follows_is_dropped(app, monkeypatch):
+    assert channels.HINT_SECONDS < 60
+    monkeypatch.setattr(channels, "HINT_SECONDS", 0.5)
+    await app.hint(HINT)
+    await app.drafted("why?")
+    await eventually(lambda: not app.metric("channels"))
+    assert await outcome(app, HINT) == "miss"
+
+
+@pytest.mark.parametrize(("mode", "fields"), [("off", {}), ("draft", {"store": True})])
+async def test_a_hint_is_ignored_in_mode_off_and_if_the_engine_would_store_it(mode, fields):
+    async with in_front_of_a_service(mode=mode) as app:
+        assert (await app.hint(asking("secret?", **fields))).status_code == 202
+        assert not app.metric("channels")
+        await outcome(app, asking("why"))
+    assert app.service.requests == [asking("why")]
+
+
+async def test_a_warm_up_is_the_request_for_one_token():
+    async with in_front_of_a_service(mode="prefill") as app:
+        await app.hint(asking("x" * 2000 + ".", max_completion_tokens=99, top_k=3))
+        await eventually(
+            lambda: app.service.requests and not app.metric("queue_depth", kind="typing")
+        )
+        assert await outcome(app, asking("x" * 2000 + ". And?", top_k=3)) == "prefill"
+    warm_up, _ = app.service.requests
+    assert (warm_up["max_completion_tokens"], warm_up["top_k"]) == (1, 3)
+    assert not {"max_tokens", "seed", "temperature"} & warm_up.keys()
+    assert app.metric("extra_requests_total", kind="warm_up") == 1
+
+
+@pytest.mark.parametrize("mode", ["prefill", "draft"])
+@pytest.mark.parametrize("user", ["ann", "bob"])
+async def test_a_completion_never_waits_for_a_hints_request(mode, user):
+    async with in_front_of_a_service(mode=mode, backend_slots=1) as app:
+        app.service.flowing.clear()
+        await app.hint(asking("first?", user="ann"))
+        await eventually(lambda: app.service.in_flight)
+        asked = asyncio.create_task(outcome(app, asking("second", user=user)))
+        async with asyncio.timeout(5):  # the WebSocket chat would wait ten seconds for a warm-up
+            await eventually(lambda: len(app.service.requests) == 2 and not app.service.in_flight)
+        app.service.flowing.set()
+        assert await asked == "miss"
+
+
+async def test_a_hinted_request_that_has_not_gone_out_is_sent_as_the_completion_spells_it():
+    async with in_front_of_a_service(backend_slots=1) as app:
+        app.service.flowing.clear()
+        other = asyncio.create_task(outcome(app, asking("other")))
+        await eventually(lambda: app.service.requests)
+        await app.hint(asking("why?"))
+        await eventually(lambda: app.metric("shed_total", reason="load"))
+        asked = asyncio.create_task(outcome(app, asking("why?", stream=True)))
+        await eventually(lambda: len(app.service.requests) == 2)
+        app.service.flowing.set()
+        assert await asyncio.gather(other, asked) == ["miss", "miss"]
+    assert app.service.requests[1] == asking("why?", stream=True)
+    assert app.metric("misses_total", field="not_drafted") == 1
+
+
+async def test_the_log_says_once_when_the_slots_are_the_limit(caplog):
+    async with in_front_of_a_service(backend_slots=1) as app:
+        for text in ("one?", "two?", "three?"):
+            await app.hint(asking(text), text)
+        await eventually(lambda: app.metric("shed_total", reason="load") > 2)
+    assert caplog.text.count("raise --backend-slots") == 1
+
+
+async def test_a_side_request_leaves_the_only_slot_free_for_drafts():
+    async with in_front_of_a_service(backend_slots=1) as app:
+        await outcome(app, asking("Write a title for this chat."))
+        await app.hint(HINT)
+        await app.drafted("why?")
+    assert not app.metric("shed_total", reason="load")
+
+
+async def test_a_service_without_a_cache_shows_its_waste(app):
+    for text in ("Why is the sky red?", "Why is the sky blue?"):
+        await app.hint(asking(text))
+        await app.drafted(text)
+    await outcome(app, asking("Why is the sky blue?"))
+    assert app.metric("speculative_tokens_total", outcome="wasted") >= 9
+    assert app.metric("speculative_tokens_total", outcome="useful") >= 9
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_no_reply_is_for_other_text_or_another_user_and_none_is_logged(app, seed, caplog):
+    async def typist(rng, user):
+        history = []
+        for _ in range(4):
+            channel = rng.choice([None, "a", "b"])
+            boxes = [box + rng.choice(["", "?"]) for box in random_typing(rng)]
+            boxes = rng.choice([boxes, ["2+2?", "2+20?"]])
+            for box in boxes:
+                await app.hint(asking(*history, f"unsent {box}", user=user), channel)
+                await app.hint(asking(*history, box, user=user), channel)
+                await asyncio.sleep(rng.choice([0, 0.01, 0.1]))
+            if rng.random() < 0.2:
+                await app.withdraw(channel)
+            text = rng.choice([boxes[0], boxes[-1], boxes[-1]])
+            body = asking(*history, text, user=user, stream=rng.random() < 0.5)
+            await outcome(app, body)
+            history = rng.choice([[], [*history, text, reply_to(body)]])
+
+    caplog.set_level(logging.DEBUG, "earlyfill")
+    users = ["ann", "ann", "bob", "cy", None, None]
+    await asyncio.gather(*(typist(random.Random(f"{seed} {n}"), u) for n, u in enumerate(users)))
+    assert app.metric("completions_total", outcome="draft")
+    assert "unsent" not in caplog.text + (await app.http.get("/metrics")).text
