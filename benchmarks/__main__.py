@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from earlyfill.errors import SetupError
 
-from . import agent, engine, load, machine, remote, retrieval, sizing, waits
+from . import agent, attach, engine, load, machine, proxy, remote, retrieval, sizing, waits
 from .page import write_page
 from .run import DEFAULT_MODEL, SMALL_MODEL, Run
 
@@ -22,6 +22,10 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
     "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
     "agent": agent.measure,
+    "proxy": proxy.cost_of_a_miss,
+    "hints": proxy.hinted_waits,
+    "gradio": attach.gradio,
+    "open-webui": attach.open_webui,
     "budgets": waits.at_budgets,
     "engine-135m": partial(engine.measure, name=SMALL_MODEL),
     "engine-360m": partial(engine.measure, name=DEFAULT_MODEL),

@@ -8,7 +8,8 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
 
 from ..errors import ClosingError
-from ..proxy.ties import AttachedBox, Ties
+from ..proxy.attached_box import AttachedBox
+from ..proxy.ties import Ties
 from ..rate_limit import RateLimit
 from .admission import Admission
 
@@ -21,6 +22,7 @@ class _Report(BaseModel):
     type: Literal["input", "send", "emptied", "moved", "leave"]
     text: str = ""
     keep: NonNegativeInt = 0
+    editor: bool = False  # with a send: whether the box is a rich editor
 
 
 async def serve_typing(ties: Ties, admission: Admission, socket: WebSocket) -> None:
@@ -58,6 +60,7 @@ async def _read(socket: WebSocket, box: AttachedBox, admission: Admission) -> No
                 text = box.text[: report.keep] + report.text
                 box.edit(text if len(text) <= settings.message_chars else "")
             case "send":
+                box.is_editor = report.editor
                 box.send()
             case "emptied":
                 box.emptied_by_send()

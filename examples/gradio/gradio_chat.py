@@ -15,7 +15,7 @@ model = client.models.list().data[0].id
 
 
 def respond(message: str, history: list[Any]) -> Iterator[str]:
-    messages = [*history, {"role": "user", "content": message}]
+    messages: list[Any] = [*history, {"role": "user", "content": message}]
     reply = ""
     for chunk in client.chat.completions.create(model=model, messages=messages, stream=True):
         reply += chunk.choices[0].delta.content or ""

@@ -152,6 +152,15 @@ async def test_a_completion_never_waits_for_a_hints_request(mode, user):
         assert await asked == "miss"
 
 
+async def test_a_draft_does_not_wait_for_a_services_warm_up(app):
+    app.service.flowing.clear()
+    await app.hint(asking("hi", "Hello.", "wh"))
+    await eventually(lambda: app.service.in_flight)
+    await app.hint(asking("hi", "Hello.", "why?"))
+    await app.drafted("why?")
+    assert [each.get("max_tokens") for each in app.service.requests] == [1, None]
+
+
 async def test_a_hinted_request_that_has_not_gone_out_is_sent_as_the_completion_spells_it():
     async with in_front_of_a_service(backend_slots=1) as app:
         app.service.flowing.clear()

@@ -1,6 +1,7 @@
 """The typing socket: which conversation it is tied to, and what is predicted for it."""
 
 import asyncio
+import inspect
 import itertools
 import json
 from contextlib import asynccontextmanager
@@ -24,9 +25,9 @@ class Visitor:
         await (await self.socket.ping())
         await asyncio.sleep(0.03)
 
-    async def press_send(self, text):
+    async def press_send(self, text, editor=False):
         await self.report("input", text=text)
-        await self.report("send")
+        await self.report("send", editor=editor)
         await self.report("emptied")
 
     async def complete(self, text, stored=None, **fields):
@@ -165,6 +166,27 @@ async def test_trimming_and_a_fixed_template_are_learnt(app):
             await ann.press_send(text)
             outcomes.append(await ann.complete(f"Question: {text.strip()} Answer briefly."))
     assert outcomes[2:] == ["draft"] * 2  # it takes a turn to see what stays in the history
+
+
+@pytest.mark.parametrize(
+    ("send", "store", "editor"),
+    [
+        (str, str, False),
+        (str, inspect.cleandoc, False),
+        (str.strip, str, False),
+        (lambda text: text.replace("\n\n", "\n").strip(), str, True),
+        (str, str, True),
+    ],
+)
+async def test_a_respelling_is_learnt_and_serves_the_next_visitor(app, send, store, editor):
+    texts = ["One?\n", "Two? ", " Three?\n\nFour?", "Five?\n", "Six?"]
+    for _ in range(2):
+        async with visitor(app) as ann:
+            outcomes = []
+            for text in texts:
+                await ann.press_send(text, editor)
+                outcomes.append(await ann.complete(send(text), stored=store(send(text))))
+    assert outcomes[1:] == ["draft"] * 4
 
 
 async def test_where_the_last_message_is_rewritten_only_the_history_is_warmed(app):

@@ -56,6 +56,8 @@ class Warmer:
         self.lease.seen, waiting = time.monotonic(), self._target and self._target.draft
         if not (waiting and waiting.is_held):  # a draft warms the same text, so it stays
             self._target = target
+        if target.draft and self._warm_up and self._is_unordered(target.request):
+            self._warm_up.cancel()
         if not self._working or self._working.done():
             self._working = asyncio.create_task(self._work())
 
@@ -113,9 +115,7 @@ class Warmer:
                 continue
             request = target.request
             text, known = request.messages[-1].text, self._warm_chars(request.messages)
-            # A service's requests don't wait for each other, and each piece would be billed.
-            is_whole = request.original and self.replica.dialect.is_service
-            if len(text) - known > self._piece_chars and not is_whole:
+            if len(text) - known > self._piece_chars and not self._is_unordered(request):
                 piece = request.with_last_text(text[: known + self._piece_chars])
                 await self._warm(piece, "words", is_full_piece=True)
                 continue
@@ -124,6 +124,10 @@ class Warmer:
                 await self._send_draft(request, target.draft)
             elif self._would_help(target, len(text) - known):
                 await self._warm(request, target.until, is_full_piece=False)
+
+    def _is_unordered(self, request: Request) -> bool:
+        """Whether nothing waits for a warm-up, so that there is no need to keep it short."""
+        return bool(request.original) and self.replica.dialect.is_service
 
     def _refusal(self, request: Request) -> str | None:
         replica = self.replica

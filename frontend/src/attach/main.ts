@@ -55,12 +55,13 @@ function attach(script: HTMLScriptElement): void {
     listener: (event: WindowEventMap[Type]) => void,
   ) => addEventListener(type, guarded(listener), { capture: true, passive: true });
 
+  const maybeSend = () => reporter.maybeSend(!!box.find()?.isContentEditable);
   const press = (event: Event) => {
     const path = event.composedPath();
     if (box.isIn(path) || path.includes(notice.element)) return;
     check();
     if (path.some((each) => each instanceof HTMLAnchorElement && each.href)) reporter.notSend();
-    else reporter.maybeSend();
+    else maybeSend();
   };
   for (const type of ["pointerdown", "click", "submit"] as const) on(type, press);
 
@@ -68,7 +69,7 @@ function attach(script: HTMLScriptElement): void {
     if (!box.takeFrom(event)) return;
     check();
     const isEnter = event.key === "Enter" && !event.shiftKey;
-    if (isEnter && !event.isComposing && event.keyCode !== COMPOSING) reporter.maybeSend();
+    if (isEnter && !event.isComposing && event.keyCode !== COMPOSING) maybeSend();
     else reporter.edited();
   });
   for (const type of ["beforeinput", "cut", "paste"] as const) {

@@ -60,14 +60,14 @@ export class Reporter {
   }
 
   /** An Enter or a click. We can't know what the page makes of it, so the server finds out. */
-  maybeSend(): void {
+  maybeSend(editor: boolean): void {
     // One send can be a press, a click and a form's event, and the box may empty between them.
     if (!this.#text && performance.now() - this.#sentAt > ONE_SEND_MS) this.notSend();
     if (!this.#text) return;
     this.#mayEmpty = this.#mayMove = true;
     this.#sentAt = performance.now();
     this.#typing.flush(this.#text);
-    this.#write({ type: "send" });
+    this.#write({ type: "send", editor });
   }
 
   notSend(): void {
@@ -83,7 +83,7 @@ export class Reporter {
     this.#mayMove = false;
   }
 
-  #write(report: { type: string }): void {
+  #write(report: { type: string; editor?: boolean }): void {
     if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(report));
   }
 }

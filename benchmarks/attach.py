@@ -1,0 +1,119 @@
+"""The wait in other people's chat pages with the tag, from the click to the text on the page."""
+
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import httpx
+from playwright.async_api import Page, async_playwright
+
+from earlyfill.bench.summary import Percentiles
+from earlyfill.bench.target import Target, start_server
+from earlyfill.bench.traces import Trace
+
+from .loopback import find_program, free_port, running
+from .ollama import start_ollama
+from .page import table, wait
+from .pages import GRADIO, OPEN_WEBUI, ChatPage, send_trace
+from .proxy import SERVICE_SECONDS, before_a_service
+from .run import DEFAULT_MODEL, Run
+
+_EXAMPLES = Path(__file__).parents[1] / "examples"
+_TRACES = 30
+_CHAT_MESSAGES = 6  # the first of each ties the socket, and isn't counted
+
+
+def gradio(run: Run) -> str:
+    port = free_port()
+    origin = f"http://127.0.0.1:{port}"
+    with before_a_service(SERVICE_SECONDS, f"--allow-origin={origin}") as (_, server):
+        script = (_EXAMPLES / "gradio" / "gradio_chat.py").read_text()
+        script = script.replace("http://127.0.0.1:8000", server.base).replace("7860", str(port))
+        with running([sys.executable, "-c", script], origin):
+            return asyncio.run(_measure(origin, GRADIO, server, run.traces("click", _TRACES)))
+
+
+def open_webui(run: Run) -> str:
+    program, port = find_program("open-webui"), free_port()
+    origin = f"http://127.0.0.1:{port}"
+    with start_ollama() as ollama, TemporaryDirectory() as folder:
+        ollama.create("smol", DEFAULT_MODEL, "float16")
+        flags = ["--api", "--backend=ollama", f"--backend-url={ollama.url}"]
+        with start_server([*flags, f"--allow-origin={origin}"]) as server:
+            static = Path(folder, "static")
+            static.mkdir()
+            environment = os.environ | _open_webui_settings(server, folder, static)
+            command = [program, "serve", "--host", "127.0.0.1", "--port", str(port)]
+            with running(command, f"{origin}/health", env=environment, cwd=folder):
+                loader = (_EXAMPLES / "open-webui" / "loader.js").read_text()
+                (static / "loader.js").write_text(
+                    loader.replace("http://127.0.0.1:8000", server.base)
+                )
+                traces = run.traces("click", _TRACES)
+                return asyncio.run(_measure(origin, OPEN_WEBUI, server, traces))
+
+
+def _open_webui_settings(server: Target, folder: str, static: Path) -> dict[str, str]:
+    return {
+        "DATA_DIR": folder,
+        "STATIC_DIR": str(static),
+        "OFFLINE_MODE": "true",
+        "WEBUI_AUTH": "false",
+        "ENABLE_OLLAMA_API": "false",
+        "OPENAI_API_BASE_URL": f"{server.base}/v1",
+        "RAG_EMBEDDING_ENGINE": "openai",
+        "RAG_OPENAI_API_BASE_URL": f"{server.base}/v1",
+        "DEFAULT_MODEL_METADATA": json.dumps({"capabilities": {"builtin_tools": False}}),
+        "DEFAULT_MODEL_PARAMS": json.dumps({"max_tokens": 60, "temperature": 0}),
+        # These requests would push the history out of Ollama's cache, and so slow the baseline.
+        **{f"ENABLE_{each}_GENERATION": "false" for each in ("TITLE", "TAGS", "FOLLOW_UP")},
+    }
+
+
+async def _measure(origin: str, parts: ChatPage, server: Target, traces: list[Trace]) -> str:
+    """Each chat is typed twice: with the notice's switch off, and with it on."""
+    waits: dict[bool, list[float]] = {False: [], True: []}
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=find_program("chromium"))
+        page = await browser.new_page()
+        for start in range(0, len(traces), _CHAT_MESSAGES):
+            for sharing, measured in waits.items():
+                await _open_chat(page, origin, parts, sharing)
+                chat = traces[start : start + _CHAT_MESSAGES]
+                measured += [await _send(page, parts, trace, sharing) for trace in chat][1:]
+        await browser.close()
+    async with httpx.AsyncClient(trust_env=False) as http:
+        lines = (await http.get(f"{server.base}/metrics")).text.splitlines()
+    adopted = sum(
+        float(each.split()[1]) for each in lines if 'completions_total{outcome="draft"' in each
+    )
+    extra = await server.metric("earlyfill_extra_requests_total") or 0
+    off, on, count = Percentiles.of(waits[False]), Percentiles.of(waits[True]), len(waits[True])
+    row = [
+        f"{count} of click",
+        wait(off),
+        wait(on, off),
+        f"{adopted / count:.0%}",
+        f"{extra / count:.1f}",
+    ]
+    return table(
+        ["typing", "switch off", "switch on", "adopted", "extra requests for a message"], [row]
+    )
+
+
+async def _open_chat(page: Page, origin: str, parts: ChatPage, sharing: bool) -> None:
+    await page.goto(origin)
+    await page.locator(parts.box).wait_for()
+    await asyncio.sleep(3)
+    await page.keyboard.press("Escape")  # Open WebUI greets with its release notes
+    await page.locator("earlyfill-notice input").set_checked(sharing)
+
+
+async def _send(page: Page, parts: ChatPage, trace: Trace, sharing: bool) -> float:
+    if not sharing:  # the typing changes nothing then
+        pasted = {"events": [(0, 0, 0, trace.text)], "submit_ms": 1000}
+        trace = Trace.model_validate(trace.model_dump() | pasted)
+    return await send_trace(page, parts, trace)

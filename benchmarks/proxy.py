@@ -1,0 +1,129 @@
+"""The OpenAI routes in front of a stand-in service: what a miss costs, and what hints save."""
+
+import asyncio
+import random
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import httpx
+from pydantic_core import from_json
+
+from earlyfill.bench.summary import Percentiles
+from earlyfill.bench.target import Target, start_server
+from earlyfill.bench.traces import Trace
+from earlyfill.openai_format import EventSplitter, Json
+from earlyfill.text import filler
+
+from .loopback import free_port, running
+from .page import number, table, wait
+from .run import Kind, Run
+from .service import reply_to
+
+SERVICE_SECONDS = 0.6
+_TRACES: dict[Kind, int] = {"click": 293, "enter": 62}
+_TYPISTS = 8
+_MISSES = 500
+_TOOLS = 36  # of about 700 bytes each, as Open WebUI sends with every request
+
+
+class Answered(NamedTuple):
+    first_text_ms: float
+    text: str
+    outcome: str | None
+
+
+@contextmanager
+def before_a_service(seconds: float, *flags: str) -> Iterator[tuple[str, Target]]:
+    """The service's own address, and earlyfill in front of it."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "benchmarks.service", str(port), str(seconds)]
+    ours = ["--api", "--backend=openai", f"--backend-url={url}", "--mode=draft", *flags]
+    with running(command, f"{url}/v1/models"), start_server(ours) as server:
+        yield url, server
+
+
+def cost_of_a_miss(run: Run) -> str:
+    rng = random.Random(0)
+    functions = [{"name": f"f{n}", "description": filler(100, rng)} for n in range(_TOOLS)]
+    history = [filler(100, rng) for _ in range(20)]
+    bodies = {
+        "one question": _asking("ann", "Why is the sky blue?"),
+        "10 turns and 36 tools": _asking("ann", *history, "Why?")
+        | {"tools": [{"type": "function", "function": each} for each in functions]},
+    }
+    with before_a_service(0) as (url, server):
+        rows = [
+            [name, *asyncio.run(_in_turns(body, [url, server.base], run.capped(_MISSES)))]
+            for name, body in bodies.items()
+        ]
+    return table(["request", "directly", "through earlyfill", "added to the median"], rows)
+
+
+def hinted_waits(run: Run) -> str:
+    with before_a_service(SERVICE_SECONDS) as (_, server):
+        rows = [asyncio.run(_row(server, kind, run.traces(kind, n))) for kind, n in _TRACES.items()]
+    headings = ["typing", "without hints", "with hints", "adopted", "extra requests for a message"]
+    return table([*headings, "right reply"], rows)
+
+
+async def _in_turns(body: Json, bases: list[str], count: int) -> list[str]:
+    waits: dict[str, list[float]] = {base: [] for base in bases}
+    async with httpx.AsyncClient(trust_env=False) as http:
+        for base in bases * count:
+            await asyncio.sleep(0.01)
+            waits[base].append((await _complete(http, base, body)).first_text_ms)
+    direct, through = map(Percentiles.of, waits.values())
+    return [wait(direct), wait(through), number(through.p50 - direct.p50)]
+
+
+async def _row(server: Target, kind: Kind, traces: list[Trace]) -> list[str]:
+    plain: list[float] = []
+    hinted: list[Answered] = []
+    right = 0
+
+    async def typist(first: int) -> None:
+        nonlocal right
+        user = f"typist {first}"
+        async with httpx.AsyncClient(trust_env=False) as http:
+            for trace in traces[first::_TYPISTS]:
+                body, started = _asking(user, trace.text), time.perf_counter()
+                for ms, box in trace.boxes():
+                    await asyncio.sleep(started + ms / 1000 - time.perf_counter())
+                    await http.post(f"{server.base}/v1/chat/hints", json=_asking(user, box))
+                await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
+                hinted.append(answered := await _complete(http, server.base, body))
+                right += answered.text == reply_to(body)
+                plain.append((await _complete(http, server.base, body)).first_text_ms)
+
+    before = await server.metric("earlyfill_extra_requests_total") or 0
+    await asyncio.gather(*map(typist, range(_TYPISTS)))
+    extra = (await server.metric("earlyfill_extra_requests_total") or 0) - before
+    baseline, count = Percentiles.of(plain), len(traces)
+    return [
+        f"{count} of {kind}",
+        wait(baseline),
+        wait(Percentiles.of(each.first_text_ms for each in hinted), baseline),
+        f"{sum(each.outcome == 'draft' for each in hinted) / count:.0%}",
+        f"{extra / count:.1f}",
+        f"{right} of {count}",
+    ]
+
+
+def _asking(user: str, *texts: str) -> Json:
+    roles = ("user", "assistant")
+    messages = [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
+    return {"model": "small", "user": user, "messages": messages, "stream": True}
+
+
+async def _complete(http: httpx.AsyncClient, base: str, body: Json) -> Answered:
+    started, first, text, splitter = time.perf_counter(), 0.0, "", EventSplitter()
+    async with http.stream("POST", f"{base}/v1/chat/completions", json=body) as answer:
+        async for data in answer.raise_for_status().aiter_bytes():
+            for event in splitter.push(data):
+                text += from_json(event)["choices"][0]["delta"].get("content", "")
+                first = first or (time.perf_counter() - started if text else 0)
+    return Answered(first * 1000, text, answer.headers.get("x-earlyfill"))
