@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import httpx
 from playwright.async_api import Page, async_playwright
 
 from earlyfill.bench.summary import Percentiles
@@ -30,8 +29,7 @@ def gradio(run: Run) -> str:
     port = free_port()
     origin = f"http://127.0.0.1:{port}"
     with before_a_service(SERVICE_SECONDS, f"--allow-origin={origin}") as (_, server):
-        script = (_EXAMPLES / "gradio" / "gradio_chat.py").read_text()
-        script = script.replace("http://127.0.0.1:8000", server.base).replace("7860", str(port))
+        script = _example("gradio/gradio_chat.py", server).replace("=7860", f"={port}")
         with running([sys.executable, "-c", script], origin):
             return asyncio.run(_measure(origin, GRADIO, server, run.traces("click", _TRACES)))
 
@@ -54,6 +52,10 @@ def open_webui(run: Run) -> str:
                 )
                 traces = run.traces("click", _TRACES)
                 return asyncio.run(_measure(origin, OPEN_WEBUI, server, traces))
+
+
+def _example(name: str, server: Target) -> str:
+    return (_EXAMPLES / name).read_text().replace("http://127.0.0.1:8000", server.base)
 
 
 def _open_webui_settings(server: Target, folder: str, static: Path) -> dict[str, str]:
@@ -85,11 +87,7 @@ async def _measure(origin: str, parts: ChatPage, server: Target, traces: list[Tr
                 chat = traces[start : start + _CHAT_MESSAGES]
                 measured += [await _send(page, parts, trace, sharing) for trace in chat][1:]
         await browser.close()
-    async with httpx.AsyncClient(trust_env=False) as http:
-        lines = (await http.get(f"{server.base}/metrics")).text.splitlines()
-    adopted = sum(
-        float(each.split()[1]) for each in lines if 'completions_total{outcome="draft"' in each
-    )
+    adopted = await server.metric("earlyfill_completions_total", outcome="draft") or 0
     extra = await server.metric("earlyfill_extra_requests_total") or 0
     off, on, count = Percentiles.of(waits[False]), Percentiles.of(waits[True]), len(waits[True])
     row = [

@@ -39,8 +39,8 @@ class Target:
             self.socket_url, session=session, token=token, mode=mode, options=options, proxy=None
         )
 
-    async def metric(self, name: str) -> float | None:
-        """Summed over its labels. None if the server doesn't tell us."""
+    async def metric(self, name: str, **labels: str) -> float | None:
+        """Summed over its other labels. None if the server doesn't tell us."""
         key = os.environ.get("EARLYFILL_METRICS_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
@@ -49,7 +49,8 @@ class Target:
             families = list(text_string_to_metric_families(text))
         except (httpx.HTTPError, ValueError):
             return None
-        values = [each.value for family in families for each in family.samples if each.name == name]
+        samples = (each for family in families for each in family.samples if each.name == name)
+        values = [each.value for each in samples if labels.items() <= each.labels.items()]
         return sum(values) if values else None
 
 

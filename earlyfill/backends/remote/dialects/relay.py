@@ -1,5 +1,6 @@
 """Passes an application's own OpenAI request to the engine, and its answer back unchanged."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -49,6 +50,7 @@ async def relay_reply(
             head, splitter = _head(answer), EventSplitter()
             async for data in answer.aiter_bytes():
                 yield replace(head, data=data)
+                await asyncio.sleep(0)  # let it go out before more is read
                 for event in splitter.push(data):
                     figures |= _figures(event)
         else:
