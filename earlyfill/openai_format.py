@@ -75,7 +75,8 @@ def as_completion(chunks: Iterable[Json]) -> Json:
     for choice in choices.values():
         for call in choice["message"].get("tool_calls") or ():
             call.pop("index", None)
-        if not choice["message"].get("tool_calls") and not choice["message"].get("refusal"):
+        # Beside a call or a refusal OpenAI has null. llama-server, which adds timings, has "".
+        if "timings" in whole or not any(map(choice["message"].get, ("tool_calls", "refusal"))):
             choice["message"]["content"] = choice["message"]["content"] or ""
     return whole | {"object": "chat.completion", "choices": [choices[i] for i in sorted(choices)]}
 

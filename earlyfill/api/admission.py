@@ -61,6 +61,7 @@ class Admission:
         self.everyone = ConnectionLimit(
             settings.max_connections, "overloaded", "The server is full. Try again soon."
         )
+        self.typing = ConnectionLimit(settings.max_connections, "overloaded", "The server is full.")
         self.by_user = ConnectionLimit(
             settings.user_connections, "rate_limited", "Close one of your other chats."
         )

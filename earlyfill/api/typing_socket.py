@@ -30,7 +30,7 @@ async def serve_typing(ties: Ties, admission: Admission, socket: WebSocket) -> N
     await socket.accept()
     with suppress(WebSocketDisconnect, WebSocketDisconnected):
         try:
-            with admission.everyone.counting():
+            with admission.typing.counting():  # apart, since these need no token
                 box = ties.open()
                 try:
                     await _read(socket, box, admission)

@@ -30,23 +30,23 @@ class Answer:
         }
         self._chunks: list[Json] = []
         self._passed = bytearray()
-        self._is_passed_on = self._has_begun = False
+        self._is_passed_on = self._has_begun = self._is_cut = False
         self._tool_calls = 0
 
-    def add(self, event: Event, is_drafted: bool) -> bytes:
-        """What to send now."""
+    def add(self, event: Event, is_drafted: bool) -> bytes | None:
+        """What to send now, if anything."""
         if isinstance(event, Relayed) and not is_drafted:
             self._is_passed_on, self.status, self.headers = True, event.status, dict(event.headers)
             if self._keeps_reply:
                 self._passed += event.data
             return event.data
         if self._is_passed_on:
-            return b""
+            return None
         chunks = self._as_chunks(event)
         if self._keeps_reply:
             self._chunks += chunks
         if not self.is_streamed:
-            return self._whole() if isinstance(event, Finish) else b""
+            return self._whole() if isinstance(event, Finish) else None
         data = b"".join(as_event(each) for each in chunks if self._is_wanted(each))
         return data + END_OF_STREAM * isinstance(event, Finish)
 
@@ -60,7 +60,7 @@ class Answer:
             else:
                 whole = from_json(self._passed)
             choice = whole["choices"][0]
-            if choice["finish_reason"] and isinstance(choice["message"].get("content") or "", str):
+            if choice["finish_reason"] and not self._is_cut:
                 return dict(choice["message"])
         return None
 
@@ -89,7 +89,8 @@ class Answer:
             case Finish(reason, usage):
                 if not self._fields:  # the engine's own chunks have ended it
                     return []
-                last = self._chunk({}, "stop" if reason == "cancelled" else reason)
+                self._is_cut = reason == "cancelled"
+                last = self._chunk({}, "stop" if self._is_cut else reason)
                 return [last, self._fields | {"choices": [], "usage": _usage(usage)}]
 
     def _chunk(self, delta: Json, reason: str | None = None) -> Json:

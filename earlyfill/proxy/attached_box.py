@@ -16,6 +16,7 @@ from .prediction import Prediction
 
 SEND_SECONDS = 20  # from a send to its completion, which may wait for retrieval
 LATE_SECONDS = 1  # a send may be overtaken by its own completion
+_HOLD_SECONDS = 3  # for so long after a send, the next message's keys don't replace its draft
 _TIE_SECONDS = 1800  # from a reply to the next message
 
 
@@ -38,6 +39,8 @@ class Send:
     at: float
     before: Prediction | None
     claim: Likeness = Likeness.NONE  # that of the best completion so far
+    was_emptied: bool = False  # if not, the completion may be a stranger's with the same text
+    after: Prediction | None = None  # waiting for that
 
 
 class AttachedBox:
@@ -51,40 +54,50 @@ class AttachedBox:
         self._loop, self._rhythm = asyncio.get_running_loop(), Rhythm()
         self._tied_by: Send | None = None
         self._key: ChannelKey | None = None
-        self._is_sending = False  # its draft waits for the completion, whatever is typed meanwhile
+        self._held_until = -math.inf
         self._expiry: asyncio.TimerHandle | None = None
 
     def edit(self, text: str) -> None:
         self._rhythm.key(self._loop.time())
         self.text = text
-        if self._is_sending:
+        kept = (
+            each for each in self.sends if each.was_emptied or each.text.split() == text.split()
+        )
+        self.sends = deque(kept, self.sends.maxlen)  # text that is then edited wasn't sent
+        if self._loop.time() < self._held_until:
             return
         if text:
             self._hint(is_final=False)
         else:
-            self._forget_unclaimed()
             self._drop_hint()
 
     def send(self) -> None:
         if not self.text.strip():
             return
         last = self.sends[-1] if self.sends else None
-        if last and last.text == self.text and not (last.claim and self._is_past(last)):
-            last.at = self._loop.time()  # one send can be a key, a click and a form's event
-        else:
-            self.sends.append(Send(self, self.text, self._loop.time(), self.prediction))
-        if not self._is_sending:
+        now = self._loop.time()
+        # One send can be a press, a click and a form's event.
+        if not last or last.was_emptied:
+            self.sends.append(Send(self, self.text, now, self.prediction))
+        elif not last.claim and (last.text != self.text or now - last.at > LATE_SECONDS):
+            self.sends[-1] = Send(self, self.text, now, self.prediction)
+        if now >= self._held_until:
             self._hint(is_final=True)
 
     def emptied_by_send(self) -> None:
         self.text = ""
-        if self.prediction and self.sends and not self.sends[-1].claim:
-            self._is_sending = True
-            self._untie_after(SEND_SECONDS)
+        if not self.sends or (send := self.sends[-1]).was_emptied:
+            self._drop_hint()
+            return
+        send.was_emptied, after, send.after = True, send.after, None
+        self._held_until = -math.inf if send.claim else self._loop.time() + _HOLD_SECONDS
+        if after:
+            self.tie(send, after)
 
     def moved_by_send(self) -> None:
         """A new chat gets its address at its first send. But the click may have been on a chat."""
-        if not (self.sends and self.sends[-1] is self._tied_by):
+        is_new_chat = self.prediction and self.prediction.is_new_chat
+        if not (is_new_chat and self.sends and self.sends[-1] is self._tied_by):
             self.untie()
 
     def leave(self) -> None:
@@ -92,29 +105,20 @@ class AttachedBox:
         self.untie()
 
     def tie(self, send: Send, prediction: Prediction) -> None:
+        if not send.was_emptied:
+            send.after = prediction
+            return
         self.untie()
         self.prediction, self._tied_by = prediction, send
-        self._untie_after(_TIE_SECONDS)
-        if self.text and self.text != send.text:  # typed during the reply
+        self._expiry = self._loop.call_later(_TIE_SECONDS, self.leave)
+        if self.text:  # typed during the reply
             self._hint(is_final=False)
 
     def untie(self) -> None:
-        self.prediction, self._tied_by, self._is_sending = None, None, False
+        self.prediction, self._tied_by, self._held_until = None, None, -math.inf
         self._drop_hint()
         if self._expiry:
             self._expiry.cancel()
-
-    def _is_past(self, send: Send) -> bool:
-        return self._loop.time() - send.at > LATE_SECONDS or send is self._tied_by
-
-    def _forget_unclaimed(self) -> None:
-        """The user has deleted the text, so it wasn't sent."""
-        self.sends = deque((each for each in self.sends if each.claim), self.sends.maxlen)
-
-    def _untie_after(self, seconds: float) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-        self._expiry = self._loop.call_later(seconds, self.leave)
 
     def _hint(self, is_final: bool) -> None:
         if not (hint := self.prediction and self.prediction.hint(self.text)):

@@ -48,14 +48,17 @@ class Channels:
         self._open: dict[ChannelKey, _Channel] = {}
         metrics.channels.set_function(lambda: len(self._open))
 
+    def admit(self, key: ChannelKey) -> None:
+        """Call it before a hint is read. Raises EarlyfillError if the channel sends too many."""
+        if key in self._open and not self._open[key].rate.allows():
+            limit = self._settings.hints_per_second
+            raise EarlyfillError("rate_limited", f"Send at most {limit} hints a second for a box.")
+
     def hint(self, name: Hashable, request: Request) -> None:
         """From an application. Raises EarlyfillError past a limit."""
         key, text = ChannelKey(name, request.user), request.messages[-1].text
         before = self._open[key].request.messages[-1].text if key in self._open else ""
         channel = self._channel(key, request)
-        if not channel.rate.allows():
-            limit = self._settings.hints_per_second
-            raise EarlyfillError("rate_limited", f"Send at most {limit} hints a second for a box.")
         if text != before:
             now = asyncio.get_running_loop().time()
             channel.rhythm.key(now, max(1, abs(len(text) - len(before))))
@@ -145,11 +148,12 @@ def _rank(channel: _Channel, key: ChannelKey, sent: Request) -> _Rank:
         return _Rank(False, False, False, False, shared)
     is_alike = hinted.original == sent.original
     has_draft = is_alike and channel.held.speculator.has_draft(sent)
+    is_named = bool(key.name) and channel.key.name == key.name
     is_same_chat = hinted.original.messages[:-1] == sent.original.messages[:-1] and (
-        shared > 0 or any(each.role == "assistant" for each in sent.messages)
+        shared > 0 or any(each.role == "user" for each in sent.messages[:-1])
     )
-    is_named = channel.key == key
-    is_its_own = has_draft or is_named or is_same_chat
+    is_another = bool(key.name and channel.key.name) and not is_named
+    is_its_own = has_draft or is_named or (is_same_chat and not is_another)
     return _Rank(is_its_own, has_draft, is_alike and text == typed, is_named, shared)
 
 

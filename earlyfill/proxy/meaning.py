@@ -59,6 +59,8 @@ def _plain(name: str, value: Any) -> Any:
 
 def _plain_message(message: Json) -> Json:
     """Without empty fields, and with a string in place of a lone text part."""
+    if len(message) == 2 and type(message.get("role")) is type(message.get("content")) is str:
+        return {"content": message["content"], "role": message["role"]}  # the usual case, quickly
     plain: Json = _sorted(message)
     match plain.get("content"):
         case [{"type": "text", "text": str(text), **others}] if not others:

@@ -43,6 +43,8 @@ class Prediction:
         assert request.original
         body = from_json(request.original.body)
         self._asked, self._reply = request.messages[at].text, str(reply.get("content") or "")
+        self.user = request.user
+        self.is_new_chat = last_from("assistant", request, at) is None
         self.habits: Habits = before.habits if before else usual
         if before and not before.is_continued_by(request):
             before = None

@@ -12,9 +12,11 @@ from ..metrics import Metrics
 from ..openai_format import Json
 from ..settings import Settings
 from .answer import Answer
-from .channels import Channels, Match
+from .channels import ChannelKey, Channels, Match
 from .reading import messages_in, read_request, user_in
 from .ties import Ties
+
+_HINT_MESSAGES = 1000  # reading more, at every key, would keep completions waiting
 
 
 class Proxy:
@@ -25,15 +27,18 @@ class Proxy:
 
     def hint(self, name: str, body: Json) -> None:
         """Raises EarlyfillError if it is malformed, or past a limit."""
-        if not messages_in(body):
-            raise EarlyfillError("bad_message", "Send messages, as a list of objects.")
+        self.channels.admit(ChannelKey(name, user_in(body)))
+        if not 0 < len(messages_in(body)) <= _HINT_MESSAGES:
+            raise EarlyfillError("bad_message", f"Send a list of 1 to {_HINT_MESSAGES} messages.")
         if self._settings.mode != "off" and not body.get("store"):
             self.channels.hint(name, self._read(body))
 
     def withdraw(self, name: str, body: Json) -> None:
-        """Without a `user`, it is for every hint with this name."""
+        """Without a `user`, it is for every hint on a named channel."""
         user = user_in(body)
-        self.channels.drop_where(lambda key: key.name == name and user in (None, key.user))
+        self.channels.drop_where(
+            lambda key: key.name == name and (key.user == user or bool(name and not user))
+        )
 
     async def complete(
         self, name: str, body: Json, hang_up: asyncio.Future[None]
@@ -50,14 +55,14 @@ class Proxy:
             async with aclosing(speculator.commit(request, hang_up)) as events:
                 async for event in events:
                     outcome = outcome or self._count(match, time.monotonic() - arrived)
-                    if data := answer.add(event, speculator.was_drafted):
+                    if (data := answer.add(event, speculator.was_drafted)) is not None:
                         headers = answer.headers | {"x-earlyfill": outcome}
                         yield Relayed(data, answer.status, tuple(headers.items()))
         except BaseException:
             speculator.close()
             raise
         self.channels.give_back(speculator, request)
-        if arrival and not hang_up.done() and (reply := answer.reply()):
+        if arrival and (reply := answer.reply()):
             self.ties.answer(arrival, reply)
 
     def _read(self, body: Json) -> Request:

@@ -108,6 +108,8 @@ class Ties:
 
 
 def _likeness(send: Send, request: Request, asked: str, is_streamed: bool) -> Likeness:
+    if send.before and send.before.user != request.user:
+        return Likeness.NONE
     sent = _words(send.text)
     if sent == asked:
         return Likeness.EQUALS

@@ -61,7 +61,7 @@ class Speculator:
 
     @property
     def was_drafted(self) -> bool:
-        """Whether the backend began the last commit's reply early. Known at its first event."""
+        """Whether the backend began the running reply early. Known from its first event."""
         return bool(self._reply and self._reply.control.began_early)
 
     def declines(self) -> bool:
@@ -108,6 +108,8 @@ class Speculator:
                 yield event
         finally:
             reply.abort()
+            if self._reply is reply:
+                self._reply = None  # its request may be large
 
     def discard(self) -> None:
         """Drop the unsent text, with all that came of it. A committed reply goes on."""

@@ -137,7 +137,14 @@ async def test_a_bad_frame_closes_the_typing_socket(app, frame):
             await socket.recv()
 
 
-async def test_typing_sockets_count_among_the_connections():
+async def test_typing_sockets_are_limited_and_leave_the_chat_its_connections():
     async with in_front_of_a_service(max_connections=1) as app, app.typing(), app.typing() as extra:
         with pytest.raises(websockets.ConnectionClosed, match="overloaded"):
             await extra.recv()
+        async with app.server.connect() as chat:
+            assert chat.ready.session
+
+
+async def test_a_hint_needs_messages_but_not_too_many(app):
+    for messages in (None, [], [7], asking(*"a" * 1001)["messages"]):
+        assert (await app.hint({"messages": messages})).status_code == 400

@@ -1,12 +1,14 @@
 """In front of an OpenAI-style service, an application sees just what it would see directly."""
 
 import asyncio
+import gc
 
 import httpx
 import pytest
-from starlette.responses import JSONResponse, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from benchmarks.service import reply_to
+from earlyfill.core import Original
 from earlyfill.openai_format import END_OF_STREAM, as_event
 from tests.support.application import asking, chunks_of, in_front_of_a_service, said
 from tests.support.servers import ask, eventually
@@ -98,9 +100,31 @@ async def test_an_error_keeps_its_status_and_body_also_after_a_hint(app, status,
     assert app.service.requests[-1] == asking("why?", stream=stream)
 
 
-async def test_a_refused_draft_does_not_pause_speculation_for_others(app):
+async def test_an_error_without_a_body_keeps_its_status(app):
+    answering(app, lambda: Response(status_code=429))
+    assert (await app.complete(asking("why"))).status_code == 429
+
+
+async def test_no_body_is_kept_after_its_reply(app):
+    body = asking([IMAGE, {"type": "text", "text": "Kept?"}], user="unique")
+    await app.hint(body)
+    await app.drafted("Kept?")
+    for _ in range(2):
+        await app.complete(body)
+
+    def is_gone():
+        gc.collect()
+        return not any(
+            type(each) is Original and b"unique" in each.body for each in gc.get_objects()
+        )
+
+    await eventually(is_gone)
+
+
+@pytest.mark.parametrize("status", [404, 500])
+async def test_a_refused_draft_does_not_pause_speculation_for_others(app, status):
     usual = app.service.answer
-    answering(app, lambda: JSONResponse({}, 404))
+    answering(app, lambda: JSONResponse({}, status))
     await app.hint(asking("why?", model="absent"), "one")
     await app.drafted("why?")
     await app.complete(asking("why?", model="absent"))

@@ -7,9 +7,10 @@ import json
 from contextlib import asynccontextmanager
 
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, StreamingResponse
 
 from benchmarks.service import reply_to
+from earlyfill.openai_format import as_event
 from tests.support.application import asking, said
 from tests.support.servers import eventually
 
@@ -98,6 +99,52 @@ async def test_neither_typing_nor_a_short_send_ties_a_socket_to_a_strangers_chat
         assert not tied(app)
 
 
+@pytest.mark.parametrize("later", [None, "How do I cook?"])
+async def test_a_click_that_sent_nothing_ties_no_socket(app, later):
+    async with visitor(app) as bob:
+        await bob.report("input", text="How do I")
+        await bob.report("send")
+        if later:
+            await bob.press_send(later)
+        for text in ("How do I reset it?", "How do I"):
+            await app.complete(asking(text, stream=True))
+        assert not tied(app)
+
+
+async def test_a_tied_socket_is_not_moved_to_another_users_chat(app):
+    async with visitor(app, "bob") as bob:
+        await bob.say("Who are you?")
+        await bob.press_send("yes")
+        await app.complete(asking("yes", user="ann"))
+        assert [await bob.complete("yes"), await bob.say("Why?")] == ["draft"] * 2
+
+
+async def test_a_box_that_is_emptied_only_after_the_reply_is_tied_then(app):
+    async with visitor(app) as ann:
+        await ann.report("input", text="Who are you?")
+        await ann.report("send")
+        await ann.complete("Who are you?")
+        await ann.report("emptied")
+        assert await ann.say("Why?") == "draft"
+
+
+async def test_a_client_that_hangs_up_at_the_end_of_the_stream_is_tied(app):
+    async def events():
+        yield as_event({"choices": [{"delta": {"content": "Hi"}, "finish_reason": "stop"}]})
+        await asyncio.sleep(3600)
+
+    async def answer(_body):
+        return StreamingResponse(events())
+
+    app.service.answer = answer
+    async with visitor(app) as ann:
+        await ann.press_send("hi")
+        body = asking("hi", stream=True)
+        async with app.http.stream("POST", "/v1/chat/completions", json=body) as streamed:
+            await anext(streamed.aiter_bytes())
+        await eventually(lambda: tied(app))
+
+
 @pytest.mark.parametrize("order", [*itertools.permutations(["title", "chat", "tags"])])
 async def test_side_requests_that_quote_the_text_do_not_take_the_tie(app, order):
     async with visitor(app) as ann:
@@ -113,6 +160,8 @@ async def test_a_new_chat_keeps_its_tie_when_it_gets_an_address(app):
         await ann.say("Who are you?")
         await ann.report("moved")
         assert await ann.say("Why?") == "draft"
+        await ann.report("moved")
+        assert not tied(app)
 
 
 @pytest.mark.parametrize("reports", [["leave"], ["send", "emptied", "moved"]])

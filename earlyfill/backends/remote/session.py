@@ -66,6 +66,7 @@ class RemoteSession(Session):
         if warmer := self._prefiller or self._home:
             usage = warmer.usage.close_turn(request, usage, control.early_pieces > 0)
             warmer.start_over()
+            warmer.answered = request.messages
         return Finish(finish.reason, usage)
 
     def forget_unsent(self) -> None:

@@ -13,7 +13,8 @@ from ...text import shared_length
 from ..interface import Control, Owner, PrefillUntil, Report
 from .dialects.interface import Call, warm_up_for
 from .http import EngineError
-from .replica import Replica
+from .pieces import cached_chars, history_piece
+from .replica import Backoff, Replica
 from .slots import SlotLease
 from .usage import UsageTracker
 
@@ -23,6 +24,7 @@ _PIECE_CHARS = 192, 16_384  # the least and the most
 _SLOW_SECONDS = 10
 _RETRY_SECONDS, _RETRIES = 0.5, 10  # for text that was refused, while the typist may yet send it
 _CHARS_PER_TOKEN = 4
+_REFUSALS = (400, 404, 413, 422, 500)  # llama-server answers 500 to an image that it can't read
 
 
 class WarmTarget(NamedTuple):
@@ -38,6 +40,8 @@ class Warmer:
         self.replica, self.usage = replica, UsageTracker(replica, settings.system_prompt)
         self.lease = SlotLease(self._preempt)
         self.warmed: Messages = ()
+        self.answered: Messages = ()  # cached with its reply, for as long as the slot is ours
+        self._backing_off = Backoff()
         self._report, self._metrics = report, metrics
         self._salt = hashlib.sha256(owner.user.encode()).hexdigest()
         self._headers = {name: owner.conversation for name in [settings.affinity_header] if name}
@@ -83,6 +87,8 @@ class Warmer:
         """The text that was warmed has been submitted or withdrawn."""
         self.stop()
         self.warmed = ()
+        if self._draft and self._draft[1].done():
+            self._draft = None
 
     def forget_unsent(self) -> None:
         self.start_over()
@@ -102,7 +108,7 @@ class Warmer:
         if self.lease.speculating:
             self._metrics.dropped_speculation.labels("submit").inc()
             self.stop()
-        self.warmed = ()  # a finished draft needs no slot, and stays
+        self.warmed = self.answered = ()  # a finished draft needs no slot, and stays
 
     async def _work(self) -> None:
         retries = _RETRIES
@@ -114,6 +120,9 @@ class Warmer:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             request = target.request
+            if piece := self._history_piece(request):
+                await self._warm(piece, "words", is_full_piece=True)
+                continue
             text, known = request.messages[-1].text, self._warm_chars(request.messages)
             if len(text) - known > self._piece_chars and not self._is_unordered(request):
                 piece = request.with_last_text(text[: known + self._piece_chars])
@@ -129,10 +138,22 @@ class Warmer:
         """Whether nothing waits for a warm-up, so that there is no need to keep it short."""
         return bool(request.original) and self.replica.dialect.is_service
 
+    def _history_piece(self, request: Request) -> Request | None:
+        """Not with tools, which some templates put last, and so would compute for every piece."""
+        dialect, chat = self.replica.dialect, request.messages
+        if not request.original or dialect.is_service or not dialect.cache_per_slot:
+            return None
+        if "tools" in dict(request.original.fields):
+            return None
+        known = max(cached_chars(chat, self.warmed), cached_chars(chat, self.answered, True))
+        return history_piece(request, known, self._piece_chars)
+
     def _refusal(self, request: Request) -> str | None:
         replica = self.replica
         has_model = replica.model or request.original
-        if not (replica.info and has_model) or replica.down or replica.backing_off:
+        if not (replica.info and has_model) or replica.down:
+            return "fault"
+        if replica.backing_off or self._backing_off:
             return "fault"
         if replica.slots.has_room(self.lease):
             return None
@@ -203,16 +224,16 @@ class Warmer:
             finish = await self.replica.dialect.complete(call, receive)
         except EngineError as error:
             # One application's bad request is no reason to stop speculating for the others.
-            is_refused = call.request.original and (
-                error.is_the_requests_fault or error.status == 404
-            )
-            if not (error.is_too_long or is_refused):
+            if call.request.original and error.status in _REFUSALS:
+                self._backing_off.extend()
+            elif not error.is_too_long:
                 self.replica.backing_off.extend()
             if draft:
                 draft.give_up()
             self._drop_target()
             raise
         self.replica.backing_off.end()
+        self._backing_off.end()
         if not draft or (draft.early_pieces and not draft.cancelled.done()):
             self.warmed, self._is_closed = chat, not call.open_ended
             self.usage.add_speculation(call.request, finish.usage, call.open_ended)

@@ -60,8 +60,9 @@ function attach(script: HTMLScriptElement): void {
     const path = event.composedPath();
     if (box.isIn(path) || path.includes(notice.element)) return;
     check();
-    if (path.some((each) => each instanceof HTMLAnchorElement && each.href)) reporter.notSend();
-    else maybeSend();
+    const isLink = path.some((each) => each instanceof HTMLAnchorElement && each.href);
+    if (isLink || event.type === "pointerdown") reporter.notSend();
+    if (!isLink) maybeSend();
   };
   for (const type of ["pointerdown", "click", "submit"] as const) on(type, press);
 
@@ -76,7 +77,8 @@ function attach(script: HTMLScriptElement): void {
     on(type, (event) => {
       if (!box.takeFrom(event)) return;
       check();
-      reporter.edited();
+      // Some pages let Enter add its line break before they empty the box.
+      if (!/LineBreak|Paragraph/.test((event as InputEvent).inputType)) reporter.edited();
     });
   }
   on("input", (event) => box.takeFrom(event) && check());

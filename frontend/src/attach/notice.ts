@@ -9,10 +9,16 @@ const STYLES = `
 div { display: flex; align-items: center; width: max-content; max-width: 90vw;
   font: 11px/1.2 system-ui, sans-serif; color: #fff; background: #3d3d3d;
   border-radius: 10px; padding-inline-end: 8px; }
-.floating { position: fixed; z-index: 40; pointer-events: none; }
+.floating { position: fixed; z-index: 2147483647; pointer-events: none; }
 label { display: flex; padding: 4px 6px; pointer-events: auto; cursor: pointer; }
 input { margin: 0; }
 [hidden] { display: none; }`;
+
+/** By a dialog, say. A box that can be typed in always has its notice. */
+function isCovered(box: HTMLElement, { x, y, width, height }: DOMRect): boolean {
+  const top = document.elementFromPoint(x + width / 2, y + height / 2);
+  return !(box.matches(":focus-within") || box.contains(top) || top?.contains(box));
+}
 
 export class Notice {
   readonly element = document.createElement("earlyfill-notice");
@@ -42,8 +48,8 @@ export class Notice {
     const bar = this.#bar;
     const around = box?.getBoundingClientRect();
     if (sharing !== this.#sharing) this.#switch.checked = this.#sharing = sharing;
-    bar.hidden = !around?.width;
-    if (!around?.width) return;
+    bar.hidden = !box || !around?.width || isCovered(box, around);
+    if (bar.hidden || !around) return;
     const chosen = this.#place ? document.querySelector(this.#place) : null;
     // Outside the body, a flex or grid layout of the page gets no extra item.
     const parent = chosen ?? box?.closest("dialog") ?? document.documentElement;

@@ -29,12 +29,12 @@ export class Reporter {
     const socket = new WebSocket(this.#url);
     this.#socket = socket;
     socket.onopen = () => {
-      this.#retryMs = FIRST_RETRY_MS;
       this.#typing.forget();
       this.#typing.update(this.#text);
     };
     socket.onclose = () => {
       if (this.#socket === socket) this.#socket = undefined;
+      if (performance.now() - this.#retryAt > LAST_RETRY_MS) this.#retryMs = FIRST_RETRY_MS;
     };
   }
 
@@ -84,6 +84,7 @@ export class Reporter {
   }
 
   #write(report: { type: string; editor?: boolean }): void {
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(report));
+    const socket = this.#socket;
+    if (socket && socket.readyState === socket.OPEN) socket.send(JSON.stringify(report));
   }
 }

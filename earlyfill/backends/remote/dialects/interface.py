@@ -25,7 +25,6 @@ from ....core import (
 from ....settings import Settings
 from ....text import well_formed
 from ..http import EngineError, Http
-from .relay import for_one_token
 
 # The shapes of ChatML, Llama, DeepSeek, Mistral and Gemma.
 _CONTROL_TOKEN = re.compile(
@@ -47,8 +46,7 @@ class EngineInfo(NamedTuple):
 def warm_up_for(request: Request) -> Request:
     """The least that makes an engine cache the prompt."""
     one_token = Sampling(max_tokens=1, temperature=0, seed=0)
-    original = request.original and for_one_token(request.original)
-    return replace(request, sampling=one_token, reply_prefix="", original=original)
+    return replace(request, sampling=one_token, reply_prefix="")
 
 
 @dataclass(frozen=True)

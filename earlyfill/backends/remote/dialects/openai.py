@@ -12,7 +12,7 @@ from ....core import Event, Finish, Reasoning, Relayed, Text, ToolCall
 from ....openai_format import with_text
 from ..http import EngineError
 from .interface import Call, Dialect, EngineInfo
-from .relay import relay_draft, relay_models, relay_reply, usage_in
+from .relay import for_one_token, relay_draft, relay_models, relay_reply, usage_in
 
 
 class OpenAi(Dialect):
@@ -74,8 +74,11 @@ class OpenAi(Dialect):
         if not request.user:
             ours.pop("cache_salt", None)
         body = self.extras | ours | from_json(request.original.body)
-        if call.speculative:
-            body["messages"][-1] = with_text(body["messages"][-1], request.messages[-1].text)
+        if call.speculative:  # its text is newer than the body's, or cut short
+            texts = (message.text for message in request.messages)
+            body["messages"] = list(map(with_text, body["messages"], texts))
+        if request.sampling.max_tokens:  # only a warm-up has a limit of ours
+            body = for_one_token(body, self.is_service)
         relay = relay_draft if call.speculative else relay_reply
         return relay(self.http, f"{self.api}/chat/completions", body, call.headers)
 

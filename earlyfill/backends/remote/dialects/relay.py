@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 import httpx
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from ....core import Event, Finish, Original, Relayed, Usage
+from ....core import Event, Finish, Relayed, Usage
 from ....openai_format import EventSplitter, Json, has_output
 from ..http import EngineError, Http
 
@@ -27,12 +27,14 @@ def usage_in(answer: Json) -> Usage:
     )
 
 
-def for_one_token(original: Original) -> Original:
-    """It keeps the application's name for the limit, since some models refuse the other."""
-    body = from_json(original.body)
-    limits = [name for name in ("max_completion_tokens", "max_tokens") if body.get(name)]
-    body.pop("n", None)
-    return replace(original, body=to_json(body | dict.fromkeys(limits or ["max_tokens"], 1)))
+def for_one_token(body: Json, is_service: bool) -> Json:
+    """Some hosted models refuse `max_tokens`, and Ollama heeds nothing else."""
+    limits = [
+        name for name in ("max_completion_tokens", "max_tokens", "n_predict") if body.get(name)
+    ]
+    if not (is_service and limits):
+        limits.append("max_tokens")
+    return {name: body[name] for name in body if name != "n"} | dict.fromkeys(limits, 1)
 
 
 async def relay_models(http: Http, path: str) -> Relayed:

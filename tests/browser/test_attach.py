@@ -1,0 +1,220 @@
+"""The tag, on a page that knows nothing of it."""
+
+import gzip
+import json
+
+import pytest
+from playwright.async_api import expect
+
+from benchmarks.loopback import free_port
+from tests.support.application import in_front_of_a_service
+from tests.support.servers import eventually
+
+TEXTAREA = '<textarea id="box"></textarea>'
+EDITOR = '<div id="box"><div contenteditable="true"></div></div>'
+# It mounts its box late, and again after each send, and keeps its events to itself.
+SCRIPT = """
+let history = [], sent = 0;
+const form = document.querySelector("#form"), template = document.querySelector("template");
+const mount = () => form.replaceChildren(template.content.cloneNode(true));
+setTimeout(mount, 300);
+async function send() {
+  const box = form.querySelector("textarea, [contenteditable]");
+  history.push({ role: "user", content: box.value ?? box.innerText.trim() });
+  mount();
+  if (history.length === 1) window.history.pushState(null, "", `#chat-${++sent}`);
+  const body = JSON.stringify({ model: "small", messages: history });
+  const answer = await fetch(`${document.body.dataset.api}/v1/chat/completions`, { method: "POST", body });
+  history.push((await answer.json()).choices[0].message);
+  document.querySelector("ol").append(Object.assign(document.createElement("li"), { textContent: answer.headers.get("x-earlyfill") }));
+}
+for (const type of ["input", "keydown", "click"]) document.body.addEventListener(type, (event) => event.stopPropagation());
+form.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) event.preventDefault(), send();
+});
+document.querySelector("#send").onclick = send;
+document.querySelector("#other").onclick = () => { history = []; window.history.pushState(null, "", "#other"); };
+"""
+
+
+class Host:
+    def __init__(self, page, site, app):
+        self.page, self.site, self.app, self.frames = page, site, app, []
+        self.box = page.locator("#form textarea, #form [contenteditable]")
+        self.outcomes = page.get_by_role("listitem")
+        self.switch = page.get_by_role("checkbox", name="Share what I type")
+        page.on("websocket", lambda socket: socket.on("framesent", self._note))
+
+    def _note(self, frame):
+        self.frames.append(json.loads(frame))
+
+    async def open(self, box=TEXTAREA, attributes='data-selector="#box"', tags=1):
+        api = self.app.server.http
+        tag = f'<script src="{api}/earlyfill-attach.js" {attributes}></script>'
+        (self.site.folder / "host.js").write_text(SCRIPT)
+        (self.site.folder / "index.html").write_text(
+            f'<!doctype html><head>{tag * tags}</head><body data-api="{api}"><template>{box}</template>'
+            '<button id="other">Other chat</button><div id="form"></div><button id="send">Send</button>'
+            '<input id="search"><p id="place"></p><ol></ol><script src="host.js"></script>'
+        )
+        await self.page.goto(self.site.origin)
+        await self.box.wait_for()
+
+    async def connected(self):
+        await eventually(lambda: self.app.metric("typing_sockets", state="untied"))
+
+    async def say(self, text, click=False):
+        count = await self.outcomes.count()
+        await self.box.press_sequentially(text)
+        await (self.page.click("#send") if click else self.box.press("Enter"))
+        return await self.outcomes.nth(count).text_content()
+
+    async def say_once_drafted(self, text, click=False):
+        await self.box.press_sequentially(text)
+        await self.app.drafted(text)
+        return await self.say("", click)
+
+    def shared(self):
+        return "".join(frame.get("text", "") for frame in self.frames)
+
+
+@pytest.fixture
+async def host(page, site):
+    async with in_front_of_a_service(allow_origin=[site.origin]) as app:
+        yield Host(page, site, app)
+
+
+async def test_it_is_under_5_kb(app):
+    assert len(gzip.compress((await app.http.get("/earlyfill-attach.js")).content)) < 5000
+
+
+@pytest.mark.parametrize("click", [False, True])
+@pytest.mark.parametrize("box", [TEXTAREA, EDITOR])
+async def test_drafts_are_adopted_from_the_second_message_on(host, box, click):
+    api = host.app.server.http
+    host.site.policy = (
+        f"default-src 'self' {api} {api.replace('http', 'ws')}; require-trusted-types-for 'script'"
+    )
+    await host.open(box, tags=2)
+    await host.connected()
+    assert await host.say("Who are you?", click) == "miss"
+    assert [await host.say_once_drafted(text, click) for text in ("Why 🙂?", "And?")] == [
+        "draft"
+    ] * 2
+
+
+@pytest.mark.parametrize("typed", ["", "Half a thought"])
+async def test_a_switch_of_chats_unties_the_box(host, typed):
+    await host.open()
+    await host.connected()
+    await host.say("Who are you?")
+    await host.say_once_drafted("Why?")
+    await host.box.fill(typed)
+    await host.page.click("#other")
+    await eventually(lambda: not host.app.metric("typing_sockets", state="tied"))
+    await host.box.clear()
+    assert await host.say("For the other chat?") == "miss"
+    assert "For the other chat?" not in host.app.drafts()
+    assert await host.say_once_drafted("And?") == "draft"
+
+
+async def test_an_enter_that_confirms_a_composition_is_no_send(host):
+    await host.open()
+    await host.connected()
+    await host.say("Who are you?")
+    await host.box.focus()
+    host.frames.clear()
+    keyboard = await host.page.context.new_cdp_session(host.page)
+    await keyboard.send(
+        "Input.imeSetComposition", {"text": "なぜ", "selectionStart": 2, "selectionEnd": 2}
+    )
+    await keyboard.send(
+        "Input.dispatchKeyEvent",
+        {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 229},
+    )
+    await keyboard.send("Input.insertText", {"text": "何故？"})
+    await host.app.drafted("何故？")
+    assert "send" not in {frame["type"] for frame in host.frames}
+    assert await host.say("") == "draft"
+
+
+async def test_deleting_the_text_drops_its_draft_also_after_a_click(host):
+    await host.open()
+    await host.connected()
+    await host.say("Who are you?")
+    await host.box.fill("My secret?")
+    await host.page.click("#search")
+    await host.app.drafted("My secret?")
+    await host.box.press("ControlOrMeta+a")
+    await host.box.press("Backspace")
+    await eventually(lambda: not host.app.metric("channels"))
+    assert host.app.metric("typing_sockets", state="tied")
+
+
+async def test_the_switch_stops_all_sharing_and_outlasts_cleared_storage(host):
+    await host.open()
+    await host.connected()
+    await host.say("Who are you?")
+    await host.box.fill("Shared?")
+    await host.app.drafted("Shared?")
+    await host.switch.uncheck()
+    await eventually(lambda: not host.app.metric("channels"))
+    await host.say(" private one")
+    await host.page.evaluate("localStorage.clear(); location.reload()")
+    await expect(host.outcomes).to_have_count(0)
+    await host.say("private two")
+    await expect(host.switch).not_to_be_checked()
+    assert "private" not in host.shared()
+    await host.switch.check()
+    await host.box.fill("public")
+    await eventually(lambda: "public" in host.shared())
+
+
+async def test_the_notice_is_above_a_raised_panel_and_hides_with_a_covered_box(host):
+    await host.open(
+        f'<div style="position: fixed; inset: 0; padding: 9em; z-index: 1000; background: #fff">{TEXTAREA}</div>'
+    )
+    await host.switch.uncheck()
+    await host.page.evaluate(
+        "document.body.appendChild(document.createElement('div')).style = 'position: fixed; inset: 0; z-index: 2000'"
+    )
+    await expect(host.switch).to_be_hidden()
+
+
+async def test_only_what_the_visitor_types_in_that_box_is_shared(host):
+    await host.open('<textarea id="box">restored</textarea>')
+    await host.connected()
+    await host.page.fill("#search", "elsewhere")
+    await host.page.click("#other")
+    await eventually(lambda: host.frames)
+    assert host.shared() == ""
+
+
+async def test_a_site_may_word_and_place_the_notice_and_start_with_it_off(host):
+    given = 'data-label="Teilen" data-notice="#place" data-share-typing="false"'
+    await host.open(attributes=f'data-selector="#box" {given}')
+    await host.say("private")
+    await expect(
+        host.page.locator("#place").get_by_role("checkbox", name="Teilen")
+    ).not_to_be_checked()
+    assert not host.frames
+
+
+@pytest.mark.parametrize(
+    ("attributes", "sabotage"),
+    [
+        ("", ""),
+        ('data-selector="#[["', ""),
+        ('data-selector="#box" data-notice="#[["', ""),
+        ('data-selector="#box"', "window.WebSocket = function () { throw new Error('No.') }"),
+        ('data-selector="#box"', "Object.defineProperty(window, 'localStorage', { get() { throw new Error('No.') } })"),
+        ('data-selector="#box"', f"window.WebSocket = class extends WebSocket {{ constructor() {{ super('ws://127.0.0.1:{free_port()}') }} }}"),
+    ],
+    ids=["no selector", "bad selector", "bad place", "no sockets", "no storage", "no server"],
+)  # fmt: skip
+async def test_the_page_works_whatever_goes_wrong(host, attributes, sabotage):
+    await host.page.add_init_script(sabotage or ";")
+    await host.open(attributes=attributes)
+    assert await host.say("Who are you?") == "miss"
+    await host.say("Why?", click=True)
+    await expect(host.outcomes).to_have_count(2)

@@ -1,0 +1,69 @@
+"""Real applications behind the OpenAI routes, as the examples set them up."""
+
+import asyncio
+import subprocess
+import sys
+from contextlib import ExitStack, asynccontextmanager
+
+from playwright.async_api import expect
+
+from benchmarks.loopback import free_port
+from benchmarks.pages import GRADIO, send_trace
+from benchmarks.run import Run
+from benchmarks.service import Service, reply_to
+from tests.support.application import asking, in_front_of_a_service
+from tests.support.programs import copy_example, running
+
+
+@asynccontextmanager
+async def example(name, folder, its_port=None, service=None):
+    port = free_port()
+    origin = f"http://127.0.0.1:{port}"
+    async with in_front_of_a_service(service, allow_origin=[origin]) as app:
+        copy_example(name, folder, {8000: app.server.http.rpartition(":")[2], its_port: port})
+        with ExitStack() as stack:
+
+            async def start(*command):  # on a thread, since it asks us for the models
+                await asyncio.to_thread(stack.enter_context, running(command, port, cwd=folder))
+                return origin
+
+            yield app, start
+
+
+async def test_a_gradio_chat_adopts_most_drafts_of_clicked_messages(page, tmp_path):
+    first, *rest = Run(None, None, tmp_path).traces("click", 6)
+    async with example("gradio", tmp_path, 7860, Service(0.6)) as (app, start):
+        await page.goto(await start(sys.executable, "gradio_chat.py"))
+        for trace in (first, *rest):
+            await send_trace(page, GRADIO, trace)
+        history = []
+        for trace in (first, *rest):
+            history += [trace.text, reply_to(asking(*history, trace.text))]
+        await expect(page.locator(GRADIO.reply)).to_contain_text(history[1::2])
+    assert app.metric("completions_total", outcome="draft") >= 0.7 * len(rest)
+
+
+async def test_use_chat_sends_hints_through_its_own_route(page, tmp_path):
+    async with example("ai-sdk", tmp_path, 8080) as (app, start):
+        for command in (["install", "--no-audit", "--no-fund"], ["run", "build"]):
+            await asyncio.to_thread(subprocess.run, ["npm", *command], cwd=tmp_path, check=True)
+        await page.goto(await start("node", "server.js"))
+        for text in ("Who are you?", "Why?"):
+            await page.get_by_label("Message").fill(text)
+            await app.drafted(text)
+            await page.get_by_role("button").click()
+            await expect(page.locator("p:nth-last-of-type(2).assistant")).to_contain_text("to say.")
+            await page.wait_for_timeout(300)  # useChat is ready a moment after the last word
+    assert app.metric("completions_total", outcome="draft") == 2
+
+
+async def test_a_final_transcript_adopts_the_draft_of_a_partial_one(tmp_path):
+    async with example("speech", tmp_path) as (app, _):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        agent = await asyncio.create_subprocess_exec(
+            sys.executable, tmp_path / "speech.py", **pipes
+        )
+        agent.stdin.write(b"what is\nwhat is 2.5 times two\n")
+        await app.drafted("what is 2.5 times two")
+        printed, _ = await agent.communicate(b"What is 2.5 times two?\r\n\r\n")
+    assert printed.decode() == f"[draft] {reply_to(asking('what is 2.5 times two'))}\n"
