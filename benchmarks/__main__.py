@@ -1,6 +1,6 @@
 """Measures the sections of docs/benchmarks.md, and writes the page with this machine's figures.
 
-Name some sections, or none for all of them, which takes two to three hours.
+Name some sections, or none for all of them, which takes three to four hours.
 """
 
 import time

@@ -24,7 +24,7 @@ from .service import reply_to
 
 SERVICE_SECONDS = 0.6
 _TRACES: dict[Kind, int] = {"click": 293, "enter": 62}
-_TYPISTS = 8
+_TYPISTS = 16
 _MISSES = 500
 _TOOLS = 36  # of about 700 bytes each, as Open WebUI sends with every request
 

@@ -116,7 +116,7 @@ class _RemoteEngines(BaseModel):
         (), description="The engine's base address. Repeat it for replicas."
     )
     backend_slots: int | None = Field(
-        None, ge=1, description="Requests that one engine serves at once; asked of it, else 1."
+        None, ge=1, description="Requests that one engine serves at once, if it doesn't say."
     )
     backend_options: Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)] = Field(
         {}, description="A JSON object that is added to each request."

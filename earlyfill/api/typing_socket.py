@@ -17,7 +17,7 @@ _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
 
 
 class _Report(BaseModel):
-    """frontend/src/attach/reporter.ts writes these."""
+    """frontend/src/attach/reporter.ts writes these. Only that script relies on their shape."""
 
     type: Literal["input", "send", "emptied", "moved", "leave"]
     text: str = ""
