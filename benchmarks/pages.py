@@ -11,9 +11,10 @@ from earlyfill.bench.traces import Trace
 # From the click to the frame in which the page has a further reply with text in it.
 _TIME_THE_REPLY = """selector => {
   const replies = () => [...document.querySelectorAll(selector)].filter(r => r.textContent.trim());
-  const before = replies().length;
+  const last = () => replies().at(-1)?.textContent;  // Open WebUI keeps only a few on the page
+  const [before, lastBefore] = [replies().length, last()];
   window.replyWait = new Promise(resolve => addEventListener("click", click => {
-    const look = () => replies().length > before
+    const look = () => replies().length > before || last() !== lastBefore
       ? resolve(performance.now() - click.timeStamp) : requestAnimationFrame(look);
     look();
   }, { capture: true, once: true }));
