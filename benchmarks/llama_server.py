@@ -15,12 +15,16 @@ class LlamaServer(NamedTuple):
 
 
 @contextmanager
-def start_llama_server(gguf: Path, *flags: str) -> Iterator[LlamaServer]:
+def start_llama_server(
+    gguf: Path | None, *flags: str, ram_cache: bool = False
+) -> Iterator[LlamaServer]:
+    """Without a model, it is a router."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    command = [find_program("llama-server"), "--model", str(gguf), *flags]
-    # With its RAM cache, it would bring back one mode's prompt for the next.
-    command += ["--host", "127.0.0.1", "--port", str(port), "--cache-ram", "0"]
+    command = [find_program("llama-server"), *(["--model", str(gguf)] if gguf else []), *flags]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    if not ram_cache:  # it would bring back one mode's prompt for the next
+        command += ["--cache-ram", "0"]
     with running(command, f"{url}/health") as process:
         yield LlamaServer(url, process)
 

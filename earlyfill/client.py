@@ -199,6 +199,8 @@ class Client:
                     self._replies.pop(message.id)._receive(error)
                 elif message.code in CLOSING_ERRORS:
                     self._failure = error
+                elif message.code == "backend_error" and hasattr(self, "ready") and not message.id:
+                    self._failure = error  # a delete failed, which closes the connection
                 elif not hasattr(self, "ready"):
                     self._readies.put_nowait(error)
                 else:

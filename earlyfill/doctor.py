@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from .backends.interface import Backend, Owner
 from .backends.registry import start_backend
-from .core import Finish, Progress, Reasoning, Request, Sampling, Text, Usage
+from .core import Finish, Mode, Progress, Reasoning, Request, Sampling, Text, Usage
 from .errors import EarlyfillError, SetupError
 from .metrics import Metrics
 from .predictors.interface import Typing
@@ -18,7 +18,7 @@ from .settings import Settings
 from .speculation.speculator import Speculator
 from .text import filler
 
-_GREEDY = Sampling(max_tokens=12, temperature=0, seed=0)
+_TOKENS = 12
 _WORDS, _ROUNDS = 300, 3
 _WORTHWHILE = 1.5  # times shorter; less may be noise
 _PATIENCE_SECONDS = 60
@@ -41,10 +41,13 @@ async def examine(settings: Settings) -> list[Finding]:
         await backend.is_ready()
         typist = _Typist(backend, settings)
         await typist.ask("Hello")
-        findings = [*await _check_warming(typist), await _check_rollback(typist)]
+        is_service = settings.backend == "openai"
+        findings = await _check_warming(typist, is_service)
+        findings.append(await _check_rollback(typist, is_service))
         return findings + [Finding("note", caveat) for caveat in backend.info.caveats]
     except EarlyfillError as error:
-        raise SetupError(f"The backend gave no reply ({error.code}). See the log above.") from None
+        cause = f"Its server {error.__cause__}." if error.__cause__ else error.message
+        raise SetupError(f"The backend gave no reply. {cause}") from None
     finally:
         await backend.close()
 
@@ -52,22 +55,23 @@ async def examine(settings: Settings) -> list[Finding]:
 class _Typist:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend, self._settings = backend, settings
+        self.sampling = settings.sampling(Sampling(_TOKENS))
 
     def message(self) -> str:
         words = min(_WORDS, self.backend.info.context_tokens // 16)
         return f"{filler(words, random.Random())}. What is the capital of France?"
 
-    async def ask(self, text: str, typed: str | None = None) -> _Answer:
+    async def ask(self, text: str, typed: str | None = None, mode: Mode = "prefill") -> _Answer:
         reports: asyncio.Queue[Progress] = asyncio.Queue()
         owner = Owner(id := uuid4().hex, id, id)
         speculator = Speculator(self.backend, owner, self._settings, Metrics(), reports.put_nowait)
-        request = Request.asking(text, self._settings.system_prompt, sampling=_GREEDY)
+        request = Request.asking(text, self._settings.system_prompt, sampling=self.sampling)
         try:
             if typed:
-                speculator.update(request.with_last_text(typed), Typing(typed, 0), "prefill")
+                speculator.update(request.with_last_text(typed), Typing(typed, 0), mode)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE_SECONDS):
-                        while (await reports.get()).prefilled_chars != len(typed):
+                        while not _is_ready(await reports.get(), typed, mode):
                             pass
             submitted = time.perf_counter()
             events = [(time.perf_counter(), each) async for each in speculator.commit(request)]
@@ -78,7 +82,13 @@ class _Typist:
         return _Answer(reply, (events[0][0] - submitted) * 1000, usage)
 
 
-async def _check_warming(typist: _Typist) -> list[Finding]:
+def _is_ready(progress: Progress, typed: str, mode: Mode) -> bool:
+    return progress.prefilled_chars == len(typed) and (
+        mode != "draft" or progress.drafted_tokens > 0
+    )
+
+
+async def _check_warming(typist: _Typist, is_service: bool) -> list[Finding]:
     cold, warm = [], []
     for _ in range(_ROUNDS):
         cold.append(await typist.ask(typist.message()))
@@ -88,7 +98,10 @@ async def _check_warming(typist: _Typist) -> list[Finding]:
     usage, advice = warm[-1].usage, typist.backend.info.cache_advice
     waits = f"first text after {before:.0f} ms cold and {after:.0f} ms warmed"
     if before < _WORTHWHILE * after:
-        return [Finding("FAIL", f"Warming doesn't shorten the wait: {waits}. {advice}")]
+        problem = f"Warming doesn't shorten the wait: {waits}. {advice}"
+        if is_service:  # it needs no cache for drafts
+            return [Finding("note", problem), await _check_drafting(typist, before)]
+        return [Finding("FAIL", problem)]
     reuse = (
         Finding("note", "The engine doesn't report its reuse, so reused_tokens will be null.")
         if usage.reused_tokens is None
@@ -97,12 +110,27 @@ async def _check_warming(typist: _Typist) -> list[Finding]:
     return [Finding("ok", f"Warming shortens the wait {before / after:.1f} times: {waits}."), reuse]
 
 
-async def _check_rollback(typist: _Typist) -> Finding:
+async def _check_drafting(typist: _Typist, cold_ms: float) -> Finding:
+    text = typist.message()
+    answer = await typist.ask(text, typed=text, mode="draft")
+    if answer.usage.adoption != "whole":
+        return Finding("FAIL", "No draft was ready either. Check that --draft-budget isn't 0.")
+    waits = f"from {cold_ms:.0f} ms to {answer.wait_ms:.1f} ms"
+    return Finding("ok", f"A draft shortens the wait {waits}. Use --mode draft.")
+
+
+async def _check_rollback(typist: _Typist, is_service: bool) -> Finding:
     """A wrong rollback spoils every reply, where rounding changes only the odd one."""
-    same = 0
+    typist.sampling, same = Sampling(_TOKENS, temperature=0), 0
+    try:
+        await typist.ask("Hello")
+    except EarlyfillError as error:
+        return Finding("note", f"Replies can't be compared at temperature 0. {error.message}")
     for _ in range(_ROUNDS):
         text = typist.message()
         mistyped = text.replace("What is the capital of France?", "Write a poem about the sea.")
         same += (await typist.ask(text)).text == (await typist.ask(text, typed=mistyped)).text
     count = f"After an edit, {same} of {_ROUNDS} replies were the same as without typing."
-    return Finding("ok" if same == _ROUNDS else "note" if same else "FAIL", count)
+    if same == _ROUNDS:
+        return Finding("ok", count)
+    return Finding("note" if same or is_service else "FAIL", count)  # a service may just vary

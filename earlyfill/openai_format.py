@@ -45,12 +45,14 @@ class EventSplitter:
     """Finds the JSON objects in server-sent events or in JSON lines."""
 
     def __init__(self) -> None:
+        self.is_done = False
         self._pending = b""
 
     def push(self, data: bytes) -> Iterator[bytes]:
         # Not splitlines, which in text also splits at separators that a JSON string may hold.
         *lines, self._pending = (self._pending + data).split(b"\n")
-        found = (line.removeprefix(b"data:").strip() for line in lines)
+        found = [line.removeprefix(b"data:").strip() for line in lines]
+        self.is_done |= b"[DONE]" in found
         return (each for each in found if each.startswith(b"{"))
 
 

@@ -40,7 +40,20 @@ def _check_url(given: str) -> str:
     return given
 
 
+def advice_for_file(origin: str) -> str | None:
+    """A page opened as a file has no origin of its own, and neither has any sandboxed frame."""
+    if origin != "null" and not origin.startswith("file:"):
+        return None
+    return (
+        "any site can claim the origin of a file, so serve the page's folder with "
+        "`python -m http.server 8001 --bind 127.0.0.1`, open it there, and give "
+        "--allow-origin http://127.0.0.1:8001"
+    )
+
+
 def _check_origin(given: str) -> str:
+    if advice := advice_for_file(given):
+        raise ValueError(advice)
     url = urlsplit(given)
     if given != "*" and not (url.scheme and url.netloc and url.path in ("", "/")):
         raise ValueError(f"write an origin like https://example.com, not {given}")
@@ -186,6 +199,16 @@ class _Service(BaseModel):
     )
 
 
+class _SignIn(BaseModel):
+    """Sign-in"""
+
+    auth_jwks_url: _Url | None = Field(
+        None, description="Where an identity provider has the public keys of its tokens."
+    )
+    auth_audience: str | None = Field(None, description="The aud that a token must have.")
+    auth_issuer: str | None = Field(None, description="The iss that a token must have.")
+
+
 class _Limits(BaseModel):
     """Limits"""
 
@@ -202,7 +225,15 @@ class _Limits(BaseModel):
 
 # `--help` lists these groups in this order, under their docstrings.
 class Settings(
-    BaseSettings, _Replies, _EmbeddedEngine, _RemoteEngines, _Api, _Hooks, _Service, _Limits
+    BaseSettings,
+    _Replies,
+    _EmbeddedEngine,
+    _RemoteEngines,
+    _Api,
+    _Hooks,
+    _Service,
+    _SignIn,
+    _Limits,
 ):
     model_config = SettingsConfigDict(
         env_prefix="EARLYFILL_",
@@ -236,7 +267,9 @@ class Settings(
             raise ValueError("the openai backend can't continue a message, so it takes no prefix")
         if self.prefill_url and self.backend != "llama-server":
             raise ValueError("--prefill-url works only with --backend llama-server")
-        if self.api and not self.api_key and (self.auth_secret or not is_loopback(self.host)):
+        if (self.auth_audience or self.auth_issuer) and not self.needs_token:
+            raise ValueError("to check tokens, also set EARLYFILL_AUTH_SECRET or --auth-jwks-url")
+        if self.api and not self.api_key and (self.needs_token or not is_loopback(self.host)):
             raise ValueError("--api needs EARLYFILL_API_KEY, except on loopback with no sign-in")
         return self
 
@@ -256,6 +289,10 @@ class Settings(
     @property
     def retention_seconds(self) -> float:
         return self.retention_days * 86_400 if self.retention_days else math.inf
+
+    @property
+    def needs_token(self) -> bool:
+        return bool(self.auth_secret or self.auth_jwks_url)
 
     @property
     def uses_prefixes(self) -> bool:

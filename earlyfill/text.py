@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .errors import SetupError
 
+OPEN, CLOSE = "<think>", "</think>"
 JSON_BYTES_PER_CHAR = 12  # at most: an escaped surrogate pair
 
 _NOUNS = "apple river stone cloud horse table window garden letter mountain bread engine"
@@ -26,31 +27,6 @@ def filler(words: int, rng: random.Random) -> str:
 def well_formed(text: str) -> str:
     """Without lone surrogates, which are valid in JSON and in Python, and nowhere after that."""
     return text.encode(errors="replace").decode()
-
-
-class StopFilter:
-    """Ends streamed text before a stop string, and holds back any ending that may grow into one."""
-
-    def __init__(self, stop: Sequence[str]) -> None:
-        self.stopped = False
-        self._stop, self._held = stop, ""
-
-    def push(self, text: str) -> str:
-        if self.stopped:
-            return ""
-        text = self._held + text
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        tail = range(max(0, len(text) - max(map(len, self._stop), default=0)), len(text))
-        begun = (at for at in tail if any(stop.startswith(text[at:]) for stop in self._stop))
-        safe = next(begun, len(text))
-        self._held = text[safe:]
-        return text[:safe]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
 
 
 def read_text(path: Path) -> str:

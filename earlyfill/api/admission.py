@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-import jwt
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.websockets import WebSocket
 
@@ -16,6 +15,7 @@ from ..conversation.registry import ConversationRegistry
 from ..core import User
 from ..errors import ClosingError, EarlyfillError
 from ..protocol import Hello
+from .tokens import TokenReader
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Admission:
             settings.user_connections, "rate_limited", "Close one of your other chats."
         )
         self._authenticate, self._system_prompt = authenticate, system_prompt
-        self._system = settings.system_prompt
+        self._system, self._tokens = settings.system_prompt, TokenReader(settings)
         self.metrics.connections.set_function(lambda: self.everyone.open.total())
 
     async def identify(self, socket: WebSocket, hello: Hello) -> tuple[User | None, str | None]:
@@ -84,42 +84,7 @@ class Admission:
 
     async def _user(self, socket: WebSocket, token: str | None) -> User | None:
         if not self._authenticate:
-            secret = self.settings.auth_secret
-            return read_token(token, secret) if secret else None
+            return await self._tokens.read(token) if self.settings.needs_token else None
         if not isinstance(user := await self._authenticate(socket, token), User):
             raise EarlyfillError("unauthorized", "Sign in, and then reconnect.")
         return user
-
-
-class _Claims(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    sub: str = Field(min_length=1)
-    exp: float
-    # Any constraint makes pydantic refuse a lone surrogate, which would crash the tokenizer.
-    tenant: str | None = Field(None, min_length=0)
-    system: str | None = Field(None, min_length=0)
-
-
-def expired() -> EarlyfillError:
-    return EarlyfillError("unauthorized", "The token has expired. Reconnect with a fresh one.")
-
-
-def read_token(token: str | None, secret: SecretStr) -> User:
-    if not token:
-        raise EarlyfillError("unauthorized", "Send a token in hello.")
-    try:
-        # The signer's clock may be ahead of ours, and its user ids may be numbers.
-        fields = jwt.decode(
-            token,
-            secret.get_secret_value(),
-            algorithms=["HS256"],
-            options={"verify_iat": False, "verify_sub": False},
-        )
-        claims = _Claims.model_validate(fields)
-    except jwt.ExpiredSignatureError:
-        raise expired() from None
-    except (jwt.InvalidTokenError, ValidationError, TypeError, OverflowError):
-        advice = "Send a JWT with sub and exp, signed with HS256 and this server's secret."
-        raise EarlyfillError("unauthorized", advice) from None
-    return User(claims.sub, claims.tenant, claims.system, claims.exp)

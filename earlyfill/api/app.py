@@ -53,7 +53,7 @@ def create_app(
         settings = settings.for_function_backend()
     if settings.api and authenticate and not settings.api_key:
         raise SetupError("The OpenAI routes don't call authenticate. Set EARLYFILL_API_KEY.")
-    if not (settings.auth_secret or authenticate or is_loopback(settings.host)):
+    if not (settings.needs_token or authenticate or is_loopback(settings.host)):
         log.warning(
             "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
             settings.host,
@@ -68,7 +68,7 @@ def create_app(
     api = [openai_routes(proxy, services), WebSocketRoute("/typing", typing)]
 
     async def health(_: Request) -> Response:
-        if services.draining or not await services.backend.is_ready():
+        if not await services.is_ready():
             return PlainTextResponse("unavailable", 503)
         return PlainTextResponse("ok")
 

@@ -9,12 +9,14 @@ from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDiscon
 from .. import protocol as wire
 from ..errors import ClosingError, EarlyfillError
 from ..rate_limit import RateLimit
-from .admission import Admission, expired
+from .admission import Admission
 from .chat import Chat
 from .outbox import Outbox
+from .tokens import expired
 
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
 _FAREWELL_SECONDS = 2  # for the last error to reach a client that may not be reading
+_GREETING_SECONDS = 30  # for the sign-in hooks and the store together
 
 
 class Connection:
@@ -34,10 +36,10 @@ class Connection:
         writing = asyncio.create_task(self._write())
         tasks = [writing, *map(asyncio.create_task, (self._read(), self._outbox.ended.wait()))]
         try:
-            with self._held:
+            with self._held:  # it counts toward the limits for as long as it holds memory
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if self._outbox.ended.is_set():
-                await asyncio.wait([writing], timeout=_FAREWELL_SECONDS)
+                if self._outbox.ended.is_set():
+                    await asyncio.wait([writing], timeout=_FAREWELL_SECONDS)
             await asyncio.gather(*done)
         finally:
             for task in tasks:
@@ -65,11 +67,9 @@ class Connection:
     async def _read(self) -> None:
         try:
             self._held.enter_context(self._admission.everyone.counting())
-            async with asyncio.timeout(self._admission.settings.hello_seconds):
-                while not self._chat:
-                    await self._read_one()
+            deadline = asyncio.get_running_loop().time() + self._admission.settings.hello_seconds
             while True:
-                await self._read_one()
+                await self._read_one(None if self._chat else deadline)
         except TimeoutError:
             self._outbox.end(wire.Error(code="bad_message", message="Send hello as you connect."))
         except ClosingError as error:
@@ -77,9 +77,10 @@ class Connection:
         except (WebSocketDisconnect, WebSocketDisconnected):
             pass
 
-    async def _read_one(self) -> None:
-        await asyncio.sleep(0)  # frames that are already here would never let others run
-        event = await self._socket.receive()
+    async def _read_one(self, deadline: float | None) -> None:
+        async with asyncio.timeout_at(deadline):
+            await asyncio.sleep(0)  # frames that are already here would never let others run
+            event = await self._socket.receive()
         if event["type"] != "websocket.receive" or self._outbox.ended.is_set():
             raise WebSocketDisconnect
         message = None
@@ -108,7 +109,11 @@ class Connection:
         if not self._chat:
             if not isinstance(message, wire.Hello):
                 raise EarlyfillError("bad_message", "Send hello first.")
-            await self._greet(message)
+            try:
+                async with asyncio.timeout(_GREETING_SECONDS):
+                    await self._greet(message)
+            except TimeoutError:
+                raise ClosingError("backend_error", "The chat didn't open. Try again.") from None
             return
         user = self._chat.client.user
         if user and user.expires is not None and time.time() >= user.expires:

@@ -3,10 +3,12 @@
 import asyncio
 import math
 import socket
+import struct
 from contextlib import suppress
 
 import uvicorn
 from starlette.applications import Starlette
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from ..errors import SetupError
 from ..settings import Settings
@@ -14,6 +16,29 @@ from ..text import JSON_BYTES_PER_CHAR
 
 # Far above the longest message, so that an overlong one gets `too_long` and keeps its connection.
 _FRAME_BYTES = 4 * 2**20
+_CLOSING_SECONDS = 2
+
+
+class _AbortingProtocol(WebSocketsSansIOProtocol):
+    """uvicorn closes a socket only once all is sent, which is never if the client doesn't read."""
+
+    def on_task_complete(self, task: asyncio.Task[None]) -> None:
+        super().on_task_complete(task)
+        if not self.disconnected:
+            self.loop.call_later(_CLOSING_SECONDS if self.writable.is_set() else 0, self._abort)
+
+    def keepalive_timeout(self) -> None:
+        super().keepalive_timeout()
+        self.loop.call_later(_CLOSING_SECONDS, self._abort)
+
+    def _abort(self) -> None:
+        if self.disconnected:
+            return
+        if self.transport.get_write_buffer_size():  # the kernel should drop its part too
+            with suppress(OSError):
+                no_linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                self.transport.get_extra_info("socket").setsockopt(*no_linger)
+        self.transport.abort()
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -42,6 +67,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
         app,
         log_config=None,
         log_level="warning",  # uvicorn's debug log would show frames, and so unsent text
+        ws=_AbortingProtocol,
         ws_max_size=max(_FRAME_BYTES, 2 * JSON_BYTES_PER_CHAR * settings.message_chars),
         ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content
         timeout_graceful_shutdown=max(5, math.ceil(settings.shutdown_seconds)),  # for /v1

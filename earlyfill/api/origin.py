@@ -9,7 +9,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from ..settings import Settings, is_loopback
+from ..settings import Settings, advice_for_file, is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,8 @@ class OriginMiddleware:
         """A browser doesn't tell its page why a socket was refused, so only the log can."""
         if origin not in self._refused and len(self._refused) < _ORIGINS_LOGGED:
             self._refused.add(origin)
-            log.warning("Refused a page at %r. If it is yours, add it with --allow-origin.", origin)
+            advice = advice_for_file(origin) or "add it with --allow-origin"
+            log.warning("Refused a page at %r. If it is yours: %s.", origin, advice)
 
     def _allows_host(self, name: str) -> bool:
         return self._any_host or name in self._hosts or is_loopback(name)

@@ -6,6 +6,8 @@ from collections import deque
 from ..protocol import Delta, Error, Reasoning, ServerMessage, Status
 
 _FRAME_CHARS = 100  # what a message counts for, besides its text
+# A resumed reply comes as a few messages that may each be over the limit, with no reader at fault.
+_LARGE_MESSAGES = 8
 _TOO_SLOW = Error(code="overloaded", message="Read faster. Reconnect to resume the chat.")
 
 
@@ -16,7 +18,7 @@ class Outbox:
         self.ended = asyncio.Event()
         self._limit = limit
         self._chars = 0
-        self._messages: deque[ServerMessage] = deque()
+        self._messages: deque[tuple[ServerMessage, int]] = deque()  # with what each counts for
         self._has_messages = asyncio.Event()
 
     def put(self, message: ServerMessage) -> None:
@@ -26,24 +28,28 @@ class Outbox:
             self._messages.clear()
             self.end(_TOO_SLOW)
             return
-        last = self._messages[-1] if self._messages else None
+        last = self._messages[-1][0] if self._messages else None
+        size = len(getattr(message, "text", ""))
         if (
             isinstance(last, Delta | Reasoning)
             and isinstance(message, type(last))
             and last.id == message.id
         ):
             message = last.model_copy(update={"text": last.text + message.text})
-            self._chars -= _size(self._messages.pop())
+            merged = self._messages.pop()[1]
         elif isinstance(message, Status) and isinstance(last, Status):
-            self._chars -= _size(self._messages.pop())
-        self._chars += _size(message)
-        self._messages.append(message)
+            merged = self._messages.pop()[1]
+        else:
+            merged, size = 0, size + _FRAME_CHARS
+        size = min(size, max(1, self._limit // _LARGE_MESSAGES))
+        self._chars += size
+        self._messages.append((message, merged + size))
         self._has_messages.set()
 
     def end(self, error: Error) -> None:
         """Make this the last message."""
         if not self.ended.is_set():
-            self._messages.append(error)
+            self._messages.append((error, 0))
             self._has_messages.set()
             self.ended.set()
 
@@ -54,9 +60,6 @@ class Outbox:
             await self._has_messages.wait()
         if not self._messages:
             return None
-        self._chars -= _size(self._messages[0])
-        return self._messages.popleft()
-
-
-def _size(message: ServerMessage) -> int:
-    return _FRAME_CHARS + len(getattr(message, "text", ""))
+        message, size = self._messages.popleft()
+        self._chars -= size
+        return message

@@ -25,6 +25,7 @@ class BackendInfo(NamedTuple):
     model: str
     context_tokens: int
     can_pause: bool = False  # if not, a draft runs until it ends or is cancelled
+    needs_seed: bool = True  # if not, a request has one only if its client gave it
     relays: bool = False  # it passes a request's `original` on, and answers with `Relayed`
     caveats: Sequence[str] = ()  # what it can't promise
     cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait
@@ -166,6 +167,9 @@ class Backend(ABC):
     async def models(self) -> Relayed | None:
         """The engine's own list, if it relays. May raise EarlyfillError."""
         return None
+
+    def expire(self) -> None:
+        """Start to delete what it has written to disk, and is older than the retention."""
 
     async def close(self) -> None:
         """Called once, after every session is closed."""

@@ -1,11 +1,31 @@
 """Turns what a model wrote into a reply: adds the prefix, and reads `<think>` tags."""
 
+import re
 from typing import Literal
 
 from ..core import Piece, Reasoning, Text
-from ..text import shared_length
+from ..text import CLOSE, OPEN, shared_length
 
-OPEN, CLOSE = "<think>", "</think>"
+_CLOSING_LINE = re.compile(rf"^{CLOSE}$", re.MULTILINE)
+
+
+def split_prefix(prefix: str) -> tuple[str, str]:
+    """Its thinking, and what it has of the reply."""
+    if not prefix.lstrip().startswith(OPEN):
+        return "", prefix
+    thought, _, reply = prefix.lstrip().removeprefix(OPEN).partition(CLOSE)
+    return thought.lstrip(), reply.lstrip()
+
+
+def split_unopened(text: str) -> tuple[str, str]:
+    """The thinking and the reply in a whole text, whose `<think>` a template may have written.
+
+    The sign is a closing tag on a line of its own, with no tag before it and outside a code block.
+    """
+    thought, *reply = _CLOSING_LINE.split(text, maxsplit=1)
+    if not reply or OPEN in thought or CLOSE in thought or thought.count("```") % 2:
+        return "", text
+    return thought.lstrip(), reply[0].lstrip()
 
 
 class ReplyParser:
@@ -30,7 +50,8 @@ class ReplyParser:
             if not piece.text.strip():
                 return []
             self._state, self._after_tag = "replying", True
-            return [Reasoning(piece.text.lstrip())]
+            begun, self._prefix = split_prefix(self._prefix)
+            return [Reasoning((begun.rstrip() + piece.text).lstrip())]
         return [piece]
 
     def flush(self) -> list[Piece]:

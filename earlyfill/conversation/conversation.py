@@ -24,7 +24,9 @@ class Conversation:
         id = public_id(session)
         owner = Owner(id, record.owner or id, (user and user.tenant) or "")
         self.session = session
-        self.history = History(id, user, record, services.store)
+        self.history = History(
+            id, user, record, services.store, services.settings.retention_seconds
+        )
         self.speculator = Speculator(
             services.backend, owner, services.settings, services.metrics, self._show, fit=self._fit
         )
@@ -55,6 +57,7 @@ class Conversation:
         assert self.box
         if self.reply:
             raise EarlyfillError("busy", "A reply is still running. Wait for it, or cancel it.")
+        self.history.forget_if_expired()
         position, owner = self.history.position(message.replaces), self.history.record.owner
         if position is None:
             raise EarlyfillError("bad_message", "replaces must be the id of a turn in this chat.")

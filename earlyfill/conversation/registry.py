@@ -9,12 +9,16 @@ from .client_state import ClientState
 from .conversation import Conversation
 from .history import public_id
 from .services import Services
-from .stores.interface import Record
+from .stores.interface import NotErasedError, Record
 
 log = logging.getLogger(__name__)
 
 LINGER_SECONDS = 60  # how long a cache waits for its client to reconnect
 _EXPIRY_SECONDS = 600  # between two sweeps of the store
+_NOT_ERASED = (
+    "The chat is deleted, but another program is reading the store. "
+    "Its text leaves the disk once that has ended."
+)
 
 
 class ConversationRegistry:
@@ -52,6 +56,8 @@ class ConversationRegistry:
         self._remove(conversation, erase=True)
         try:
             await asyncio.shield(self.services.store.delete(conversation.history.id))
+        except NotErasedError:
+            raise EarlyfillError("backend_error", _NOT_ERASED) from None
         except Exception:
             log.exception("The store failed to delete a conversation")
             raise EarlyfillError("backend_error", "The chat wasn't erased. Try again.") from None
@@ -81,6 +87,7 @@ class ConversationRegistry:
         except Exception:
             log.exception("The store failed to load a conversation")
             raise EarlyfillError("backend_error", "Can't read the chat. Try again soon.") from None
+        stored = None if stored and stored.is_expired else stored
         if (known := self._open.get(session)) is None:
             is_theirs = stored and stored.owner == client.owner
             return self._add(session, stored, client) if stored and is_theirs else None
@@ -110,6 +117,10 @@ class ConversationRegistry:
 
     async def _sweep(self) -> None:
         while self.services.settings.retention_days:
+            self.services.backend.expire()
+            for conversation in self._open.values():
+                if not conversation.reply:
+                    conversation.history.forget_if_expired()
             try:
                 await self.services.store.expire()
             except Exception:

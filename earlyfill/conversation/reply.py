@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..backends.parser import split_unopened
 from ..core import Finish, Reasoning, Request, Text
 from ..errors import EarlyfillError
 from ..speculation.speculator import Speculator
@@ -97,14 +98,17 @@ class Reply:
         if finish.reason == "tool_calls" and not self._written[Text].strip():
             raise EarlyfillError("backend_error", _ONLY_A_TOOL_CALL)
         dropped = self.position - turns_in(request)
+        reasoning, reply = self._written[Reasoning], self._written[Text]
+        if not (reasoning or request.reply_prefix):  # the backend may not know of the template yet
+            reasoning, reply = split_unopened(reply)
         return StoredTurn(
             id=self.message.id,
             text=self.message.text,
-            reply=self._written[Text],
+            reply=reply,
             reason="stop" if finish.reason == "tool_calls" else finish.reason,
             stats=replace(finish.usage, first_token_ms=self._first_token_ms, dropped_turns=dropped),
             context=context,
-            reasoning=self._written[Reasoning],
+            reasoning=reasoning,
         )
 
 

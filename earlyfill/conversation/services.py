@@ -1,5 +1,6 @@
 """What all conversations share."""
 
+import asyncio
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from .stores.interface import Store, StoredTurn
 
 log = logging.getLogger(__name__)
 
+_STORE_SECONDS = 1
+
 
 @dataclass
 class Services:
@@ -27,6 +30,10 @@ class Services:
     draining: bool = False
     keys: RateLimit = field(default_factory=lambda: RateLimit(SATURATED_KEYS, burst_seconds=1))
     _replies: Counter[str] = field(default_factory=Counter)  # running or queued, by owner
+
+    async def is_ready(self) -> bool:
+        """Whether a turn could be written and saved."""
+        return not self.draining and await self._can_write() and await self.backend.is_ready()
 
     def admit_reply(self, owner: str) -> None:
         if self.draining:
@@ -48,3 +55,11 @@ class Services:
         figures = {name: value for name, value in vars(turn.stats).items() if value is not None}
         log.info("Finished a turn", extra=about | figures)
         self.hooks.report_turn(identity | turn.model_dump(exclude={"context", "reasoning"}))
+
+    async def _can_write(self) -> bool:
+        try:
+            async with asyncio.timeout(_STORE_SECONDS):
+                await self.store.delete("health")  # a write that changes nothing
+        except Exception:
+            return False
+        return True

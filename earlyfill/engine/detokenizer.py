@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..text import StopFilter
+from ..stop_filter import StopFilter
 
 
 class Detokenizer:
@@ -13,9 +13,10 @@ class Detokenizer:
         decode: Callable[[Sequence[int]], str],
         stop: Sequence[str] = (),
         after: Sequence[int] = (),
+        begun: str = "",
     ) -> None:
         self._decode = decode
-        self._filter = StopFilter(stop)
+        self._filter = StopFilter(stop, begun)
         self._context = list(after)  # decoded already; a token's text can depend on them
         self._pending: list[int] = []
 

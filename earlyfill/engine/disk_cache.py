@@ -58,6 +58,9 @@ class DiskKVCache:
         self._waiting.pop(conversation, None)
         self._writer.submit(self._path(conversation).unlink, missing_ok=True)
 
+    def expire(self) -> None:
+        self._writer.submit(self._expire)
+
     async def load(self, conversation: str) -> Snapshot | None:
         return await asyncio.wrap_future(self._reader.submit(self._read, conversation))
 
@@ -100,6 +103,12 @@ class DiskKVCache:
             with suppress(OSError):
                 part.unlink()
 
+    def _expire(self) -> None:
+        try:
+            self._prune(0)
+        except OSError as error:
+            log.warning("Can't delete old cache files: %s", error)
+
     def _read(self, conversation: str) -> Snapshot | None:
         path = self._path(conversation)
         if not path.exists():
@@ -110,7 +119,7 @@ class DiskKVCache:
                 if file.metadata() != self._label(conversation, tensors):
                     raise ValueError("it is damaged, or from another model or version")
             snapshot = Snapshot(tensors["tokens"].tolist(), self._runner.restore(tensors["cache"]))
-            os.utime(path)
+            os.utime(path, (time.time(), path.stat().st_mtime))  # its age counts from its turn
         except Exception as error:
             log.warning("Ignoring the cache file %s: %s", path.name, error)
             self._events.labels("ignored").inc()
@@ -119,10 +128,12 @@ class DiskKVCache:
         return snapshot
 
     def _prune(self, needed: int, replacing: Path | None = None) -> None:
-        """Keep the newest files that leave room for `needed` bytes."""
+        """Keep the last used files that leave room for `needed` bytes."""
         ours = (path for path in self._folder.iterdir() if _OUR_NAMES.fullmatch(path.name))
         files = {path: path.stat() for path in ours if path != replacing}
-        for path in sorted(files, key=lambda path: -files[path].st_mtime):
+        for path in sorted(
+            files, key=lambda path: -max(files[path].st_atime, files[path].st_mtime)
+        ):
             needed += files[path].st_size
             expired = time.time() - files[path].st_mtime > self._max_age
             if needed > self._limit or expired or path.suffix == ".part":

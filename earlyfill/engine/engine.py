@@ -46,7 +46,7 @@ class Engine:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="earlyfill-engine", daemon=True)
         # The system prompt is computed once, and is all that conversations share.
-        self._system_prefix, self._prefix_cache = system_prefix, runner.new_cache()
+        self._prefix_cache = runner.new_cache()
         for start in range(0, len(system_prefix), sizes.reply):
             runner.run(
                 [Chunk(self._prefix_cache, start, system_prefix[start : start + sizes.reply])]
@@ -69,7 +69,7 @@ class Engine:
     def open(
         self, report: Callable[[Progress, list[int]], None], tenant: Meter, user: Meter
     ) -> Sequence:
-        return Sequence(list(self._system_prefix), report, tenant, user)
+        return Sequence(list(self.memory.system_prefix), report, tenant, user)
 
     def call(self, command: Callable[..., None], *args: Any) -> None:
         """Run a command on the engine's thread, before the next pass."""
@@ -90,10 +90,27 @@ class Engine:
         if isinstance(request, SpeculativeRequest) and request.complete:
             request.finish(None)  # a draft that is long enough already: leave the cache alone
             return
+        if self._is_behind(sequence, request.job.tokens):
+            self._retire(sequence)
+            self.memory.release(sequence)
         sequence.drafts = drafts
         sequence.assign(request)
         self.memory.unreserve(sequence)
         self._review(sequence, request)
+
+    def replace_system_prefix(self, tokens: list[int], finish: Callable[[], object]) -> None:
+        """It is computed as typing is, so no reply waits for it."""
+        sequence = self.open(lambda *_: None, Meter(), Meter())
+
+        def replace() -> None:
+            cache, is_whole = sequence.cache, sequence.cached == tokens
+            self.close(sequence)
+            if is_whole:
+                self._prefix_cache = self._prefix_cache if cache is None else cache
+                self.memory.replace_system_prefix(tokens, list(self._waiting))
+            finish()
+
+        self.begin(sequence, SpeculativeRequest(Prefill(tokens), lambda _: self.call(replace)))
 
     def stop(self, sequence: Sequence, request: EngineRequest) -> None:
         """End a reply. A draft only pauses, and can be begun again."""
@@ -161,6 +178,13 @@ class Engine:
         if command:
             command()
         return command is not None
+
+    def _is_behind(self, sequence: Sequence, wanted: list[int]) -> bool:
+        """Whether the system prompt's cache, which may have been replaced, is the better start."""
+        prefix = self.memory.system_prefix
+        if sequence.cache is None:
+            return sequence.cached != prefix[: len(sequence.cached)]
+        return wanted[: len(prefix)] == prefix != sequence.cached[: len(prefix)]
 
     def _with_memory(self, entries: list[BatchEntry], now: float) -> list[BatchEntry]:
         granted: dict[Sequence, BatchEntry] = {}

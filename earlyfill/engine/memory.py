@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ..metrics import Metrics
+from ..text import shared_length
 from .requests import Kind, SpeculativeRequest, Submission
 from .runners.interface import Runner
 from .sequence import Sequence
@@ -27,7 +28,7 @@ class CacheMemory:
         self._limit = limit
         self._for_replies = limit - self.used
         self._runner = runner
-        self._system_prefix = system_prefix
+        self.system_prefix = system_prefix
         self._metrics = metrics
         self._drop_speculation = drop_speculation
         self._held: dict[Sequence, int] = {}
@@ -78,7 +79,20 @@ class CacheMemory:
 
     def release(self, sequence: Sequence) -> None:
         self.used -= self._held.pop(sequence, 0)
-        sequence.restart(self._system_prefix)
+        sequence.restart(self.system_prefix)
+
+    def replace_system_prefix(self, tokens: list[int], waiting: Iterable[Sequence]) -> None:
+        """Caches that share the old one's changed part would keep it in memory, and are no use."""
+        common = shared_length(self.system_prefix, tokens)
+        self.used += self._runner.size(len(tokens), 0)
+        self.used -= self._runner.size(len(self.system_prefix), 0)
+        self.system_prefix = tokens
+        for each in {*self._held, *waiting}:
+            is_replying = isinstance(each.request, Submission)
+            if each.cache is None or (each.shared > common and not is_replying):
+                if isinstance(each.request, SpeculativeRequest):
+                    self._drop_speculation(each)
+                self.release(each)
 
     def _hold(self, sequence: Sequence, size: int) -> None:
         self.used += size - self._held.get(sequence, 0)

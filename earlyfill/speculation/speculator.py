@@ -45,7 +45,7 @@ class Speculator:
         self._planner: Planner | None = None
         self._reply: Draft | None = None
         self._progress = Progress()  # the backend's latest
-        self._seed = secrets.randbits(64)
+        self._needs_seed, self._seed = backend.info.needs_seed, secrets.randbits(64)
 
     def drafts(self) -> list[Request]:
         """The requests whose drafts a commit would adopt, the newest first."""
@@ -130,7 +130,7 @@ class Speculator:
 
     def _seeded(self, request: Request) -> Request:
         """One seed for all drafts of a message, so that drafting can't bend the distribution."""
-        if request.sampling.seed is not None:
+        if request.sampling.seed is not None or not self._needs_seed:
             return request
         return replace(request, sampling=replace(request.sampling, seed=self._seed))
 

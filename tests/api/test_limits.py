@@ -142,3 +142,43 @@ async def test_a_delete_past_the_rate_waits_and_still_erases(tiny):
         await asyncio.wait_for(chat.delete(), 30)
         async with server.connect(session=session) as again:
             assert again.ready.history == []
+
+
+async def test_superseded_sockets_that_never_read_count_and_are_cut_off(server, puppet):
+    async with server.raw() as first:
+        puppet.say("x" * 12_000_000)
+        await first.turn("1", "why")
+    async with AsyncExitStack() as stack:
+        wires = [await stack.enter_async_context(server.raw(greet=False)) for _ in range(3)]
+        for wire in wires:
+            wire.socket.transport.pause_reading()
+            stack.callback(wire.socket.transport.abort)
+            await wire.send("hello", protocol=1, session=first.ready["session"])
+        await eventually(lambda: len(server.sockets) == 1)
+        assert server.metric("connections") == 1
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+async def test_a_reply_longer_than_the_reader_buffer_is_resumed(tiny, puppet, has_ended):
+    text = "x" * 5000
+    async with serve(tiny, reader_buffer=1000) as server:
+        async with server.connect() as chat:
+            puppet.say("<think>" + "y" * 5000, "</think>" + text, end=has_ended)
+            reply = await chat.submit("why")
+            await (reply.done() if has_ended else anext(aiter(reply)))
+        async with server.connect(session=chat.ready.session) as again:
+            reply = await again.submit("why", id=reply.id)
+            puppet.say()
+            assert (await reply.done()).text == text
+
+
+async def test_a_box_that_is_emptied_during_overload_leaves_memory(server, monkeypatch):
+    async with server.connect() as chat:
+        await chat.input("xylophone?")
+        await eventually(lambda: chat.status.drafted_tokens)
+        speculator = server.registry._open[chat.ready.session].speculator
+        session = speculator.session
+        monkeypatch.setattr("earlyfill.backends.embedded.session._OVERLOAD_REPLIES", -1)
+        await chat.input("")
+        await eventually(lambda: len(session._sequence.cached) == session._sequence.sent)
+        assert not any([speculator.drafts(), speculator._planner.wanted, session._prompts])

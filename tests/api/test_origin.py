@@ -5,6 +5,7 @@ import httpx
 import pytest
 import websockets
 
+from earlyfill import Settings
 from tests.support.servers import serve
 
 
@@ -49,3 +50,12 @@ async def test_the_operator_can_allow_more(tiny, origin, host, status):
     allowed = {"allow_origin": ["https://Site.example:443/"], "allow_host": ["chat.example"]}
     async with serve(tiny, **allowed) as server:
         assert await handshake(server, origin, host) == status
+
+
+@pytest.mark.parametrize("origin", ["null", "file://"])
+async def test_the_advice_for_a_page_opened_as_a_file_can_be_followed(server, origin, caplog):
+    assert await handshake(server, origin) == 403
+    advised = caplog.text.partition("--allow-origin ")[2].strip(".\n")
+    assert Settings(allow_origin=[advised]).allow_origin == ("http://127.0.0.1:8001",)
+    with pytest.raises(ValueError, match="serve the page's folder"):
+        Settings(allow_origin=[origin])

@@ -1,7 +1,11 @@
 """Prefixes, reasoning, long conversations and awkward templates."""
 
+from datetime import datetime
+from unittest.mock import Mock
+
 import pytest
 
+from earlyfill import Options
 from earlyfill.protocol import MODES
 from tests.support.models import CHAT_TEMPLATE, Reference, save_tiny_model
 from tests.support.servers import ask, eventually, serve
@@ -159,3 +163,40 @@ async def test_a_model_without_a_template_takes_one_from_a_file(tmp_path, refere
         server.connect() as chat,
     ):
         assert (await ask(chat, "why")).text == reference.reply("why", max_tokens=6)
+
+
+async def test_the_shared_system_prompt_follows_the_date(tmp_path, monkeypatch):
+    today = Mock(now=lambda: datetime(2030, 1, 1))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", today)
+    folder = save_tiny_model(tmp_path, template="{{ strftime_now('%d') }}" + CHAT_TEMPLATE)
+    system = "the university " * 40
+
+    async def computed(chat, *history):
+        done = await ask(chat, "why")
+        assert done.text == Reference(folder).reply(*history, "why", system=system, max_tokens=4)
+        return done.stats.prompt_tokens - done.stats.reused_tokens, done.text
+
+    async with (
+        serve(folder, system=system, max_tokens=4, mode="off") as server,
+        server.connect() as idle,
+        server.connect() as earlier,
+    ):
+        memory = server.services.backend.model.engine.memory
+        (usual, reply), prefix = await computed(earlier), memory.system_prefix
+        today.now = lambda: datetime(2030, 1, 2)
+        await eventually(lambda: memory.system_prefix != prefix)
+        async with server.connect() as new:
+            assert (await computed(new))[0] == (await computed(idle))[0] == usual
+        assert (await computed(earlier, "why", reply))[0] < 3 * usual < len(prefix)
+
+
+async def test_a_stop_string_in_the_thinking_does_not_end_the_turn(tmp_path):
+    template = CHAT_TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    folder = save_tiny_model(tmp_path, template=template)
+    thinking = Reference(folder).reply("why?", max_tokens=8).lstrip()
+    async with (
+        serve(folder, max_tokens=8) as server,
+        server.connect(options=Options(stop=[thinking[1]])) as chat,
+    ):
+        reply = await chat.submit("why?")
+        assert ((await reply.done()).reason, reply.reasoning) == ("length", thinking)

@@ -4,6 +4,7 @@ from benchmarks.llama_server import widen
 from benchmarks.ollama import start_ollama
 from tests.support.models import REAL_MODEL
 from tests.support.programs import find_program, llama_server
+from tests.support.scripted import scripted
 from tests.support.stand_in import stand_in
 
 
@@ -31,3 +32,9 @@ def llama(gguf):
 async def engine():
     async with stand_in() as engine:
         yield engine
+
+
+@pytest.fixture
+async def service():
+    async with scripted() as service:
+        yield service

@@ -1,7 +1,7 @@
 import pytest
 
 from earlyfill import Reasoning, Text
-from earlyfill.backends.parser import ReplyParser
+from earlyfill.backends.parser import ReplyParser, split_unopened
 
 
 @pytest.mark.parametrize(
@@ -45,3 +45,16 @@ def test_the_split_is_the_same_whole_and_by_the_character(text, reasoning, reply
 def test_an_engines_own_reasoning_and_a_prefix_stay_apart(prefix, pieces, expected):
     parser = ReplyParser(prefix)
     assert [part for piece in pieces for part in parser.push(piece)] + parser.flush() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "thinking"),
+    [
+        ("Hm.\n</think>\n\nYes", "Hm.\n"),
+        ("End it with </think> there", ""),
+        ("Like this:\n```\n</think>\n```", ""),
+        ("Write <think>\nand then\n</think>\n", ""),
+    ],
+)
+def test_a_closing_tag_that_was_never_opened(text, thinking):
+    assert split_unopened(text) == (thinking, "Yes" if thinking else text)

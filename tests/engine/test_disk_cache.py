@@ -118,3 +118,13 @@ def test_an_export_has_no_trace_of_later_positions_or_later_writes(make, length)
         runner.run([Chunk(c, length, [7], [0])])[0] for c in (runner.restore(exported(100)), sent)
     )
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+async def test_reading_a_file_does_not_lengthen_its_retention(tiny, stored):
+    session, _ = await first_turn(tiny, stored)
+    (path,) = stored["cache_dir"].iterdir()
+    written = path.stat().st_mtime
+    async with serve(tiny, **stored) as server, server.connect(session=session) as chat:
+        await chat.input("why")
+        await eventually(lambda: server.metric("cache_files_total", event="read"))
+    assert path.stat().st_mtime == pytest.approx(written, abs=1e-3, rel=0)

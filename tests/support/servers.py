@@ -17,8 +17,12 @@ from earlyfill.api.listener import address, create_server, listen
 
 
 class Served:
-    def __init__(self, http, services=None):
-        self.services = services
+    def __init__(self, http, registry=None, sockets=None):
+        self.registry, self.services, self.sockets = (
+            registry,
+            registry and registry.services,
+            sockets,
+        )
         self.http = http
         self.url = http.replace("http", "ws") + "/ws"
 
@@ -80,8 +84,8 @@ async def serve(model, demo=False, hooks=None, **settings):
     )
     with listen(settings) as listener:
         app = create_app(settings, demo=demo, **(hooks or {}))
-        async with _running(create_server(app, settings), listener):
-            yield Served(address(listener), app.state.registry.services)
+        async with _running(server := create_server(app, settings), listener):
+            yield Served(address(listener), app.state.registry, server.server_state.connections)
 
 
 def serve_function(function, hooks=None, **settings):

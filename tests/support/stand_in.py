@@ -49,7 +49,7 @@ class StandIn:
 
         salt, fault = body.get("cache_salt"), self.fault
         reused = self._reuse(prompt, salt)
-        seed = body["seed"] if body.get("temperature") else 0
+        seed = body.get("seed") if body.get("temperature") else 0
         whole = f"Paris \u2028is number {zlib.crc32(f'{prompt}{seed}'.encode())}" + " and on" * 9
         stopped = min([whole.split(stop)[0] for stop in body.get("stop", [])] or [whole], key=len)
         reply = stopped[: body["max_tokens"]]

@@ -1,5 +1,6 @@
 """The embedded backend: loads a model and its tokenizer, and starts the engine."""
 
+import asyncio
 import logging
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ...predictors.logits import LogitsPredictor
 from ...settings import Settings
 from ...text import read_text
 from ..interface import Backend, BackendInfo, Owner, Report
+from .dated_prefix import follow_date
 from .model import Model
 from .session import EmbeddedSession
 from .template import Template
@@ -37,18 +39,35 @@ class EmbeddedBackend(Backend):
         self.model, self._info = model, info
         self._tenants: WeakValueDictionary[str, Meter] = WeakValueDictionary()
         self._users: WeakValueDictionary[str, Meter] = WeakValueDictionary()
+        self._following_date: asyncio.Task[None] | None = None
 
     @property
     def info(self) -> BackendInfo:
         return self._info
 
     def open(self, owner: Owner, report: Report) -> EmbeddedSession:
+        self._follow_date()  # a mounted app has no start-up of its own
         tenant = self._tenants.setdefault(owner.tenant, Meter())
         user = self._users.setdefault(owner.user, Meter())
         return EmbeddedSession(self.model, owner, report, tenant, user)
 
+    async def is_ready(self) -> bool:
+        self._follow_date()
+        return True
+
+    def expire(self) -> None:
+        if self.model.disk_cache:
+            self.model.disk_cache.expire()
+
     async def close(self) -> None:
+        if self._following_date:
+            self._following_date.cancel()
         self.model.close()
+
+    def _follow_date(self) -> None:
+        template, engine = self.model.template, self.model.engine
+        if template.is_dated and not self._following_date:
+            self._following_date = asyncio.create_task(follow_date(template, engine))
 
 
 def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:

@@ -49,8 +49,9 @@ class Model:
             raise EarlyfillError("bad_message", problem) from None
 
     def generation(
-        self, request: Request, prompt: list[int], write: Callable[[str], None]
+        self, request: Request, prompt: list[int], begun: str, write: Callable[[str], None]
     ) -> Generation:
+        """`begun` is the start of the reply, which the prompt ends with."""
         sampling, room = request.sampling, self.context_tokens - len(prompt)
         temperature = self.temperature if sampling.temperature is None else sampling.temperature
         after = prompt[-4:] if request.reply_prefix.rstrip() else []  # for the next word's space
@@ -59,7 +60,7 @@ class Model:
             max_tokens=min(sampling.max_tokens or room, room),
             end_tokens=self.end_tokens,
             sampler=Sampler(temperature, sampling.top_p or self.top_p, sampling.seed or 0),
-            detokenizer=Detokenizer(self.template.decode, sampling.stop, after),
+            detokenizer=Detokenizer(self.template.decode, sampling.stop, after, begun),
             write=write,
         )
 

@@ -15,9 +15,8 @@ from ...engine.runners.interface import Logits
 from ...engine.sequence import Meter, Snapshot
 from ...errors import EarlyfillError
 from ...predictors.interface import Ending, Typing
-from ...text import shared_length
+from ...text import OPEN, shared_length
 from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
-from ..parser import OPEN
 from .model import Model
 
 # With more at once on average, the engine is free of replies for under 2% of the time.
@@ -71,10 +70,11 @@ class EmbeddedSession(Session):
     async def generate(self, request: Request, control: Control) -> Finish:
         prompt = await self._prompt(request, urgent=control.submitted.done())
         control.begin()
-        if self._model.template.opens_reasoning and not request.reply_prefix.strip():
-            control.emit(Text(OPEN))  # the template has written this for the model
+        begun = request.reply_prefix
+        if self._model.template.opens_reasoning and not begun.strip():
+            control.emit(Text(begun := OPEN))  # the template has written this for the model
         write = self._on_loop(lambda text: control.emit(Text(text)))
-        job = self._model.generation(request, prompt, write)
+        job = self._model.generation(request, prompt, begun, write)
         while allowance := await control.next_allowance():
             await self._restore("typing")
             if not allowance.done.done():

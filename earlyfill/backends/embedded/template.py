@@ -6,38 +6,42 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ...core import Message, Messages, Request
-from ...text import shared_length
-from ..parser import CLOSE, OPEN
+from ...text import CLOSE, OPEN, shared_length
 
 
 class Template:
     """Safe to share between threads: after the first call, none changes the tokenizer's state."""
 
     def __init__(self, tokenizer: Any, system: str | None) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._system = tokenizer, system
+        self.is_dated = "strftime_now" in str(tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.items()
         self._unspoken = {
             id for id, each in added if each.special and str(each) not in (OPEN, CLOSE)
         }
         self._has_system_role = self._shows_system_prompt()
-        one, other = (self.encode(Request.asking(text, system).messages) for text in ("a", "7"))
+        self._sample = ""
+        self.refresh()
+        self.opens_reasoning = self.decode(self.turn_suffix).rstrip().endswith(OPEN)
+
+    def refresh(self) -> bool:
+        """Find what the template puts around a first message, if that has changed since."""
+        chats = [Request.asking(text, self._system).messages for text in ("a", "7")]
+        sample = self._tokenizer.apply_chat_template(self._as_dicts(chats[0]), tokenize=False)
+        if sample == self._sample:
+            return False
+        self._sample, (one, other) = sample, map(self.encode, chats)
         # What two different first messages have in common comes from the template.
         self.system_prefix = one[: shared_length(one, other)]
         self.turn_suffix = one[len(one) - shared_length(one[::-1], other[::-1]) :]
-        self.opens_reasoning = self.decode(self.turn_suffix).rstrip().endswith(OPEN)
+        return True
 
     def encode(self, chat: Messages, prefix: str = "") -> list[int]:
         """The whole prompt, up to the first token to be picked. Typed control tokens stay text."""
-        if chat[0].role == "system" and not self._has_system_role:
-            system, first, *rest = chat
-            chat = (
-                first.with_text(f"{system.text}\n\n{first.text}") if system.text else first,
-                *rest,
-            )
         if prefix:
             chat = (*chat, Message("assistant", prefix))
         tokens: list[int] = self._tokenizer.apply_chat_template(
-            _as_dicts(chat),
+            self._as_dicts(chat),
             add_generation_prompt=not prefix,
             continue_final_message=bool(prefix),
             sanitize_control_tokens=True,
@@ -57,12 +61,15 @@ class Template:
 
     def _shows_system_prompt(self) -> bool:
         """Some templates refuse the role, and some drop it without a word."""
-        messages = _as_dicts(Request.asking("a", "Zq7").messages)
+        messages = [{"role": "system", "content": "Zq7"}, {"role": "user", "content": "a"}]
         try:
             return "Zq7" in self._tokenizer.apply_chat_template(messages, tokenize=False)
         except TemplateError:
             return False
 
-
-def _as_dicts(chat: Messages) -> list[dict[str, str]]:
-    return [{"role": message.role, "content": message.text} for message in chat]
+    def _as_dicts(self, chat: Messages) -> list[dict[str, str]]:
+        if chat[0].role == "system" and not self._has_system_role:
+            system, first, *rest = chat
+            joined = first.with_text(f"{system.text}\n\n{first.text}") if system.text else first
+            chat = (joined, *rest)
+        return [{"role": message.role, "content": message.text} for message in chat]

@@ -10,7 +10,8 @@ from typing import TypeAlias
 from pydantic import TypeAdapter
 
 from ...core import Event, Finish, Reasoning, Request, Text, ToolCall
-from ...text import StopFilter, well_formed
+from ...stop_filter import StopFilter
+from ...text import well_formed
 from ..interface import Control
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Call:
         self._loop = asyncio.get_running_loop()
         self.result: asyncio.Future[Finish | None] = self._loop.create_future()  # None: it failed
         self.control, self._timeout = control, timeout
-        self._filter = StopFilter(request.sampling.stop)
+        self._filter = StopFilter(request.sampling.stop, request.reply_prefix)
         self._finish, self._chars = Finish(), 0
         # From its start, and from each return of `submitted`, until it next yields.
         self._may_be_acting = True
@@ -93,6 +94,7 @@ class Call:
                 self.control.emit(item)
                 self._finish, text = replace(self._finish, reason="tool_calls"), repr(item)
             case Reasoning(str(text)):
+                self._filter.note_reasoning()
                 self.control.emit(Reasoning(well_formed(text)))
             case str(text) | Text(str(text)):
                 # After a stop string it still runs to its end, so that no side effect is lost.

@@ -14,7 +14,8 @@ from .dialects.llama_server import LlamaServer
 from .dialects.ollama import Ollama
 from .dialects.openai import OpenAi
 from .dialects.shared_cache import Sglang, Vllm
-from .http import EngineError, Http
+from .errors import EngineError
+from .http import Http
 from .replica import Replica
 from .session import RemoteSession
 
@@ -47,6 +48,7 @@ class RemoteBackend(Backend):
         return BackendInfo(
             next((each.model for each in self.replicas if each.model), ""),
             min(filter(None, contexts), default=UNSTATED_CONTEXT),
+            needs_seed=False,  # no draft here feeds another, and some services refuse one
             relays=True,
             caveats=self._caveats(),
             cache_advice=self.replicas[0].dialect.cache_advice,

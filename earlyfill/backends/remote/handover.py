@@ -6,7 +6,7 @@ import secrets
 from ...core import Request
 from .dialects.interface import warm_up_for
 from .dialects.llama_server import LlamaServer
-from .http import EngineError
+from .errors import EngineError
 from .warmer import Warmer
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ async def hand_over(source: Warmer, target: Warmer, request: Request) -> None:
     try:
         # This leaves just the submitted prompt in the slot, and none of what was typed and deleted.
         await giver.complete(source.call(warm_up_for(request)))
-        await giver.save(slot, name)
-        await taker.restore(destination, name)
+        await giver.save(source.replica.model, slot, name)
+        await taker.restore(target.replica.model, destination, name)
     except EngineError as error:
         source.replica.backing_off.extend()
         log.warning("A cache wasn't moved from %s: %s %s", source.replica.name, error, error.detail)

@@ -1,44 +1,21 @@
 """HTTP to one engine, with every way of failing turned into an EngineError."""
 
+import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import (
-    AbstractAsyncContextManager,
-    aclosing,
-    asynccontextmanager,
-    contextmanager,
-    suppress,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import httpx
 from pydantic_core import to_json
 
-from ...openai_format import EventSplitter
+from ...openai_format import EventSplitter, Json
 from ...settings import Settings
+from .errors import EngineError, classify
 
 _CONNECT_SECONDS = 3
 _RELAY_SECONDS = 600  # as OpenAI's own clients wait: an answer that isn't streamed is long silent
-_TOO_LONG = ("context size", "context length", "context_length", "maximum model length")
-
-
-class EngineError(Exception):
-    """Its message is safe to log. `detail` is the engine's own, and may quote the prompt."""
-
-    def __init__(self, problem: str, status: int | None = None, detail: str = "") -> None:
-        super().__init__(problem)
-        self.status = status
-        self.detail = detail
-
-    @property
-    def is_too_long(self) -> bool:
-        return any(words in self.detail.lower() for words in _TOO_LONG)
-
-    @property
-    def is_the_requests_fault(self) -> bool:
-        """So that it is no reason to avoid the engine."""
-        return self.is_too_long or self.status in (400, 413, 422)
 
 
 class Http:
@@ -49,14 +26,16 @@ class Http:
         self.has_path = address.path not in ("", "/")
         self._key = settings.backend_key.get_secret_value().strip() if settings.backend_key else ""
         is_given = "backend_timeout" in settings.model_fields_set
-        seconds = settings.backend_timeout if is_given else _RELAY_SECONDS
-        self._relay_timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
+        self.seconds = settings.backend_timeout
+        self.relay_seconds = self.seconds if is_given else _RELAY_SECONDS
+        self.removed = {name for name, value in settings.backend_options.items() if value is None}
         # Parsing an address takes a tenth of all that a relayed request costs.
         self._url = cache(lambda path: self._client.build_request("GET", path).url)
         self._client = httpx.AsyncClient(
             base_url=address,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(settings.backend_timeout, connect=_CONNECT_SECONDS),
+            # Its read timeout would be no use, since comments and pings count as reading.
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             # Below the five seconds after which most engines close an idle connection.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
             trust_env=address.scheme == "https",  # unsent text never goes to a proxy in the clear
@@ -65,73 +44,55 @@ class Http:
     async def text(
         self,
         path: str,
-        body: Mapping[str, Any] | None = None,
+        body: Json | None = None,
         headers: Mapping[str, str] | None = None,
+        loads_model: bool = False,
     ) -> str:
-        """A GET, or with a body a POST."""
-        async with self._answer(path, body, headers, self._client.timeout) as answer:
-            await self.check(answer)
-            await answer.aread()
-            return answer.text
+        """A GET, or with a body a POST. Loading has no time limit, as hanging up aborts it."""
+        with self.failures():
+            limit = asyncio.timeout(None if loads_model else self.seconds)
+            async with limit, self.answer(path, body, headers) as answer:
+                await self.check(answer, body)
+                await answer.aread()
+                return answer.text
 
     async def json(
         self,
         path: str,
-        body: Mapping[str, Any] | None = None,
+        body: Json | None = None,
         headers: Mapping[str, str] | None = None,
+        loads_model: bool = False,
     ) -> Any:
-        with self._failures():
-            return json.loads(await self.text(path, body, headers))
+        with self.failures():
+            return json.loads(await self.text(path, body, headers, loads_model))
 
     async def events(
-        self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
+        self, path: str, body: Json, headers: Mapping[str, str]
     ) -> AsyncGenerator[Any]:
-        """The objects in server-sent events or JSON lines. Leaving early hangs up."""
-        async with self._answer(path, body, headers, self._client.timeout) as answer:
-            await self.check(answer)
+        """The objects in server-sent events or JSON lines, and None for a closing `[DONE]`."""
+        async with self.answer(path, body, headers) as answer:
+            await self.check(answer, body)
             splitter = EventSplitter()
             async for chunk in answer.aiter_bytes():
                 for data in splitter.push(chunk):
-                    yield self._event(data)
-
-    def relay(
-        self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str]
-    ) -> AbstractAsyncContextManager[httpx.Response]:
-        """The answer, whatever its status. Leaving early hangs up."""
-        return self._answer(path, body, headers, self._relay_timeout)
-
-    async def check(self, answer: httpx.Response) -> None:
-        if (status := answer.status_code) in (401, 403):  # such an answer may quote part of the key
-            raise EngineError(f"answered {status}; check EARLYFILL_BACKEND_KEY", status)
-        if not answer.is_success:
-            raise EngineError(f"answered {status}", status, self._detail(await answer.aread()))
-
-    def redacted(self, data: bytes) -> bytes:
-        return data.replace(self._key.encode(), b"[key]") if self._key else data
-
-    async def ping(self) -> None:
-        """Raises only if nothing is listening. A busy engine may answer late, or with an error."""
-        with self._failures(), suppress(httpx.ReadTimeout, httpx.ReadError, httpx.ProtocolError):
-            await self._client.head("", timeout=1)
-
-    async def close(self) -> None:
-        await self._client.aclose()
+                    yield self.check_event(json.loads(data), body)
+            for data in splitter.push(b"\n"):
+                yield self.check_event(json.loads(data), body)
+            if splitter.is_done:
+                yield None
 
     @asynccontextmanager
-    async def _answer(
-        self,
-        path: str,
-        body: Mapping[str, Any] | None,
-        headers: Mapping[str, str] | None,
-        timeout: httpx.Timeout,
+    async def answer(
+        self, path: str, body: Json | None, headers: Mapping[str, str] | None
     ) -> AsyncIterator[httpx.Response]:
+        """Whatever its status, and however long it takes. Leaving early hangs up."""
         method, content = "GET", None
         if body is not None:
-            method, content = "POST", to_json(body)
+            method, content = "POST", to_json(without(self.removed, body))
             headers = {"Content-Type": "application/json", **(headers or {})}
-        with self._failures():
+        with self.failures():
             request = self._client.build_request(
-                method, self._url(path), content=content, headers=headers, timeout=timeout
+                method, self._url(path), content=content, headers=headers
             )
             try:
                 answer = await self._client.send(request, stream=True)
@@ -141,24 +102,47 @@ class Http:
             async with aclosing(answer):
                 yield answer
 
-    def _event(self, data: bytes) -> Any:
-        event = json.loads(data)
-        if event.get("error"):
-            raise EngineError("reported an error", detail=self._detail(to_json(event["error"])))
+    async def check(self, answer: httpx.Response, sent: Json | None) -> None:
+        if not answer.is_success:
+            raise self._error(answer.status_code, await answer.aread(), sent, answer.headers)
+
+    def check_event(self, event: Json, sent: Json) -> Json:
+        """Once an engine streams, it can report an error only as an event."""
+        if error := event.get("error") or (event.get("object") == "error" and event):
+            code = error.get("code") if isinstance(error, dict) else None
+            raise self._error(code if code in range(400, 600) else None, to_json(error), sent, {})
         return event
 
-    def _detail(self, data: bytes) -> str:
-        return self.redacted(data).decode(errors="replace")[:500]
+    def redacted(self, data: bytes) -> bytes:
+        return data.replace(self._key.encode(), b"[key]") if self._key else data
+
+    async def ping(self) -> None:
+        """Raises only if nothing is listening. A busy engine may answer late, or with an error."""
+        with self.failures(), suppress(httpx.ReadTimeout, httpx.ReadError, httpx.ProtocolError):
+            await self._client.head("", timeout=1)
+
+    async def close(self) -> None:
+        await self._client.aclose()
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
+    def failures(self) -> Iterator[None]:
         try:
             yield
         except (httpx.ConnectError, httpx.ConnectTimeout):
-            raise EngineError("can't be reached") from None
-        except httpx.TimeoutException:
-            raise EngineError("was silent for too long") from None
+            raise EngineError("can't be reached", "down") from None
+        except (httpx.TimeoutException, TimeoutError):
+            raise EngineError("was silent for too long", "down") from None
         except httpx.HTTPError as error:
-            raise EngineError(f"broke off ({type(error).__name__})") from None
+            raise EngineError(f"broke off ({type(error).__name__})", "down") from None
         except ValueError:
             raise EngineError("didn't answer in JSON") from None
+
+    def _error(
+        self, status: int | None, data: bytes, sent: Json | None, headers: Mapping[str, str]
+    ) -> EngineError:
+        detail = self.redacted(data).decode(errors="replace")[:500]
+        return classify(status, detail, without(self.removed, sent or {}), headers)
+
+
+def without(names: Collection[str], body: Json) -> Json:
+    return {name: value for name, value in body.items() if name not in names}

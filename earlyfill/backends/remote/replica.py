@@ -7,15 +7,17 @@ import secrets
 import time
 from dataclasses import replace
 
-from ...core import Request, Text
+from ...core import Finish, Piece, Request, Text, Usage
 from ...settings import Settings
-from .dialects.interface import Call, Dialect, EngineInfo, warm_up_for
-from .http import EngineError
+from .dialects.interface import Call, Dialect, Emit, EngineInfo, warm_up_for
+from .errors import EngineError
 from .slots import Slots
+from .thinking import ThinkingProbe
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
+_LONGEST_RETRY_AFTER = 600
 _UNMEASURED_SUFFIX = 32
 _SERVICE_SLOTS = 64
 _WARNING_SECONDS = 600  # between two warnings that the slots are the limit
@@ -31,16 +33,23 @@ class Backoff:
     def __bool__(self) -> bool:
         return time.monotonic() < self._until
 
-    def extend(self) -> None:
-        self._seconds = min(2 * self._seconds or _FIRST_PAUSE, _LONGEST_PAUSE)
-        self._until = time.monotonic() + self._seconds
+    def extend(self, retry_after: float = 0) -> None:
+        """Replies are retried at `retry_after`, so speculation comes back later than that."""
+        if not self:  # requests that fail together count as one fault
+            self._seconds = min(2 * self._seconds or _FIRST_PAUSE, _LONGEST_PAUSE)
+        pause = self._seconds + min(retry_after, _LONGEST_RETRY_AFTER)
+        self._until = max(self._until, time.monotonic() + pause)
 
-    def end(self) -> None:
-        self._seconds = self._until = 0
+    def reset(self) -> None:
+        """The next fault is the first in a row. A pause that has begun runs its course."""
+        if not self:
+            self._seconds = 0
 
 
 def needs_model(info: EngineInfo) -> EngineError:
-    return EngineError(f"needs a --model; it has {', '.join(info.models[:9]) or 'none'}", 400)
+    return EngineError(
+        "needs a --model", "setup", f"It has {', '.join(info.models[:9]) or 'none'}."
+    )
 
 
 class Replica:
@@ -54,6 +63,7 @@ class Replica:
         self.slots = Slots(settings.backend_slots or self._default_slots, dialect.cache_per_slot)
         self.down = False  # from a failure until it answers again
         self.backing_off = Backoff()
+        self.thinking = ThinkingProbe(dialect, settings.system_prompt, settings.backend_timeout)
         self._settings = settings
         self._checked = self._warned = -math.inf
         self._connecting: asyncio.Task[None] | None = None
@@ -65,6 +75,19 @@ class Replica:
             self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._connecting)
 
+    async def complete(self, call: Call, emit: Emit) -> Finish:
+        written: list[str] = []
+
+        def receive(piece: Piece) -> None:
+            if isinstance(piece, Text):
+                written.append(piece.text)
+            emit(piece)
+
+        finish = await self.dialect.complete(call, receive)
+        if written:
+            self.thinking.after_reply(call.model, "".join(written), finish.reason == "stop")
+        return finish
+
     async def check(self) -> None:
         """Notices that the engine has gone, so that it takes no failed reply to find out."""
         if not self.down and time.monotonic() - self._checked > _CHECK_SECONDS:
@@ -74,9 +97,22 @@ class Replica:
             except EngineError as error:
                 self.fail(error)
 
-    def fail(self, error: EngineError) -> None:
+    def note(self, error: EngineError) -> None:
+        """A reply has failed. What one request may have caused doesn't count against the engine."""
+        if error.kind in ("setup", "down"):
+            self.fail(error)
+        elif error.kind == "busy":
+            self.make_room(error.retry_after)
+
+    def make_room(self, retry_after: float) -> None:
+        """The engine is too busy for a reply, so all speculation on it ends."""
+        self.backing_off.extend(retry_after)
+        for lease in [each for each in self.slots.leases if each.speculating]:
+            lease.preempt()
+
+    def fail(self, error: EngineError, detail: str = "") -> None:
         if not self.down:
-            log.warning("The engine at %s %s", self.name, error)
+            log.warning("The engine at %s %s %s", self.name, error, detail)
         self.down = True
         self.backing_off.extend()
         if self._connecting and self._connecting.done():
@@ -93,15 +129,14 @@ class Replica:
             )
 
     async def close(self) -> None:
-        if self._connecting:
-            self._connecting.cancel()
+        for task in filter(None, (self._connecting, self.thinking.running)):
+            task.cancel()
         await self.dialect.http.close()
 
     async def _inspect(self) -> None:
         try:
             info = await self.dialect.inspect(self.model or None)
-            if len(info.models) == 1:
-                self.model = self.model or info.models[0]
+            self.model = info.chosen(self.model)
             if not (self.model or self._settings.api):  # whose requests name their own
                 raise needs_model(info)
             # A service bills a probe, and an application's prompts aren't the ones probed.
@@ -110,12 +145,17 @@ class Replica:
             )
             if self.model and not (self.info or is_waste):
                 await self._measure_template()
+            if self.model and (info.slots or 0) > 1 and not self._settings.prefill_url:
+                await self._check_idle_slots()  # phase splitting has to name its slots
+            if self.model and not is_waste:
+                await self.thinking.at_connect(self.model)
             if self.model and self._settings.uses_prefixes:
                 await self._check_for_echo()
         except (AttributeError, LookupError, TypeError, ValueError):
-            self._fail_to_connect(EngineError(f"doesn't answer as {self._settings.backend} does"))
+            problem = f"doesn't answer as {self._settings.backend} does; check --backend"
+            self._fail_to_connect(EngineError(problem, "setup"))
         except EngineError as error:
-            self._fail_to_connect(EngineError(f"{error} {error.detail}".strip()))
+            self._fail_to_connect(error)
         else:
             self.info, self.down = info, False
             limits = self._settings.backend_slots, info.slots
@@ -123,12 +163,20 @@ class Replica:
 
     def _fail_to_connect(self, error: EngineError) -> None:
         self._connecting = None
-        self.fail(error)
+        self.fail(error, error.detail)  # a probe holds no user's text
         raise error
 
     def _probe(self, text: str, prefix: str = "") -> Call:
         request = warm_up_for(Request.asking(text, self._settings.system_prompt))
         return Call(self.model, replace(request, reply_prefix=prefix), slot=0)
+
+    async def _usage_of(self, probe: Call) -> Usage:
+        try:
+            return (await self.dialect.complete(probe)).usage
+        except EngineError as error:
+            if error.kind in ("setup", "down"):
+                raise
+            return Usage()  # replies may work all the same
 
     async def _check_for_echo(self) -> None:
         """Some versions of llama-server send a reply's prefix back, and some don't."""
@@ -136,10 +184,23 @@ class Replica:
         text = "".join([each.text async for each in events if isinstance(each, Text)])
         self.dialect.echoes_prefix = text.startswith("Zq7:")
 
+    async def _check_idle_slots(self) -> None:
+        """With one cache for all slots, llama-server moves the idle ones out to its RAM cache.
+
+        Only a request that names no slot brings one back.
+        """
+        if not self.dialect.cache_per_slot:
+            return
+        self.dialect.names_slots = True
+        usages = [await self._usage_of(replace(self._probe("a"), slot=each)) for each in (0, 1, 0)]
+        if usages[-1].reused_tokens == 0:
+            self.dialect.names_slots = False
+            log.warning("%s clears idle slots. Start it with -np, so that they stay.", self.name)
+
     async def _measure_template(self) -> None:
         """Caches the system prompt, and learns how many tokens the template puts around a text."""
-        first = (await self.dialect.complete(self._probe("a"))).usage
-        second = (await self.dialect.complete(self._probe(f"~{secrets.token_hex(4)}"))).usage
+        first = await self._usage_of(self._probe("a"))
+        second = await self._usage_of(self._probe(f"~{secrets.token_hex(4)}"))
         if first.prompt_tokens and second.reused_tokens:
             # One less, in case someone else's message also began with that sign.
             self.system_prefix_tokens = second.reused_tokens - 1

@@ -7,20 +7,16 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ...core import Finish, Request
-from ...errors import EarlyfillError
+from ...core import Finish, Piece, Relayed, Request
 from ...metrics import Metrics
 from ...settings import Settings
 from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
+from .errors import EngineError, is_busy, retry_after
 from .handover import hand_over
-from .http import EngineError
 from .replica import Replica, needs_model
 from .warmer import Warmer, WarmTarget
 
 log = logging.getLogger(__name__)
-
-_TOO_LONG = "This message is too long for the model. Shorten it."
-_FAILED = "The model's server failed. Send the message again."
 
 
 class RemoteSession(Session):
@@ -104,8 +100,8 @@ class RemoteSession(Session):
         return replica.down, not replica.slots.has_room(), digest
 
     async def _answer(self, request: Request, control: Control) -> Finish:
-        """Try each replica once, for as long as no text has gone out."""
-        untried, home = list(self._replicas), self._home
+        """While no text has gone out: try each replica, and then again after a pause."""
+        untried, home, retries = list(self._replicas), self._home, 0
         while True:
             if not (home and home.replica in untried and home.sent_as_draft(control)):
                 self._home = home = self._settle(self._home, untried)
@@ -113,14 +109,17 @@ class RemoteSession(Session):
             try:
                 return await self._answer_on(home, request, control)
             except EngineError as error:
-                if error.is_too_long and not control.pieces:
-                    raise EarlyfillError("too_long", _TOO_LONG) from None
-                log.warning("A reply failed: %s %s %s", home.replica.name, error, error.detail)
-                if not error.is_the_requests_fault:
-                    home.replica.fail(error)
+                if error.kind != "too_long":
+                    log.warning("A reply failed: %s %s %s", home.replica.name, error, error.detail)
+                home.replica.note(error)
                 untried.remove(home.replica)
-                if control.pieces or error.is_the_requests_fault or not untried:
-                    raise EarlyfillError("backend_error", _FAILED) from None
+                # An application gets the engine's own refusals, and has its own retries.
+                pause = None if request.original else error.pause_before_retry(retries)
+                if control.pieces or error.is_the_requests_fault or not (untried or pause):
+                    raise error.for_user(has_begun=control.pieces > 0) from error
+                if pause and not untried:
+                    await asyncio.sleep(pause)
+                    untried, retries = list(self._replicas), retries + 1
             finally:
                 home.lease.replying, home.lease.seen = False, time.monotonic()
 
@@ -130,9 +129,12 @@ class RemoteSession(Session):
             prefill_ms = 0.0 if control.early_pieces else None
             self._timings = {"adoption": "whole", "queue_ms": 0.0, "prefill_ms": prefill_ms}
             await asyncio.wait([draft])
-            if control.pieces or not draft.exception():  # else it is simply asked again
+            if control.pieces or not (error := draft.exception()):
                 return draft.result()
             self._metrics.extra_requests.labels("draft").inc()
+            home.forget_draft()
+            if isinstance(error, EngineError) and error.kind == "busy" and not request.original:
+                raise error  # else it is asked again at once
         if request.original:  # it goes out as it would without us: at once, and whatever it asks
             home.stop()
         else:
@@ -147,6 +149,12 @@ class RemoteSession(Session):
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)
         self._timings = {"adoption": "none", "queue_ms": queue_ms}
         control.begin()
-        finish = await home.replica.dialect.complete(home.call(request), control.emit)
+
+        def emit(piece: Piece) -> None:
+            if isinstance(piece, Relayed) and is_busy(piece.status):
+                home.replica.make_room(retry_after(dict(piece.headers)))
+            control.emit(piece)
+
+        finish = await home.replica.complete(home.call(request), emit)
         home.replica.down = False
         return finish

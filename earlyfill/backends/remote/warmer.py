@@ -12,7 +12,7 @@ from ...settings import Settings
 from ...text import shared_length
 from ..interface import Control, Owner, PrefillUntil, Report
 from .dialects.interface import Call, warm_up_for
-from .http import EngineError
+from .errors import EngineError
 from .pieces import cached_chars, history_piece
 from .replica import Backoff, Replica
 from .slots import SlotLease
@@ -24,7 +24,6 @@ _PIECE_CHARS = 192, 16_384  # the least and the most
 _SLOW_SECONDS = 10
 _RETRY_SECONDS, _RETRIES = 0.5, 10  # for text that was refused, while the typist may yet send it
 _CHARS_PER_TOKEN = 4
-_REFUSALS = (400, 404, 413, 422, 500)  # llama-server answers 500 to an image that it can't read
 
 
 class WarmTarget(NamedTuple):
@@ -43,6 +42,7 @@ class Warmer:
         self.answered: Messages = ()  # cached with its reply, for as long as the slot is ours
         self._backing_off = Backoff()
         self._report, self._metrics = report, metrics
+        self._context_tokens = settings.context_tokens
         self._salt = hashlib.sha256(owner.user.encode()).hexdigest()
         self._headers = {name: owner.conversation for name in [settings.affinity_header] if name}
         self._target: WarmTarget | None = None
@@ -54,6 +54,7 @@ class Warmer:
         replica.slots.leases.add(self.lease)
 
     def call(self, request: Request) -> Call:
+        request = self._within_context(request)
         return Call(self.replica.model, request, self.lease.slot, self._salt, self._headers)
 
     def want(self, target: WarmTarget) -> None:
@@ -67,6 +68,9 @@ class Warmer:
 
     def sent_as_draft(self, control: Control) -> asyncio.Task[Finish] | None:
         return self._draft[1] if self._draft and self._draft[0] is control else None
+
+    def forget_draft(self) -> None:
+        self._draft = None
 
     async def finish_warm_up(self) -> None:
         """A submit sent beside it would land on another slot, or compute the same text again."""
@@ -98,6 +102,16 @@ class Warmer:
     def leave(self) -> None:
         self.stop()
         self.replica.slots.leases.discard(self.lease)
+
+    def _within_context(self, request: Request) -> Request:
+        """Lowers `max_tokens` by an estimate, where the engine wouldn't end the reply itself."""
+        info, asked = self.replica.info, request.sampling.max_tokens
+        shifted_at = info and self.replica.dialect.shifts_context and info.context_tokens
+        context = min(filter(None, (self._context_tokens, shifted_at)), default=0)
+        if not (asked and context):
+            return request
+        left = max(context - round(request.estimated_tokens), context // 16, 1)
+        return replace(request, sampling=replace(request.sampling, max_tokens=min(asked, left)))
 
     def _drop_target(self) -> None:
         if self._target and self._target.draft:
@@ -221,19 +235,19 @@ class Warmer:
 
         self.usage.add_request(call.request)
         try:
-            finish = await self.replica.dialect.complete(call, receive)
+            finish = await self.replica.complete(call, receive)
         except EngineError as error:
-            # One application's bad request is no reason to stop speculating for the others.
-            if call.request.original and error.status in _REFUSALS:
+            # What one conversation's request may have caused is no reason to pause the others.
+            if error.kind in ("busy", "down"):
+                self.replica.backing_off.extend(error.retry_after)
+            elif error.kind != "too_long":
                 self._backing_off.extend()
-            elif not error.is_too_long:
-                self.replica.backing_off.extend()
             if draft:
                 draft.give_up()
             self._drop_target()
             raise
-        self.replica.backing_off.end()
-        self._backing_off.end()
+        self.replica.backing_off.reset()
+        self._backing_off.reset()
         if not draft or (draft.early_pieces and not draft.cancelled.done()):
             self.warmed, self._is_closed = chat, not call.open_ended
             self.usage.add_speculation(call.request, finish.usage, call.open_ended)

@@ -1,6 +1,9 @@
 """What a conversation needs of a store."""
 
-from typing import Any, Literal, NamedTuple, Protocol
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel
 
@@ -23,14 +26,24 @@ class StoredTurn(BaseModel, frozen=True):
         return self.model_dump(include={"id", "text", "reply", "reason"})
 
 
-class Record(NamedTuple):
+@dataclass(frozen=True)
+class Record:
     owner: str
     revision: int  # how many times it has been saved
     turns: list[StoredTurn]
+    expires: float = field(default=math.inf, compare=False)  # a Unix time
+
+    @property
+    def is_expired(self) -> bool:
+        return time.time() >= self.expires
 
 
 class StaleRecordError(Exception):
     """Another server has changed or deleted the conversation."""
+
+
+class NotErasedError(Exception):
+    """The conversation is deleted, but its text is still in a file. The store will keep trying."""
 
 
 class Store(Protocol):
@@ -44,7 +57,8 @@ class Store(Protocol):
         Raises StaleRecordError unless the stored revision is the one before the record's.
         """
 
-    async def delete(self, conversation: str) -> None: ...
+    async def delete(self, conversation: str) -> None:
+        """May raise NotErasedError."""
 
     async def expire(self) -> None:
         """Delete the conversations whose last turn is older than the retention."""

@@ -1,6 +1,7 @@
 """A store in one SQLite file."""
 
 import asyncio
+import logging
 import sqlite3
 import time
 from collections.abc import Callable
@@ -9,9 +10,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...errors import explained
-from .interface import Record, StaleRecordError, StoredTurn
+from .interface import NotErasedError, Record, StaleRecordError, StoredTurn
+
+log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+
+_LOCK_SECONDS = 5  # how long each operation waits for another program's lock
+_ERASE_SECONDS = 2  # how long a delete waits for another program to stop reading
+_POLL_SECONDS = 0.05
 
 _APPLICATION = int.from_bytes(b"eFil")
 _VERSION = 1
@@ -40,10 +47,12 @@ PRAGMA secure_delete = ON;
 
 
 class SqliteStore:
-    """One thread does all its work, in the order asked."""
+    """One thread does all its work. It never waits for a lock, which would hold up everyone."""
 
     def __init__(self, path: Path, retention: float) -> None:
         self._retention = retention
+        self._is_log_stale = False
+        self._erasing: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="earlyfill-store")
         with explained(f"Can't open the store {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +61,8 @@ class SqliteStore:
             self._check_format()
             self._db.executescript(_SETTINGS)
             self._expire()
+            self._db.execute("PRAGMA busy_timeout = 0")
+            self._empty_log()  # a crash may have left deleted text in it
 
     async def load(self, conversation: str) -> Record | None:
         return await self._run(self._load, conversation)
@@ -60,17 +71,47 @@ class SqliteStore:
         await self._run(self._save, conversation, record)
 
     async def delete(self, conversation: str) -> None:
-        await self._run(self._erase, "DELETE FROM conversations WHERE id = ?", conversation)
+        if await self._run(self._delete, "id = ?", conversation):
+            erased, _ = await asyncio.wait([self._erase()], timeout=_ERASE_SECONDS)
+            if not erased:
+                raise NotErasedError
 
     async def expire(self) -> None:
-        await self._run(self._expire)
+        if await self._run(self._expire) or self._is_log_stale:
+            await asyncio.wait([self._erase()], timeout=_ERASE_SECONDS)
 
     async def close(self) -> None:
+        if self._erasing:
+            self._erasing.cancel()
         await self._run(self._db.close)
         self._thread.shutdown()
 
     async def _run(self, work: Callable[..., _Result], *args: Any) -> _Result:
-        return await asyncio.wrap_future(self._thread.submit(work, *args))
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                return await asyncio.wrap_future(self._thread.submit(work, *args))
+            except sqlite3.OperationalError as error:
+                is_locked = error.sqlite_errorname.startswith("SQLITE_BUSY")
+                if not is_locked or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _erase(self) -> asyncio.Task[None]:
+        """Deleted text stays in the files until the log is emptied, which any reader prevents."""
+
+        async def keep_trying() -> None:
+            while self._is_log_stale:
+                try:
+                    await self._run(self._empty_log)
+                except sqlite3.Error as error:
+                    log.warning("Can't erase deleted text from the store's log: %s", error)
+                    await asyncio.sleep(_LOCK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS * self._is_log_stale)
+
+        if not self._erasing or self._erasing.done():
+            self._erasing = asyncio.create_task(keep_trying())
+        return self._erasing
 
     def _check_format(self) -> None:
         application, version, tables = self._db.execute(
@@ -86,12 +127,15 @@ class SqliteStore:
 
     def _load(self, conversation: str) -> Record | None:
         rows = self._db.execute(
-            "SELECT owner, revision, turn FROM conversations JOIN turns ON conversation = id "
-            "WHERE id = ? ORDER BY position",
+            "SELECT owner, revision, saved, turn FROM conversations "
+            "JOIN turns ON conversation = id WHERE id = ? ORDER BY position",
             [conversation],
         ).fetchall()
-        turns = [StoredTurn.model_validate_json(turn) for _, _, turn in rows]
-        return Record(rows[0][0], rows[0][1], turns) if rows else None
+        if not rows:
+            return None
+        owner, revision, saved, _ = rows[0]
+        turns = [StoredTurn.model_validate_json(turn) for *_, turn in rows]
+        return Record(owner, revision, turns, saved + self._retention)
 
     def _save(self, conversation: str, record: Record) -> None:
         run, place = self._db.execute, (conversation, len(record.turns) - 1)
@@ -108,9 +152,14 @@ class SqliteStore:
             run("DELETE FROM turns WHERE conversation = ? AND position >= ?", place)
             run("INSERT INTO turns VALUES (?, ?, ?)", [*place, record.turns[-1].model_dump_json()])
 
-    def _expire(self) -> None:
-        self._erase("DELETE FROM conversations WHERE saved < ?", time.time() - self._retention)
+    def _expire(self) -> bool:
+        return self._delete("saved < ?", time.time() - self._retention)
 
-    def _erase(self, statement: str, value: object) -> None:
-        if self._db.execute(statement, [value]).rowcount:
-            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log still holds the text
+    def _delete(self, condition: str, value: object) -> bool:
+        deleted = self._db.execute(f"DELETE FROM conversations WHERE {condition}", [value]).rowcount
+        self._is_log_stale |= deleted > 0
+        return deleted > 0
+
+    def _empty_log(self) -> None:
+        is_blocked, *_ = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        self._is_log_stale = bool(is_blocked)

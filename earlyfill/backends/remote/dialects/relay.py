@@ -8,23 +8,12 @@ from dataclasses import replace
 import httpx
 from pydantic_core import from_json
 
-from ....core import Event, Finish, Relayed, Usage
+from ....core import Event, Finish, Relayed
 from ....openai_format import EventSplitter, Json, has_output
-from ..http import EngineError, Http
+from ..http import Http
+from .chunks import usage_in
 
 _HEADERS = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry")
-
-
-def usage_in(answer: Json) -> Usage:
-    """`timings` is llama-server's."""
-    usage, timings = answer.get("usage") or {}, answer.get("timings") or {}
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Usage(
-        prompt_tokens=usage.get("prompt_tokens"),
-        reused_tokens=timings.get("cache_n", cached),
-        output_tokens=usage.get("completion_tokens"),
-        prefill_ms=timings.get("prompt_ms"),
-    )
 
 
 def for_one_token(body: Json, is_service: bool) -> Json:
@@ -38,8 +27,9 @@ def for_one_token(body: Json, is_service: bool) -> Json:
 
 
 async def relay_models(http: Http, path: str) -> Relayed:
-    async with http.relay(path, None, {}) as answer:
-        return await _whole(http, answer)
+    with http.failures():
+        async with asyncio.timeout(http.seconds), http.answer(path, None, {}) as answer:
+            return await _whole(http, answer)
 
 
 async def relay_reply(
@@ -47,7 +37,7 @@ async def relay_reply(
 ) -> AsyncGenerator[Event]:
     """Whatever the engine answers is the reply, an error too."""
     figures: Json = {}
-    async with http.relay(path, body, headers) as answer:
+    async with http.answer(path, body, headers) as answer:
         if answer.is_success and body.get("stream"):
             head, splitter = _head(answer), EventSplitter()
             async for data in answer.aiter_bytes():
@@ -64,15 +54,11 @@ async def relay_reply(
 async def relay_draft(
     http: Http, path: str, body: Json, headers: Mapping[str, str]
 ) -> AsyncGenerator[Event]:
-    """As a stream with usage, from which either kind of answer can be made. One event a piece.
-
-    Nothing is yielded before the first output, so that an early failure can be asked again.
-    """
-    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    """One event a piece, and none before the first output, so that it can be asked again."""
     figures: Json = {}
     has_begun = has_ended = False
-    async with http.relay(path, body, headers) as answer:
-        await http.check(answer)
+    async with http.answer(path, body, headers) as answer:
+        await http.check(answer, body)
         head, splitter, waiting = _head(answer), EventSplitter(), b""
         async for data in answer.aiter_bytes():
             for event in splitter.push(data):
@@ -83,10 +69,9 @@ async def relay_draft(
                 if has_begun:
                     yield replace(head, data=waiting)
                     waiting = b""
-                if chunk.get("error"):
-                    raise EngineError("reported an error")
+                http.check_event(chunk, body)
                 figures |= _figures(event)
-    if has_ended:
+    if has_ended or (has_begun and splitter.is_done):
         yield Finish(usage=usage_in(figures))
 
 

@@ -5,9 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ....core import Finish
-from ..http import EngineError
-from .interface import Call, Emit, EngineInfo
+from ..errors import EngineError
+from .interface import Call, EngineInfo
 from .openai import OpenAi
 
 
@@ -30,7 +29,6 @@ class _SharedCache(OpenAi):
 
 class Vllm(_SharedCache):
     cache_advice = "Start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details."
-    _takes_priority = True
 
     async def inspect(self, model: str | None) -> EngineInfo:
         info = await super().inspect(model)
@@ -38,16 +36,16 @@ class Vllm(_SharedCache):
         return info._replace(block_tokens=int(block[1]) if block else 16)
 
     def additions(self, call: Call) -> dict[str, Any]:
-        later = call.speculative and self._takes_priority
-        return super().additions(call) | ({"priority": 1} if later else {})  # lower runs first
+        later = {"priority": 1} if call.speculative else {}  # lower runs first
+        return super().additions(call) | later
 
-    async def complete(self, call: Call, emit: Emit = lambda _: None) -> Finish:
-        try:
-            return await super().complete(call, emit)
-        except EngineError as error:
-            if "priority scheduling" in error.detail.lower():  # it wasn't started with that policy
-                self._takes_priority = False
-            raise
+    async def render(self, call: Call) -> str:
+        chat = {**self.extras, "model": call.model, "messages": call.messages}
+        tokens = {
+            "model": call.model,
+            "tokens": (await self.http.json("/tokenize", chat))["tokens"],
+        }
+        return str((await self.http.json("/detokenize", tokens))["prompt"])
 
 
 class Sglang(_SharedCache):
