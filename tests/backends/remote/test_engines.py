@@ -18,14 +18,14 @@ def in_front_of(engine, backend, model="smol", **settings):
 
 @pytest.mark.parametrize("backend", ["ollama", "openai"])
 async def test_a_reply_that_ollama_breaks_off_for_repeating_itself_is_kept(ollama, backend):
-    options = {"repeat_penalty": 1} if backend == "ollama" else {}
+    options = {"repeat_penalty": 1} if backend == "ollama" else {"frequency_penalty": -2}
     async with (
         in_front_of(ollama, backend, backend_options=options, max_tokens=80) as server,
         server.connect() as chat,
     ):
         done = await ask(chat, "Repeat this exactly: " + "0" * 100)
         assert not server.services.backend.replicas[0].down
-    assert (done.reason, "0" * 29 in done.text) == ("length", True)
+    assert (done.reason, done.text.endswith("0" * 25)) == ("length", True), done.text
     assert done.stats.prompt_tokens is None  # so it was Ollama that ended it
 
 
