@@ -4,11 +4,13 @@ from .api.app import create_app
 from .client import connect
 from .core import Finish, Message, Reasoning, Request, Text, ToolCall, Usage, User
 from .errors import EarlyfillError, SetupError
+from .predictors.interface import Ending, Typing
 from .protocol import Options
 from .settings import Settings
 
 __all__ = [
     "EarlyfillError",
+    "Ending",
     "Finish",
     "Message",
     "Options",
@@ -18,6 +20,7 @@ __all__ = [
     "SetupError",
     "Text",
     "ToolCall",
+    "Typing",
     "Usage",
     "User",
     "connect",

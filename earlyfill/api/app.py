@@ -21,8 +21,10 @@ from ..conversation.services import Services
 from ..conversation.stores import open_store
 from ..errors import SetupError
 from ..metrics import Metrics
+from ..predictors.interface import Predictor
 from ..proxy.proxy import Proxy
 from ..settings import Settings, is_loopback
+from ..speculation.shared import Shared
 from .admission import Admission, Authenticate, SystemPrompt, has_key
 from .connection import Connection
 from .openai_routes import openai_routes
@@ -42,11 +44,13 @@ def create_app(
     context: Hook | None = None,
     check_submit: Hook | None = None,
     on_turn: Hook | None = None,
+    predictor: Predictor | None = None,
     demo: bool = False,
 ) -> Starlette:
     """Load the model and return the app. Raises SetupError if the settings can't be served.
 
     `backend` is an async generator function that answers a `Request`, in place of a model.
+    `predictor` tells how a message may end, in place of the fitted one and the model's logits.
     """
     settings = settings or Settings()
     if backend is not None:
@@ -60,10 +64,11 @@ def create_app(
         )
     pages, store, metrics = page_routes(demo, settings.api), open_store(settings), Metrics()
     hooks = Hooks(settings, context, check_submit, on_turn)
-    services = Services(settings, start_backend(settings, metrics, backend), store, metrics, hooks)
+    started, shared = start_backend(settings, metrics, backend), Shared(predictor)
+    services = Services(settings, started, store, metrics, hooks, shared)
     registry = ConversationRegistry(services)
     admission = Admission(registry, authenticate, system_prompt)
-    proxy = Proxy(services.backend, settings, metrics)
+    proxy = Proxy(started, settings, metrics, shared)
     typing = partial(serve_typing, proxy.ties, admission)
     api = [openai_routes(proxy, services), WebSocketRoute("/typing", typing)]
 

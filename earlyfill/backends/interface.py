@@ -5,7 +5,6 @@ A backend opens a `Session` for each conversation. A session must `generate`; th
 
 import asyncio
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -19,12 +18,15 @@ PrefillUntil: TypeAlias = Literal["words", "text", "turn"]
 Report: TypeAlias = Callable[[Progress], None]
 
 UNSTATED_CONTEXT = 128_000  # tokens
+MOST_PARALLEL_DRAFTS = 3
 
 
 class BackendInfo(NamedTuple):
     model: str
     context_tokens: int
     can_pause: bool = False  # if not, a draft runs until it ends or is cancelled
+    undo_seconds: float = 0  # how long such a draft may outlast an edit, which may be undone
+    bills_prefill: bool = False  # so short prompts aren't worth prefilling where drafts follow
     needs_seed: bool = True  # if not, a request has one only if its client gave it
     relays: bool = False  # it passes a request's `original` on, and answers with `Relayed`
     caveats: Sequence[str] = ()  # what it can't promise
@@ -45,6 +47,8 @@ class SessionState(NamedTuple):
     is_overloaded: bool = False  # replies need all of this machine, so other work delays them
     passes: int = 0  # all that its paused drafts and its predictions have taken
     speculative_tokens: int = 0  # since its last reply
+    pass_seconds: float = 0  # as measured, if it can pause
+    parallel_drafts: int = 1  # how many it has room to run at once
 
 
 class Allowance(NamedTuple):
@@ -65,7 +69,7 @@ class Control:
         self.pieces = self.early_pieces = 0  # in all, and before the submit
         self.sent_request: Request | None = None  # a draft's may be spelt differently
         self.began_early = False
-        self._began_at = self._first_piece_at = math.inf
+        self._began_at = self._first_piece_at = self._promoted_at = math.inf  # the loop's clock
         self._allowances: asyncio.Queue[Allowance | None] = asyncio.Queue()
 
     @property
@@ -76,16 +80,21 @@ class Control:
     @property
     def head_start(self) -> float:
         """The seconds of waiting for the first piece that were over before the submit."""
-        return max(0, min(self._first_piece_at, self.submitted.result()) - self._began_at)
+        return max(0, min(self._first_piece_at, self._promoted_at) - self._began_at)
+
+    @property
+    def first_piece_seconds(self) -> float:
+        """How long the backend took to it. Only for one that has had a piece."""
+        return self._first_piece_at - self._began_at
 
     def begin(self) -> None:
         """The backend starts the work, or starts it again. Until then, a draft has cost nothing."""
-        self._began_at, self.began_early = time.monotonic(), not self.submitted.done()
+        self._began_at, self.began_early = self._loop.time(), not self.submitted.done()
 
     def emit(self, piece: Piece) -> None:
         """The backend's next piece of the reply, with any `<think>` tags left in."""
         if not self.pieces:
-            self._first_piece_at = time.monotonic()
+            self._first_piece_at = self._loop.time()
         self.pieces += 1
         self.early_pieces += self.is_held
         self._receive(piece)
@@ -108,7 +117,7 @@ class Control:
         return await self._allowances.get()
 
     def promote(self, request: Request, submitted_at: float) -> None:
-        self.sent_request = request
+        self.sent_request, self._promoted_at = request, self._loop.time()
         self.submitted.set_result(submitted_at)
         self._allowances.put_nowait(None)
 
@@ -124,10 +133,13 @@ class Control:
 
 
 class Session(ABC):
-    """One conversation's place in a backend. Each piece of work replaces the one before."""
+    """One conversation's place in a backend. Each piece of work replaces the one before.
+
+    Only drafts may overlap, up to `parallel_drafts`.
+    """
 
     predictor: Predictor | None = None
-    """The model's own. Asking it also prefills, and takes up to two passes."""
+    """One that also asks the model. That prefills too, and takes up to two passes."""
 
     @property
     def state(self) -> SessionState:

@@ -37,6 +37,7 @@ class Trace(BaseModel):
     events: list[Event]
     submit_ms: _Milliseconds
     text: str
+    history: list[str] = []  # the turns before it, the user's first
 
     def boxes(self) -> Iterator[tuple[float, str]]:
         """What the box holds after each event, and when."""

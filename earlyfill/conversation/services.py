@@ -12,6 +12,7 @@ from ..metrics import Metrics
 from ..rate_limit import RateLimit
 from ..settings import Settings
 from ..speculation.load import SATURATED_KEYS
+from ..speculation.shared import Shared
 from .hooks import HookEvent, Hooks
 from .stores.interface import Store, StoredTurn
 
@@ -27,6 +28,7 @@ class Services:
     store: Store
     metrics: Metrics
     hooks: Hooks
+    speculation: Shared = field(default_factory=Shared)
     draining: bool = False
     keys: RateLimit = field(default_factory=lambda: RateLimit(SATURATED_KEYS, burst_seconds=1))
     _replies: Counter[str] = field(default_factory=Counter)  # running or queued, by owner

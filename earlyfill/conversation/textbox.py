@@ -34,7 +34,7 @@ class TextBox:
 
     def edit(self, text: str, replaces: str | None, reply_prefix: str | None) -> None:
         if text != self.text:
-            self._rhythm.key(asyncio.get_running_loop().time())
+            self._rhythm.key(asyncio.get_running_loop().time(), len(text) - len(self.text))
         if self.text and not text:
             self.discard()
         self.text, self._replaces, self._is_edited = text, replaces, True

@@ -10,6 +10,7 @@ from ..core import Request
 
 USUAL_GAP_SECONDS = 0.16  # between keys, until this typist has shown theirs
 GONE_SECONDS = 3.0  # a longer silence is no stronger a sign: the typist may have left
+_TWO_WORDS_CHARS = 5
 
 
 class Typing(NamedTuple):
@@ -18,6 +19,12 @@ class Typing(NamedTuple):
     text: str
     last_key: float  # on the event loop's clock
     gap: float = USUAL_GAP_SECONDS  # this typist's median time between keys
+    by_words: bool = False  # whether the last edit added a whole word, as a phone's keyboard does
+
+    @property
+    def is_sent(self) -> bool:
+        """A page has told of its send, and the request is on its way through the application."""
+        return self.last_key == -math.inf
 
 
 class Ending(NamedTuple):
@@ -36,12 +43,15 @@ class Rhythm:
     def __init__(self) -> None:
         self._gaps = deque([USUAL_GAP_SECONDS] * 5, maxlen=41)
         self._last_key = -math.inf
+        self._added = deque([0], maxlen=2)
 
-    def key(self, now: float, count: int = 1) -> None:
-        """`count` is for a client that tells of several keys at once."""
+    def key(self, now: float, added: int = 1) -> None:
+        """An edit has made the text longer by `added` characters, which may be several keys."""
         if (gap := now - self._last_key) < GONE_SECONDS:
-            self._gaps.append(max(gap / count, min(gap, USUAL_GAP_SECONDS)))
+            self._gaps.append(max(gap / max(1, abs(added)), min(gap, USUAL_GAP_SECONDS), 0.01))
         self._last_key = now
+        self._added.append(added)
 
     def typing(self, text: str) -> Typing:
-        return Typing(text, self._last_key, statistics.median(self._gaps))
+        by_words = self._added[-1] > 1 and sum(self._added) >= _TWO_WORDS_CHARS
+        return Typing(text, self._last_key, statistics.median(self._gaps), by_words)

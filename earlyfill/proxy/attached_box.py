@@ -58,7 +58,7 @@ class AttachedBox:
         self._expiry: asyncio.TimerHandle | None = None
 
     def edit(self, text: str) -> None:
-        self._rhythm.key(self._loop.time())
+        self._rhythm.key(self._loop.time(), len(text) - len(self.text))
         self.text = text
         kept = (
             each for each in self.sends if each.was_emptied or each.text.split() == text.split()

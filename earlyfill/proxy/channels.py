@@ -12,6 +12,7 @@ from ..metrics import Metrics
 from ..predictors.interface import Rhythm, Typing
 from ..rate_limit import RateLimit
 from ..settings import Settings
+from ..speculation.shared import Shared
 from ..speculation.speculator import Speculator
 from .idle import Held, IdleSpeculators
 from .meaning import BEFORE_THE_TEXT, first_difference
@@ -43,8 +44,8 @@ class Match(NamedTuple):
 
 
 class Channels:
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._idle = settings, IdleSpeculators(backend, settings, metrics)
+    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared) -> None:
+        self._settings, self._idle = settings, IdleSpeculators(backend, settings, metrics, shared)
         self._open: dict[ChannelKey, _Channel] = {}
         metrics.channels.set_function(lambda: len(self._open))
 
@@ -61,7 +62,7 @@ class Channels:
         channel = self._channel(key, request)
         if text != before:
             now = asyncio.get_running_loop().time()
-            channel.rhythm.key(now, max(1, abs(len(text) - len(before))))
+            channel.rhythm.key(now, len(text) - len(before))
         if before and not text:
             channel.held.speculator.discard()
         self._update(channel, request, channel.rhythm.typing(text), self._settings.mode)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 from uuid import uuid4
@@ -10,6 +11,7 @@ from ..backends.interface import Backend, Owner
 from ..core import Message, Request, User
 from ..metrics import Metrics
 from ..settings import Settings
+from ..speculation.shared import Shared
 from ..speculation.speculator import Speculator
 from ..text import shared_length
 
@@ -26,8 +28,9 @@ class Held(NamedTuple):
 class IdleSpeculators:
     """Each has a session in the backend: a cache, a slot or a replica. None holds unsent text."""
 
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics) -> None:
-        self._backend, self._settings, self._metrics = backend, settings, metrics
+    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared) -> None:
+        self._open = partial(Speculator, backend, settings=settings, metrics=metrics, shared=shared)
+        self._settings = settings
         self._idle: dict[Speculator, tuple[Held, asyncio.TimerHandle]] = {}  # the oldest first
 
     def take(self, user: User | None, messages: Sequence[Message]) -> Held:
@@ -37,7 +40,7 @@ class IdleSpeculators:
         if not related:
             id = uuid4().hex
             owner = Owner(id, f"api:{user.id}" if user else id, "", is_stored=False)
-            return Held(Speculator(self._backend, owner, self._settings, self._metrics))
+            return Held(self._open(owner))
         best = max(reversed(related), key=lambda held: shared_length(held.prefixes, wanted))
         self._idle.pop(best.speculator)[1].cancel()
         return best

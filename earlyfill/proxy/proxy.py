@@ -11,6 +11,7 @@ from ..errors import EarlyfillError
 from ..metrics import Metrics
 from ..openai_format import Json
 from ..settings import Settings
+from ..speculation.shared import Shared
 from .answer import Answer
 from .channels import ChannelKey, Channels, Match
 from .reading import messages_in, read_request, user_in
@@ -20,9 +21,9 @@ _HINT_MESSAGES = 1000  # reading more, at every key, would keep completions wait
 
 
 class Proxy:
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared) -> None:
         self._backend, self._settings, self._metrics = backend, settings, metrics
-        self.channels = Channels(backend, settings, metrics)
+        self.channels = Channels(backend, settings, metrics, shared)
         self.ties = Ties(self.channels, self._read_early, settings, metrics)
 
     def hint(self, name: str, body: Json) -> None:

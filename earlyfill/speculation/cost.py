@@ -11,18 +11,12 @@ from .draft import Draft
 class Cost:
     """A backend counts the tokens that it prefills, and those of drafts that it can pause.
 
-    Other drafts are counted here, with each streamed piece as one token and one pass.
+    Other drafts are counted here, with each streamed piece as one token.
     """
 
     def __init__(self, session: Session, can_pause: bool, metrics: Metrics) -> None:
         self._session, self._counts_pieces, self._metrics = session, not can_pause, metrics
-        self._charged_passes = 0
         self._discarded_pieces = 0  # since the last reply
-
-    @property
-    def passes(self) -> int:
-        """All that count against the budget, since the session was opened."""
-        return self._session.state.passes + self._charged_passes
 
     def count(self, outcome: str) -> None:
         self._metrics.drafts.labels(outcome).inc()
@@ -30,8 +24,6 @@ class Cost:
     def add_discarded(self, draft: Draft) -> None:
         self.count("discarded" if draft.control.is_held else "failed")
         if self._counts_pieces:
-            # It couldn't be held to its allowance. A pass is left over, for a corrected text.
-            self._charged_passes += max(1, min(draft.control.pieces, draft.allowed_passes - 1))
             self._discarded_pieces += draft.control.pieces
             if draft.control.began_early:
                 self._metrics.extra_requests.labels("draft").inc()

@@ -14,11 +14,17 @@ class Draft:
     """A reply that nobody drafted is one too, promoted before it begins."""
 
     def __init__(
-        self, session: Session, request: Request, key: object, grew: Callable[[], None]
+        self,
+        session: Session,
+        request: Request,
+        key: object,
+        grew: Callable[[], None],
+        guessed_chars: int = 0,
     ) -> None:
         self.request, self.key = request, key
         self.control = Control(self._receive)
-        self.allowed_passes = 0
+        self.guessed_chars = guessed_chars  # at the end of its text, and not yet typed
+        self.expiry: asyncio.TimerHandle | None = None  # while it waits for an edit to be undone
         self._grew = grew
         self._parser = ReplyParser(request.reply_prefix)
         self._held: list[Event] = []
@@ -39,7 +45,13 @@ class Draft:
         if self._error:
             raise self._error
 
+    def keep(self) -> None:
+        if self.expiry:
+            self.expiry.cancel()
+            self.expiry = None
+
     def abort(self) -> None:
+        self.keep()
         self.control.cancel()
         self._generating.cancel()
         self._held.clear()

@@ -2,7 +2,7 @@
 
 from ..backends.interface import SessionState
 from ..predictors.interface import Typing
-from ..predictors.punctuation import ends_sentence
+from ..predictors.marks import ends_sentence
 
 CROWDED = 0.5  # the load from other users at which speculation is cut to what pays best
 CROWDED_CHARS = 24  # then, text is prefilled in pieces of this size

@@ -1,4 +1,4 @@
-"""Follows one message as it is typed, and decides when to prefill and when to draft."""
+"""Follows one message as it is typed, and starts the work for its newest text."""
 
 import asyncio
 import logging
@@ -10,9 +10,10 @@ from asyncio_throttle.throttler import Throttler
 from ..core import Request
 from ..errors import EarlyfillError
 from ..metrics import Metrics
-from ..predictors.interface import Ending, Predictor, Typing
+from ..predictors.interface import Typing
+from .drafter import Drafter, wait_for_silence
 from .load import CROWDED, CROWDED_CHARS, crowded_silence
-from .policy import LIKELY, Budget, plan_drafts, prefill_until
+from .policy import prefill_until
 from .pool import DraftPool
 
 log = logging.getLogger(__name__)
@@ -26,15 +27,14 @@ Fit: TypeAlias = Callable[[Request], Awaitable[Request]]
 
 
 class Planner:
-    """Lasts for one message. With no budget, it only prefills."""
+    """Lasts for one message. With no drafter, it only prefills."""
 
     def __init__(
-        self, pool: DraftPool, budget: float, predict: Predictor, fit: Fit, metrics: Metrics
+        self, pool: DraftPool, drafter: Drafter | None, fit: Fit, metrics: Metrics
     ) -> None:
         self.wanted: tuple[Request, Typing] | None = None
         self._pool, self._session, self._metrics = pool, pool.session, metrics
-        self._budget, self._predictor, self._fit = Budget(budget), predict, fit
-        self._passes_before = pool.cost.passes
+        self._drafter, self._fit = drafter, fit
         self._handed_over = 0  # the length of the text that the backend last saw, under load
         self._edited = asyncio.Event()
         self._following = asyncio.create_task(self._follow())
@@ -64,10 +64,11 @@ class Planner:
         while await self._edited.wait():
             await pace.acquire()
             self._edited.clear()
-            self._budget.keys += 1
+            if self._drafter:
+                self._drafter.budget.keys += 1
             self._stop_working()  # no sooner, or a flood of keys would let no work finish
             if self.wanted:  # read only now, so that it is the newest
-                self._pool.stop_unless(self.wanted[0].__eq__)
+                self._pool.follow(self.wanted[0])
                 self._working = asyncio.create_task(self._try(*self.wanted))
 
     async def _try(self, request: Request, typing: Typing) -> None:
@@ -84,16 +85,10 @@ class Planner:
             if not await self._load_eases():
                 return
         request = await self._fit(request)
-        if not (typing.text.strip() and self._passes_left(with_reserve=True) > 0):
+        if self._drafter and typing.text.strip() and self._drafter.can_afford_more:
+            await self._drafter.work_on(request, typing)
+        elif not self._drafter or self._drafter.is_worth_prefilling(request, typing):
             await self._prefill(request, typing)
-            return
-        endings = await self._predict(request, typing)
-        for step in plan_drafts(endings, typing.gap, self._budget.passes_per_key):
-            await _silence(typing, step.silence)
-            if (passes := self._passes_left(with_reserve=step.likely)) > 0:
-                text = request.messages[-1].text + step.rest
-                drafted = request.with_last_text(text) if step.rest else request
-                await self._pool.extend(drafted, step.chars, passes)
 
     async def _work_sparingly(self, request: Request, typing: Typing) -> None:
         """Most keys cost nothing, not even tokenising, and a draft stops at its first text."""
@@ -102,11 +97,11 @@ class Planner:
         if silence and abs(length - self._handed_over) >= CROWDED_CHARS:
             await self._session.prefill(await self._fit(request), "words")
             self._handed_over = length
-        await _silence(typing, silence)
+        await wait_for_silence(typing, silence)
         request, self._handed_over = await self._fit(request), length
-        passes = self._passes_left(with_reserve=True)
+        passes = self._drafter.passes_left(with_reserve=True) if self._drafter else 0
         if typing.text.strip() and not typing.text.endswith(" ") and passes > 0:
-            await self._pool.extend(request, 1, passes)
+            await self._pool.extend(request, "", 1, passes)
         else:
             await self._session.prefill(request, prefill_until(typing.text))
 
@@ -118,30 +113,9 @@ class Planner:
                 return True
         return False
 
-    async def _predict(self, request: Request, typing: Typing) -> list[Ending]:
-        """Also prefills, unless a draft is about to."""
-        endings = await self._predictor(request, typing)
-        if any(not each.rest and each.chance >= LIKELY for each in endings):
-            return endings  # asking the model would only delay the draft
-        if self._passes_left(with_reserve=False) < 2:  # the most that asking it takes
-            await self._session.prefill(request, prefill_until(typing.text))
-        elif self._session.predictor:
-            return endings + await self._session.predictor(request, typing)
-        else:
-            await self._session.prefill(request, "words")
-        return endings
-
     async def _prefill(self, request: Request, typing: Typing) -> None:
         until = prefill_until(typing.text)
         await self._session.prefill(request, until)
         if until == "words":
             await asyncio.sleep(SETTLE_SECONDS)
             await self._session.prefill(request, "text")
-
-    def _passes_left(self, *, with_reserve: bool) -> int:
-        spent = self._pool.cost.passes - self._passes_before
-        return self._budget.left(spent, with_reserve=with_reserve)
-
-
-async def _silence(typing: Typing, seconds: float) -> None:
-    await asyncio.sleep(typing.last_key + seconds - asyncio.get_running_loop().time())

@@ -1,19 +1,29 @@
-"""How much work an unsent message is worth, and when. Plain arithmetic."""
+"""Which drafts are worth their cost, and when. Plain arithmetic.
+
+A draft is worth the share of the wait that it is expected to save, less the price of the work that
+it is expected to waste. `benchmarks/simulator.py` is for tuning the constants.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..backends.interface import PrefillUntil
 from ..predictors.interface import GONE_SECONDS, Ending
-from ..predictors.punctuation import ends_sentence
+from ..predictors.marks import ends_sentence
 
-# The chance that the message is final, and the characters of reply that this is worth:
-# the first word, a line to start reading, and a paragraph.
-_DEPTHS = ((0.005, 1), (0.04, 72), (0.97, 320))
-LIKELY = 0.25  # from here on, a draft may spend the budget's reserve
-_GUESS_DISCOUNT = 0.5  # a guess buys only a head start over drafting once the keys have come
+LIKELY = 0.25  # from this chance on, a draft may spend the budget's reserve
+LINE_CHARS = 72
+
+_PARAGRAPH_CHARS, _SURE_ODDS = 320, 30
+_PROMPT_PASSES, _LINE_PASSES = 1.5, 16  # a draft's first text takes longer than a plain pass
+_FIRST_TEXT_WORTH = 0.5  # against the first line
+_GUESS_WORTH = 2.0  # its head start is often more than the median gap between keys
+_NEARLY_BEST = 0.9  # an earlier start is chosen if it has this much of the best one's worth
+_SILENCES = (0, 0.05, 0.1, 0.16, 0.25, 0.4, 0.6, 0.8, 1, 1.3, 1.7, 2.2, GONE_SECONDS)
+_LEAST_SECONDS = 0.1
+_LATE_SHARE = 0.2  # of sends, that come later than the sample has it
 
 _STARTING_KEYS = 32  # a message starts with this many keys' budget, as a paste is only one
 _RESERVE_KEYS = 16
@@ -32,36 +42,106 @@ class Budget:
 
 
 class Step(NamedTuple):
-    """After `silence` seconds without a key, draft `chars` characters for the text plus `rest`."""
+    """After `silence` seconds without a key, draft up to `chars` characters."""
 
     silence: float
     chars: int
-    rest: str
     likely: bool
+
+
+class Plan(NamedTuple):
+    """The steps for the typed text followed by `rest`, in the order of time."""
+
+    rest: str
+    steps: list[Step]
+    worth: float
+
+
+class _Depth(NamedTuple):
+    chars: int
+    seconds: float  # that the engine takes to get there
+    worth: float
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is known of the typist and the engine at one key."""
+
+    gap: float  # the median time between keys
+    send_delays: Sequence[float]  # a sample of the times from a last key to its submit
+    engine_seconds: float  # for a pass if the engine can pause, and else to the first text
+    can_pause: bool
+    price: float  # of a wasted line if the engine can pause, and else of a wasted request
+
+    def plans(self, endings: Iterable[Ending]) -> list[Plan]:
+        """The best first."""
+        chances = dict(sorted(endings))  # of two for the same ending, the higher
+        plans = (
+            self._guess(rest, chance) if rest else self._as_typed(chance)
+            for rest, chance in chances.items()
+            if chance > 0
+        )
+        return sorted((each for each in plans if each.steps), key=lambda each: -each.worth)
+
+    def _as_typed(self, chance: float) -> Plan:
+        """Waiting gives up some head start, but most wrong drafts are then never begun."""
+        steps, total = [], 0.0
+        for depth in self._depths():
+            worths = [
+                chance * self._saved(depth, -silence) - (1 - chance) * self._wasted(depth, silence)
+                for silence in _SILENCES
+            ]
+            if (best := max(worths)) > 0:
+                silence = _SILENCES[[each >= _NEARLY_BEST * best for each in worths].index(True)]
+                odds = _odds(chance) / self._stays_silent(silence)
+                steps.append(Step(silence, depth.chars, odds >= _odds(LIKELY) or silence >= 0.6))
+                total += best
+            elif (silence := self._silence_until(chance, self.price / _LATE_SHARE)) <= GONE_SECONDS:
+                steps.append(Step(silence, depth.chars, likely=True))
+        if self.can_pause and (silence := self._silence_until(chance, _SURE_ODDS)) <= GONE_SECONDS:
+            steps.append(Step(silence, _PARAGRAPH_CHARS, likely=True))
+        return Plan("", sorted(steps), total)
+
+    def _guess(self, rest: str, chance: float) -> Plan:
+        """It buys only the time until the next key, after which it could be guessed better."""
+        depth, lead = self._depths()[-1], len(rest) * self.gap
+        gain = _GUESS_WORTH * (self._saved(depth, lead) - self._saved(depth, lead - self.gap))
+        worth = chance * gain - (1 - chance) * self._wasted(depth, 0)
+        return Plan(rest, [Step(0, depth.chars, chance >= LIKELY)] * (worth > 0), worth)
+
+    def _depths(self) -> list[_Depth]:
+        if not self.can_pause:
+            return [_Depth(LINE_CHARS, max(self.engine_seconds, _LEAST_SECONDS), 1)]
+        one_pass = max(self.engine_seconds, _LEAST_SECONDS / _LINE_PASSES)
+        first_text = _Depth(1, _PROMPT_PASSES * one_pass, _FIRST_TEXT_WORTH)
+        return [first_text, _Depth(LINE_CHARS, _LINE_PASSES * one_pass, 1)]
+
+    def _saved(self, depth: _Depth, lead: float) -> float:
+        """For a right draft that starts `lead` seconds before the last key."""
+        seconds = sum(min(max(0, lead + delay), depth.seconds) for delay in self.send_delays)
+        return depth.worth * seconds / (depth.seconds * len(self.send_delays))
+
+    def _wasted(self, depth: _Depth, silence: float) -> float:
+        """For a wrong draft that starts after this silence, unless a key comes first."""
+        begun = self._stays_silent(silence)
+        if not self.can_pause:
+            return self.price * begun
+        start, end = (math.atan(each / self.gap) for each in (silence, silence + depth.seconds))
+        lines = self.gap * (end - start) / self._depths()[-1].seconds  # up to the next key
+        return self.price * (lines + begun / _LINE_PASSES)
+
+    def _stays_silent(self, seconds: float) -> float:
+        """The chance of so long a gap between keys. Gaps are about log-logistic."""
+        return 1 / (1 + (seconds / self.gap) ** 2)
+
+    def _silence_until(self, chance: float, odds: float) -> float:
+        return self.gap * math.sqrt(max(0, odds / _odds(chance) - 1))
 
 
 def prefill_until(text: str) -> PrefillUntil:
     if ends_sentence(text):
         return "turn"
     return "words" if text[-1:].isalnum() or text[-1:].isspace() else "text"
-
-
-def plan_drafts(endings: Iterable[Ending], gap: float, eagerness: float) -> list[Step]:
-    """In the order of time. At an `eagerness` of 2, half the odds are enough for each depth."""
-    chances = dict(sorted(endings))  # of two for the same ending, the higher
-    as_typed = chances.pop("", 0)
-    steps = []
-    for needed, chars in _DEPTHS:
-        odds = _odds(needed) / eagerness
-        # Gaps between keys are about log-logistic: one in 1 + (t / gap)² lasts beyond t.
-        # A silence of t multiplies the odds that no key will come by just that.
-        silence = gap * math.sqrt(max(0, odds / _odds(as_typed) - 1)) if as_typed else math.inf
-        if silence <= GONE_SECONDS:
-            steps.append(Step(silence, chars, "", max(as_typed, needed) >= LIKELY))
-        rest = max(chances, key=chances.__getitem__, default="")
-        if rest and _odds(chances[rest] * _GUESS_DISCOUNT) >= odds and chars > 1:
-            steps.append(Step(0, chars, rest, likely=False))
-    return sorted(steps, key=lambda step: (step.silence, bool(step.rest), step.chars))
 
 
 def _odds(chance: float) -> float:

@@ -1,42 +1,77 @@
 """Holds a conversation's drafts, and matches requests against them."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..backends.interface import Session
+from ..backends.interface import BackendInfo, Session
 from ..core import Request
 from ..metrics import Metrics
+from ..text import shared_length
 from .cost import Cost
 from .draft import Draft
+from .quota import Quota
 
-_PAUSED_DRAFTS_KEPT = 4
+_DRAFTS_KEPT = 6
+_UNDO_CHARS = 8  # a larger edit is seldom undone
 
 
 class DraftPool:
-    """A paused draft costs nothing, so a few are kept. One that can't pause ends at an edit."""
+    """A paused draft costs nothing, so a few are kept. One that can't pause soon has to end."""
 
     def __init__(
-        self, session: Session, can_pause: bool, metrics: Metrics, changed: Callable[[], None]
+        self,
+        session: Session,
+        info: BackendInfo,
+        quota: Quota,
+        metrics: Metrics,
+        changed: Callable[[], None],
     ) -> None:
-        self.session, self.cost = session, Cost(session, can_pause, metrics)
+        self.session, self.cost = session, Cost(session, info.can_pause, metrics)
+        self.can_pause, self.quota = info.can_pause, quota
         self.drafts: list[Draft] = []  # the newest first
-        self._can_pause, self._changed = can_pause, changed
+        self._undo_seconds, self._changed = info.undo_seconds, changed
 
-    async def extend(self, request: Request, chars: int, passes: int) -> None:
-        """Start or continue the draft for a request. Cancelling this pauses it, if it can."""
+    async def extend(self, typed: Request, rest: str, chars: int, passes: int) -> None:
+        """Start or continue the draft for a request and an ending. Cancelling this pauses it."""
+        text = typed.messages[-1].text
+        request = typed.with_last_text(text + rest) if rest else typed
         key = await self._key(request, urgent=False)
         self._discard([each for each in self.drafts if not each.control.is_held])  # to try again
-        draft = self._take(key) or Draft(self.session, request, key, self._show)
+        draft = self._take(key)
+        if not draft:
+            if not (self.can_pause or self.quota.take()):
+                return
+            draft = Draft(self.session, request, key, self._show, guessed_chars=len(rest))
         self.drafts.insert(0, draft)
-        self._discard(self.drafts[_PAUSED_DRAFTS_KEPT if self._can_pause else 1 :])
-        draft.allowed_passes = passes
-        if self._can_pause:
+        self._discard(self.drafts[_DRAFTS_KEPT:])
+        if self.can_pause:
             await draft.control.allow(chars, passes)
 
-    def stop_unless(self, is_wanted: Callable[[Request], bool]) -> None:
-        """End the drafts that would run on for other text."""
-        if not self._can_pause:
-            self._discard([draft for draft in self.drafts if not is_wanted(draft.request)])
+    def follow(self, wanted: Request) -> None:
+        """End the drafts that would run on for other text, unless the edit may yet be undone."""
+        text = wanted.messages[-1].text
+        for draft in [] if self.can_pause else self.drafts[:]:
+            drafted = draft.request.messages[-1].text
+            shared = shared_length(text, drafted)
+            missing, excess = len(drafted) - shared, len(text) - shared
+            if draft.request != wanted and draft.request != wanted.with_last_text(drafted):
+                self._discard([draft])
+            elif not excess and missing <= draft.guessed_chars:
+                draft.guessed_chars = missing
+                draft.keep()
+            elif draft.guessed_chars or missing + excess > _UNDO_CHARS or not self._undo_seconds:
+                self._discard([draft])
+            elif not draft.expiry:
+                loop = asyncio.get_running_loop()
+                draft.expiry = loop.call_later(self._undo_seconds, self._discard, [draft])
+
+    def stop_unless_for(self, sent: str) -> None:
+        """The message has ended, so no edit will be undone."""
+        for draft in [] if self.can_pause else self.drafts[:]:
+            draft.keep()
+            if not draft.request.messages[-1].text.endswith(sent):
+                self._discard([draft])
 
     async def adopt(self, request: Request) -> Draft | None:
         """Hand over the draft for a submitted request, if there is one, and discard the others."""
@@ -44,6 +79,7 @@ class DraftPool:
         self._discard([each for each in self.drafts if each.key != key or not each.control.is_held])
         if draft := self._take(key):
             self.cost.count("adopted")
+            self._refund()
         return draft
 
     def clear(self) -> None:
@@ -56,15 +92,24 @@ class DraftPool:
 
     def _take(self, key: object) -> Draft | None:
         keys = [draft.key for draft in self.drafts]
-        return self.drafts.pop(keys.index(key)) if key in keys else None
+        draft = self.drafts.pop(keys.index(key)) if key in keys else None
+        if draft:
+            draft.keep()
+        return draft
+
+    def _refund(self) -> None:
+        if not self.can_pause:
+            self.quota.refund()
 
     def _show(self) -> None:
-        if not self._can_pause:  # a backend that can pause reports its drafts itself
+        if not self.can_pause:  # a backend that can pause reports its drafts itself
             self._changed()
 
     def _discard(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             self.drafts.remove(draft)
             self.cost.add_discarded(draft)
+            if not draft.control.began_early:
+                self._refund()
             draft.abort()
             self._show()

@@ -3,18 +3,21 @@
 import asyncio
 import secrets
 import time
+from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from ..backends.interface import Backend, Owner, Report
 from ..core import Event, Finish, Mode, Progress, Request
 from ..metrics import Metrics
-from ..predictors.interface import Predictor, Typing
-from ..predictors.punctuation import predict_from_punctuation
+from ..predictors.interface import Typing
 from ..settings import Settings
 from .draft import Draft
+from .drafter import Drafter
 from .planner import Fit, Planner
 from .pool import DraftPool
+from .quota import Quota
+from .shared import Shared
 
 
 async def _unchanged(request: Request) -> Request:
@@ -35,17 +38,20 @@ class Speculator:
         settings: Settings,
         metrics: Metrics,
         report: Report = lambda _: None,
-        predictor: Predictor = predict_from_punctuation,
+        shared: Shared | None = None,
         fit: Fit = _unchanged,
     ) -> None:
         self.session = backend.open(owner, self._show)
-        self._draft_budget, self._metrics, self._report = settings.draft_budget, metrics, report
-        self._predictor, self._fit = predictor, fit
-        self._pool = DraftPool(self.session, backend.info.can_pause, metrics, self._show)
+        self._info, self._settings, self._metrics = backend.info, settings, metrics
+        self._report, self._shared, self._fit = report, shared or Shared(), fit
+        quota = Quota(settings.draft_requests, self._shared)
+        self._pool = DraftPool(self.session, self._info, quota, metrics, self._show)
+        self._send_delays: deque[float] = deque(maxlen=5)
+        self._last_key: float | None = None  # of a message that is being drafted for
         self._planner: Planner | None = None
         self._reply: Draft | None = None
         self._progress = Progress()  # the backend's latest
-        self._needs_seed, self._seed = backend.info.needs_seed, secrets.randbits(64)
+        self._seed = secrets.randbits(64)
 
     def drafts(self) -> list[Request]:
         """The requests whose drafts a commit would adopt, the newest first."""
@@ -75,13 +81,17 @@ class Speculator:
         if mode == "off" or self.declines():
             return
         if not self._planner:
-            budget = self._draft_budget if mode == "draft" else 0
-            self._planner = Planner(self._pool, budget, self._predictor, self._fit, self._metrics)
+            delays = self._shared.timing.send_delays(self._send_delays)
+            drafter = Drafter(self._pool, self._info, self._settings, self._shared, delays)
+            drafts = mode == "draft" and drafter.is_allowed
+            self._planner = Planner(self._pool, drafter if drafts else None, self._fit, self._metrics)
+        if mode == "draft" and not typing.is_sent:
+            self._last_key = typing.last_key
         self._planner.update(self._seeded(request), typing)
 
     def end_message(self, sent: str = "") -> None:
         """Start no more work, and let drafts for `sent` wait for `commit`. Resets the budget."""
-        self._pool.stop_unless(lambda request: request.messages[-1].text.endswith(sent))
+        self._pool.stop_unless_for(sent)
         if self._planner:
             self._planner.stop()
         self._planner, self._progress = None, Progress()
@@ -97,6 +107,7 @@ class Speculator:
         self.end_message()
         self._seed = secrets.randbits(64)  # so that a retry gives another reply
         adopted = await self._pool.adopt(request)
+        self._count_message()
         self._reply = reply = adopted or Draft(self.session, request, None, self._show)
         reply.control.promote(request, submitted_at)
         if cancel:
@@ -104,6 +115,8 @@ class Speculator:
         try:
             async for event in reply.events():
                 if isinstance(event, Finish):
+                    if reply.control.pieces:
+                        self._shared.timing.add_first_text(reply.control.first_piece_seconds)
                     event = replace(event, usage=self._pool.cost.add_reply(event.usage, reply))
                 yield event
         finally:
@@ -128,9 +141,16 @@ class Speculator:
         self._pool.cost.close()
         self.session.close(erase)
 
+    def _count_message(self) -> None:
+        if self._last_key is not None:
+            delay = asyncio.get_running_loop().time() - self._last_key
+            self._shared.timing.add_send_delay(delay, self._send_delays)
+            self._pool.quota.next_message()
+            self._last_key = None
+
     def _seeded(self, request: Request) -> Request:
         """One seed for all drafts of a message, so that drafting can't bend the distribution."""
-        if request.sampling.seed is not None or not self._needs_seed:
+        if request.sampling.seed is not None or not self._info.needs_seed:
             return request
         return replace(request, sampling=replace(request.sampling, seed=self._seed))
 
@@ -138,7 +158,9 @@ class Speculator:
         if not self._planner:
             return
         self._progress = progress or self._progress
-        progress = self._pool.cost.with_drafts(self._progress, next(iter(self._pool.drafts), None))
+        current = (each for each in self._pool.drafts if not each.expiry)
+        draft = min(current, key=lambda each: each.guessed_chars, default=None)
+        progress = self._pool.cost.with_drafts(self._progress, draft)
         chars = 0
         if self._planner.wanted:  # the backend counts any context and a guessed ending too
             request, typing = self._planner.wanted

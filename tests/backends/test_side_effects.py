@@ -17,7 +17,7 @@ from earlyfill.conversation.services import Services
 from earlyfill.conversation.stores.memory import MemoryStore
 from earlyfill.metrics import Metrics
 from earlyfill.protocol import Done, Error, Hello, Input, Ready, Submit
-from tests.support.clock import run_on_fake_clock
+from benchmarks.clock import run_on_fake_clock
 from tests.support.typing import random_typing
 
 

@@ -10,7 +10,7 @@ from earlyfill.conversation.services import Services
 from earlyfill.conversation.stores.memory import MemoryStore
 from earlyfill.metrics import Metrics
 from earlyfill.protocol import Hello, Submit
-from tests.support.clock import run_on_fake_clock
+from benchmarks.clock import run_on_fake_clock
 
 
 class SlowBackend(Session):

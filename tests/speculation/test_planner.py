@@ -11,7 +11,7 @@ from earlyfill.metrics import Metrics
 from earlyfill.predictors.interface import Ending, Rhythm
 from earlyfill.speculation.planner import PACE_SECONDS, PACE_UPDATES
 from earlyfill.speculation.speculator import Speculator
-from tests.support.clock import run_on_fake_clock
+from benchmarks.clock import run_on_fake_clock
 
 PASS_SECONDS = 0.01
 CHARS_PER_PASS = 4

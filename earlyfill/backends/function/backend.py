@@ -10,7 +10,7 @@ from ...core import Finish, Request, Usage
 from ...errors import EarlyfillError, SetupError
 from ...metrics import Metrics
 from ...settings import Settings
-from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Control, Owner, Report, Session
+from ..interface import MOST_PARALLEL_DRAFTS, UNSTATED_CONTEXT, Backend, BackendInfo, Control, Owner, Report, Session, SessionState
 from .call import DRAFT_SECONDS, Call, Function
 
 
@@ -36,7 +36,9 @@ class FunctionBackend(Backend):
         return BackendInfo(model, settings.context_tokens or UNSTATED_CONTEXT)
 
     def open(self, owner: Owner, report: Report) -> Session:
-        return _FunctionSession(partial(self._start, owner.user))
+        # Limited slots are better spent on other users' drafts than on more guesses.
+        parallel_drafts = 1 if self._settings.backend_slots else MOST_PARALLEL_DRAFTS
+        return _FunctionSession(partial(self._start, owner.user), parallel_drafts)
 
     async def close(self) -> None:
         if results := [call.result for call in self._running]:
@@ -84,6 +86,11 @@ class FunctionBackend(Backend):
 @dataclass
 class _FunctionSession(Session):
     start: Callable[[Request, Control], Call]
+    parallel_drafts: int
+
+    @property
+    def state(self) -> SessionState:
+        return SessionState(parallel_drafts=self.parallel_drafts)
 
     async def generate(self, request: Request, control: Control) -> Finish:
         is_draft, call = control.is_held, self.start(request, control)

@@ -27,6 +27,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "openai": OpenAi,
 }
 _CHECK_SECONDS = 2
+_UNDO_SECONDS = 2.5
 
 
 class RemoteBackend(Backend):
@@ -48,6 +49,8 @@ class RemoteBackend(Backend):
         return BackendInfo(
             next((each.model for each in self.replicas if each.model), ""),
             min(filter(None, contexts), default=UNSTATED_CONTEXT),
+            undo_seconds=_UNDO_SECONDS,
+            bills_prefill=self.replicas[0].dialect.is_service,
             needs_seed=False,  # no draft here feeds another, and some services refuse one
             relays=True,
             caveats=self._caveats(),

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from ...core import Finish, Piece, Request, Text, Usage
 from ...settings import Settings
+from ..interface import MOST_PARALLEL_DRAFTS
 from .dialects.interface import Call, Dialect, Emit, EngineInfo, warm_up_for
 from .errors import EngineError
-from .slots import Slots
+from .slots import SlotLease, Slots
 from .thinking import ThinkingProbe
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,12 @@ class Replica:
                 await self.dialect.http.ping()
             except EngineError as error:
                 self.fail(error)
+
+    def parallel_drafts(self, lease: SlotLease | None) -> int:
+        """A slot is left free. Slots that each have their own cache would share no prefix."""
+        if self.dialect.cache_per_slot and not self.dialect.is_service:
+            return 1
+        return max(1, min(self.slots.free_for(lease) - 1, MOST_PARALLEL_DRAFTS))
 
     def note(self, error: EngineError) -> None:
         """A reply has failed. What one request may have caused doesn't count against the engine."""

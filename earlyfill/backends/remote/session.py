@@ -40,7 +40,10 @@ class RemoteSession(Session):
     @property
     def state(self) -> SessionState:
         warmer = self._prefiller or self._home
-        return SessionState(speculative_tokens=(warmer and warmer.usage.speculated) or 0)
+        return SessionState(
+            speculative_tokens=(warmer and warmer.usage.speculated) or 0,
+            parallel_drafts=self._replica_for_drafts().parallel_drafts(warmer and warmer.lease),
+        )
 
     async def prefill(self, request: Request, until: PrefillUntil) -> None:
         self._want(WarmTarget(request, until))
@@ -72,6 +75,9 @@ class RemoteSession(Session):
     def close(self, erase: bool) -> None:
         for warmer in filter(None, (self._home, self._prefiller)):
             warmer.leave()
+
+    def _replica_for_drafts(self) -> Replica:
+        return self._home.replica if self._home else self._replicas[0]
 
     def _want(self, target: WarmTarget) -> None:
         if self._prefillers:
@@ -132,7 +138,7 @@ class RemoteSession(Session):
             if control.pieces or not (error := draft.exception()):
                 return draft.result()
             self._metrics.extra_requests.labels("draft").inc()
-            home.forget_draft()
+            home.forget_draft(control)
             if isinstance(error, EngineError) and error.kind == "busy" and not request.original:
                 raise error  # else it is asked again at once
         if request.original:  # it goes out as it would without us: at once, and whatever it asks

@@ -16,11 +16,15 @@ class SlotLease:
     seen: float = 0
     slot: int | None = None
     replying: bool = False
-    speculating: bool = False
+    speculating: int = 0  # requests in flight
 
     @property
     def is_active(self) -> bool:
-        return self.replying or self.speculating or time.monotonic() - self.seen < _ACTIVE_SECONDS
+        return self.in_flight > 0 or time.monotonic() - self.seen < _ACTIVE_SECONDS
+
+    @property
+    def in_flight(self) -> int:
+        return max(self.replying, self.speculating)  # an adopted draft is both
 
     def retire(self) -> None:
         """Someone else may have its slot at once, though those idle for longer go first."""
@@ -34,14 +38,20 @@ class Slots:
         self._cache_per_slot = cache_per_slot
 
     def has_room(self, lease: SlotLease | None = None) -> bool:
+        return self.free_for(lease) > 0
+
+    def free_for(self, lease: SlotLease | None) -> int:
         """Where each slot caches one prompt, everyone who is active needs one of their own."""
         others = self.leases - {lease}
         if self._cache_per_slot:
-            return sum(each.is_active for each in others) < self.count
-        return sum(each.replying or each.speculating for each in others) < self.count
+            return self.count - sum(max(each.is_active, each.in_flight) for each in others)
+        return self.count - sum(each.in_flight for each in others)
 
     def assign(self, lease: SlotLease) -> None:
         """Give it the slot that it has, an empty one, or the longest idle. None if all reply."""
+        for other in [each for each in self.leases - {lease} if each.speculating > 1]:
+            if not self.has_room(lease):  # its parallel drafts have only borrowed their slots
+                other.preempt()
         if lease.slot is not None and lease.slot < self.count:
             return
         lease.slot = None

@@ -1,4 +1,4 @@
-"""One conversation's early requests to one replica: one at a time, toward the newest text."""
+"""One conversation's early requests to one replica: warm-ups toward the newest text, and drafts."""
 
 import asyncio
 import hashlib
@@ -46,7 +46,7 @@ class Warmer:
         self._salt = hashlib.sha256(owner.user.encode()).hexdigest()
         self._headers = {name: owner.conversation for name in [settings.affinity_header] if name}
         self._target: WarmTarget | None = None
-        self._draft: tuple[Control, asyncio.Task[Finish]] | None = None
+        self._drafts: dict[Control, asyncio.Task[Finish]] = {}  # those sent, the oldest first
         self._warm_up: asyncio.Task[Finish] | None = None
         self._working: asyncio.Task[None] | None = None
         self._is_closed = False  # whether `warmed` is there with its closing tokens
@@ -59,7 +59,11 @@ class Warmer:
 
     def want(self, target: WarmTarget) -> None:
         self.lease.seen, waiting = time.monotonic(), self._target and self._target.draft
-        if not (waiting and waiting.is_held):  # a draft warms the same text, so it stays
+        if target.draft and self._sends_beside(target.request):
+            self._send_draft(target.request, target.draft)
+            return
+        if target.draft or not (waiting and waiting.is_held):  # a draft warms its text too
+            self._drop_target()
             self._target = target
         if target.draft and self._warm_up and self._is_unordered(target.request):
             self._warm_up.cancel()
@@ -67,10 +71,10 @@ class Warmer:
             self._working = asyncio.create_task(self._work())
 
     def sent_as_draft(self, control: Control) -> asyncio.Task[Finish] | None:
-        return self._draft[1] if self._draft and self._draft[0] is control else None
+        return self._drafts.get(control)
 
-    def forget_draft(self) -> None:
-        self._draft = None
+    def forget_draft(self, control: Control) -> None:
+        self._drafts.pop(control, None)
 
     async def finish_warm_up(self) -> None:
         """A submit sent beside it would land on another slot, or compute the same text again."""
@@ -80,9 +84,8 @@ class Warmer:
         self.stop()
 
     def stop(self) -> None:
-        if self._draft and not self._draft[0].submitted.done():  # else it is a reply by now
-            self._draft[0].cancel()
-            self._draft = None
+        for control in self._drafts:
+            control.give_up()
         self._drop_target()
         if self._warm_up and not self._warm_up.cancelling():
             self._warm_up.cancel()
@@ -91,8 +94,7 @@ class Warmer:
         """The text that was warmed has been submitted or withdrawn."""
         self.stop()
         self.warmed = ()
-        if self._draft and self._draft[1].done():
-            self._draft = None
+        self._drafts = {each: sent for each, sent in self._drafts.items() if not sent.done()}
 
     def forget_unsent(self) -> None:
         self.start_over()
@@ -112,6 +114,15 @@ class Warmer:
             return request
         left = max(context - round(request.estimated_tokens), context // 16, 1)
         return replace(request, sampling=replace(request.sampling, max_tokens=min(asked, left)))
+
+    def _sends_beside(self, request: Request) -> bool:
+        """Whether a new draft goes out beside others. The oldest ends if there is no room."""
+        running = [each for each, sent in self._drafts.items() if each.is_held and not sent.done()]
+        room = self.replica.parallel_drafts(self.lease)
+        for control in running[: max(0, len(running) + 1 - room)]:
+            control.give_up()
+        has_others = running or (self._target and self._target.draft)
+        return room > 1 and bool(has_others) and not self._refusal(request)
 
     def _drop_target(self) -> None:
         if self._target and self._target.draft:
@@ -144,7 +155,7 @@ class Warmer:
                 continue
             self._target = None
             if target.draft:
-                await self._send_draft(request, target.draft)
+                await asyncio.wait([self._send_draft(request, target.draft)])
             elif self._would_help(target, len(text) - known):
                 await self._warm(request, target.until, is_full_piece=False)
 
@@ -195,7 +206,8 @@ class Warmer:
     async def _warm(self, request: Request, until: PrefillUntil, is_full_piece: bool) -> None:
         self._metrics.extra_requests.labels("warm_up").inc()
         started, self._warm_up = time.monotonic(), self._send(warm_up_for(request), until)
-        succeeded = await self._wait_for(self._warm_up)
+        await asyncio.wait([self._warm_up])
+        succeeded = _has_succeeded(self._warm_up)
         self._warm_up, seconds = None, time.monotonic() - started
         if seconds > _SLOW_SECONDS:
             self.replica.backing_off.extend()
@@ -203,27 +215,31 @@ class Warmer:
             paced = int(self._piece_chars * min(4, _PIECE_SECONDS / seconds))
             self._piece_chars = min(max(paced, _PIECE_CHARS[0]), _PIECE_CHARS[1])
 
-    async def _send_draft(self, request: Request, control: Control) -> None:
+    def _send_draft(self, request: Request, control: Control) -> asyncio.Task[Finish]:
+        def abort(_: object) -> None:
+            sent.cancel()
+            self.forget_draft(control)
+
         control.begin()
-        sent = self._send(request, "turn", control)
-        self._draft = control, sent
-        control.cancelled.add_done_callback(lambda _: sent.cancel())
-        await self._wait_for(sent)
+        self._drafts[control] = sent = self._send(request, "turn", control)
+        control.cancelled.add_done_callback(abort)
+        return sent
 
     def _send(
         self, request: Request, until: PrefillUntil, draft: Control | None = None
     ) -> asyncio.Task[Finish]:
         self.replica.slots.assign(self.lease)
-        self.lease.speculating = True
+        self.lease.speculating += 1
         can_be_open = self.replica.dialect.warms_open_ended and request.is_plain_text
         is_open = can_be_open and until != "turn" and not request.original
         call = replace(self.call(request), speculative=True, open_ended=is_open)
-        return asyncio.create_task(self._complete(call, draft))
+        sent = asyncio.create_task(self._complete(call, draft))
+        sent.add_done_callback(self._count_end)
+        return sent
 
-    async def _wait_for(self, sent: asyncio.Task[Finish]) -> bool:
-        await asyncio.wait([sent])
-        self.lease.speculating = False
-        return not (sent.cancelled() or sent.exception())
+    def _count_end(self, sent: asyncio.Task[Finish]) -> None:
+        self.lease.speculating -= 1
+        _has_succeeded(sent)  # or asyncio would log its error, which may quote unsent text
 
     async def _complete(self, call: Call, draft: Control | None) -> Finish:
         chat = call.request.messages
@@ -254,3 +270,7 @@ class Warmer:
             early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)
             self._report(Progress(max(0, early), len(chat[-1].text)))
         return finish
+
+
+def _has_succeeded(sent: asyncio.Task[Finish]) -> bool:
+    return not (sent.cancelled() or sent.exception())
