@@ -13,17 +13,19 @@ from transformers.utils.logging import disable_progress_bar
 
 from earlyfill.errors import SetupError
 
-from . import agent, attach, engine, load, machine, proxy, remote, retrieval, sizing, waits
+from . import agent, attach, caps, engine, load, machine, proxy, remote, retrieval, sizing, waits
 from .page import write_page
 from .run import DEFAULT_MODEL, SMALL_MODEL, Run
 
 SECTIONS: dict[str, Callable[[Run], str]] = {
     "machine": machine.describe,
+    "messages": waits.on_held_out_messages,
     "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
     "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
     "agent": agent.measure,
     "proxy": proxy.cost_of_a_miss,
     "hints": proxy.hinted_waits,
+    "caps": caps.measure,
     "gradio": attach.gradio,
     "open-webui": attach.open_webui,
     "budgets": waits.at_budgets,
@@ -43,7 +45,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
 @click.option(
     "--traces",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A folder with enter.jsonl, click.jsonl and paste.jsonl; else typing is generated.",
+    help="A folder with the four files that docs/benchmarks.md lists; else typing is generated.",
 )
 @click.option("--limit", type=click.IntRange(1), help="At most so many traces, for a quick look.")
 @click.option(

@@ -14,7 +14,7 @@ from .loopback import free_port, running
 from .page import table, wait
 from .run import Kind, Run
 
-_TRACES: dict[Kind, int] = {"enter": 62, "click": 293}
+_KINDS: tuple[Kind, ...] = ("enter", "click")
 _TYPISTS = 20  # the agent only sleeps, so they don't compete, and the run is that much shorter
 
 
@@ -27,16 +27,17 @@ async def agent(request: Request) -> AsyncGenerator[str]:
 
 
 def measure(run: Run) -> str:
-    port = free_port()
-    server = Target.at(f"http://127.0.0.1:{port}")
-    with running([sys.executable, "-m", __name__, str(port)], f"{server.base}/healthz"):
-        rows = [asyncio.run(_row(run, server, kind)) for kind in _TRACES]
+    rows = []
+    for kind in _KINDS:  # a server learns how its users send, so each kind gets a new one
+        server = Target.at(f"http://127.0.0.1:{(port := free_port())}")
+        with running([sys.executable, "-m", __name__, str(port)], f"{server.base}/healthz"):
+            rows.append(asyncio.run(_row(run, server, kind)))
     headings = ["typing", "off", "draft", "adopted", "extra runs for a message", "same reply"]
     return table(headings, rows)
 
 
 async def _row(run: Run, server: Target, kind: Kind) -> list[str]:
-    traces = run.traces(kind, _TRACES[kind])
+    traces = run.held_out(kind)
     modes = [Contender("off", "off", server), Contender("draft", "draft", server)]
     await warm_up(modes, Options())
     before = await server.metric("earlyfill_drafts_total") or 0

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from earlyfill.bench.traces import Trace, read_traces
-from earlyfill.core import Message, Messages
+from earlyfill.core import Message, Messages, Role
 
 # The first traces of each file are held out, with every trace of the same dialogues.
 _HELD_OUT = {"enter": 30, "click": 100, "chat": 18}
@@ -30,7 +30,7 @@ def dialogue_of(trace: Trace) -> str:
 
 
 def history_of(trace: Trace) -> Messages:
-    roles = ("user", "assistant")
+    roles: tuple[Role, ...] = ("user", "assistant")
     return tuple(Message(roles[at % 2], text) for at, text in enumerate(trace.history))
 
 

@@ -1,6 +1,7 @@
 """Fits the default predictor on a folder of traces, and writes its weights.
 
-The folder has chat.jsonl, enter.jsonl and click.jsonl. Their held-out parts are not read.
+The folder has chat.jsonl, enter.jsonl and click.jsonl. Their held-out parts play no part.
+It takes about seven minutes on two cores.
 """
 
 import json
@@ -23,31 +24,36 @@ from earlyfill.bench.traces import Trace
 from earlyfill.core import Message, Messages
 from earlyfill.predictors.features import Context, features, state_of, words_in
 from earlyfill.predictors.fitted import ENDINGS
+from earlyfill.predictors.marks import closing_mark
 
 from .dataset import split, turns_of
+from .distil import Labelled, write_like
 from .run import DEFAULT_MODEL
 
 _CREDIT = (
-    "Fitted on HALIE (Lee et al., arXiv:2212.09746), with words and embeddings from "
+    "Fitted on HALIE (Lee et al., arXiv:2212.09746), with words, embeddings and labels from "
     "SmolLM2 (Hugging Face). Both are under the Apache License 2.0."
 )
 _LISTED_WORDS = 9000  # the model's first, which are about its commonest
-_LEAST_COUNT = 3  # rarer words and features are left out, so that no one's text can be read back
+_LEAST_COUNT = 3  # rarer words and features are left out
 _REPLY_WEIGHT = 0.5  # a chatbot's turns show where sentences end, but not how people close them
-_ALONE_WEIGHT = 0.35
-_DECAY, _MARK_DECAY, _EMBEDDING_DECAY = 0.8, 1.0, 20.0
+_ALONE_WEIGHT = 0.35  # of a message without its history, as a first one is
+_WRITTEN_WEIGHT = 1.0
+_CLOSINGS = 0.2, 0.55, 0.25  # of sentences: last and unmarked, last and marked, and not last
+_DECAY, _MARK_DECAY, _EMBEDDING_DECAY = 0.5, 2.0, 60.0
 
 
 class Example(NamedTuple):
     text: str
     features: dict[str, float]
-    outcome: int  # 0 if the typist went on, else 1 + its place in ENDINGS
+    chances: list[float]  # that the sentence goes on, of each of ENDINGS, and of another sentence
     weight: float
 
 
-def fit(traces: Sequence[Trace]) -> dict[str, Any]:
+def fit(traces: Sequence[Trace], written: Iterable[Labelled]) -> dict[str, Any]:
     turns = {turn: before for trace in traces for before, turn in turns_of(trace)}
     examples = [each for turn, before in turns.items() for each in _examples_in(turn, before)]
+    examples += map(_example_of, written)
     texts = [words_in(turn.text) for turn in turns]
     shares, vectors = _listed_words(Counter(word for words in texts for word in words))
     weights, leans = _regress(examples, list(shares), vectors)
@@ -66,13 +72,29 @@ def _examples_in(turn: Message, before: Messages) -> Iterator[Example]:
         is_word = state_of(typed) == "word"
         if (is_word and re.match(r"[\w'’]", rest)) or not (is_word or is_typed):
             continue
-        outcome = ENDINGS.index(rest) + 1 if rest in ENDINGS[: None if is_word else 1] else 0
+        place = _outcome(rest) if is_word else int(not rest)
+        outcome = [float(at == place) for at in range(len(ENDINGS) + 2)]
         alone = features(typed, Context())
         if is_typed:
             yield Example(typed, features(typed, context), outcome, 1 - _ALONE_WEIGHT)
             yield Example(typed, alone, outcome, _ALONE_WEIGHT)
         else:
             yield Example(typed, alone | {"reply": 3}, outcome, _REPLY_WEIGHT)
+
+
+def _example_of(written: Labelled) -> Example:
+    """The model always closes a sentence, and doesn't say whether its message ends there."""
+    total, (unmarked, marked, inner) = sum(written.chances), _CLOSINGS
+    closed = [unmarked * total, *(marked * each for each in written.chances), inner * total]
+    found = features(written.text, Context()) | {"written": 3}
+    return Example(written.text, found, [1 - total, *closed], _WRITTEN_WEIGHT)
+
+
+def _outcome(rest: str) -> int:
+    """A sentence that ends inside a message also shows which words end one."""
+    if rest in ENDINGS:
+        return 1 + ENDINGS.index(rest)
+    return (1 + len(ENDINGS)) * bool(closing_mark(rest[0]))
 
 
 def _listed_words(counts: Counter[str]) -> tuple[dict[str, float], torch.Tensor]:
@@ -111,7 +133,7 @@ def _regress(
     """Multinomial logistic regression. Embeddings let an unseen word borrow from similar ones."""
     counts = Counter(name for name, _ in {(name, x.text) for x in examples for name in x.features})
     names = sorted(name for name, count in counts.items() if count >= _LEAST_COUNT)
-    column, row_of = {name: at for at, name in enumerate(names)}, dict(zip(words, range(10**6)))
+    column, row_of = ({key: at for at, key in enumerate(keys)} for keys in (names, words))
     cells = [
         (row, column[name], value)
         for row, each in enumerate(examples)
@@ -122,12 +144,12 @@ def _regress(
     is_word = torch.tensor([state_of(each.text) == "word" for each in examples])
     last_two = [["", "", *words_in(each.text)][:-3:-1] for each in examples]
     places = torch.tensor([[row_of.get(word, -1) for word in pair] for pair in last_two])
-    outcomes = torch.tensor([each.outcome for each in examples])
+    outcomes = torch.tensor([each.chances for each in examples])
     importance = torch.tensor([each.weight for each in examples], dtype=torch.float32)
-    impossible = -30.0 * torch.outer(~is_word, torch.arange(len(ENDINGS)) > 0)
+    impossible = -30.0 * torch.outer(~is_word, torch.arange(len(ENDINGS) + 1) > 0)
 
     # A feature has one weight for all endings, and a smaller one for each.
-    common, own = torch.zeros(len(names), 1), torch.zeros(len(names), len(ENDINGS))
+    common, own = torch.zeros(len(names), 1), torch.zeros(len(names), len(ENDINGS) + 1)
     directions = torch.zeros(vectors.shape[1], 2)
     parameters = [each.requires_grad_() for each in (common, own, directions)]
     optimiser = torch.optim.LBFGS(parameters, max_iter=150, line_search_fn="strong_wolfe")
@@ -137,7 +159,9 @@ def _regress(
         terms = (common + own).index_select(0, columns) * values[:, None]
         lean = ((vectors @ directions).gather(0, places.clamp(0)) * (places >= 0)).sum(1)
         scores = impossible.index_add(0, rows, terms) + (lean * is_word)[:, None]
-        errors = functional.cross_entropy(functional.pad(scores, (1, 0)), outcomes, reduction="none")
+        errors = functional.cross_entropy(
+            functional.pad(scores, (1, 0)), outcomes, reduction="none"
+        )
         decays = zip((_DECAY, _MARK_DECAY, _EMBEDDING_DECAY), parameters, strict=True)
         total = errors @ importance + sum(decay * each.square().sum() for decay, each in decays)
         total.backward()
@@ -147,13 +171,13 @@ def _regress(
     weights = {
         name: [round(each, 2) for each in row]
         for name, row in zip(names, (common + own).tolist(), strict=True)
-        if max(map(abs, row)) >= 0.03 and name != "reply"
+        if max(map(abs, row)) >= 0.06 and name not in ("reply", "written")
     }
     return weights, (vectors @ directions).tolist()
 
 
 def _describe_rhythm(traces: Sequence[Trace]) -> str:
-    """The figures behind the constants in `predictors/rhythm.py`."""
+    """The figures behind the constants in `speculation/policy.py` and `shared.py`."""
     gaps = [[b.ms - a.ms for a, b in pairwise(trace.events)] for trace in traces]
     ratios = [gap / median(each) for each in gaps if len(each) > 9 for gap in each]
     longer = {n: sum(ratio > n for ratio in ratios) / len(ratios) for n in (2, 4, 8, 16)}
@@ -166,7 +190,9 @@ def _describe_rhythm(traces: Sequence[Trace]) -> str:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(folder: Path) -> None:
     parts = {kind: split(folder, kind).fitting for kind in ("chat", "enter", "click")}
-    fitted = fit([trace for traces in parts.values() for trace in traces])
+    typed = {x.text for trace in parts["chat"] for _, x in turns_of(trace) if x.role == "user"}
+    traces = [trace for each in parts.values() for trace in each]
+    fitted = fit(traces, write_like(sorted(typed)))
     path = Path(earlyfill.predictors.__file__).with_name("fitted.json")
     path.write_text(json.dumps(fitted, separators=(",", ":")) + "\n", encoding="utf-8")
     click.echo(f"Wrote {path}")

@@ -19,11 +19,10 @@ from earlyfill.text import filler
 
 from .loopback import free_port, running
 from .page import number, table, wait
-from .run import Kind, Run
+from .run import Run
 from .service import reply_to
 
 SERVICE_SECONDS = 0.6
-_TRACES: dict[Kind, int] = {"click": 293, "enter": 62}
 _TYPISTS = 16
 _MISSES = 500
 _TOOLS = 36  # of about 700 bytes each, as Open WebUI sends with every request
@@ -63,9 +62,17 @@ def cost_of_a_miss(run: Run) -> str:
     return table(["request", "directly", "through earlyfill", "added to the median"], rows)
 
 
+def typings(run: Run) -> dict[str, list[Trace]]:
+    chats = run.held_out("chat")
+    alone = [each.model_copy(update={"history": []}) for each in chats]
+    return {"chat": chats, "chat, without its history": alone, "click": run.held_out("click")}
+
+
 def hinted_waits(run: Run) -> str:
-    with before_a_service(SERVICE_SECONDS) as (_, server):
-        rows = [asyncio.run(_row(server, kind, run.traces(kind, n))) for kind, n in _TRACES.items()]
+    rows = []
+    for kind, traces in typings(run).items():
+        with before_a_service(SERVICE_SECONDS, "--draft-requests=3") as (_, server):
+            rows.append(asyncio.run(_row(server, kind, traces)))
     headings = ["typing", "without hints", "with hints", "adopted", "extra requests for a message"]
     return table([*headings, "right reply"], rows)
 
@@ -80,7 +87,7 @@ async def _in_turns(body: Json, bases: list[str], count: int) -> list[str]:
     return [wait(direct), wait(through), number(through.p50 - direct.p50)]
 
 
-async def _row(server: Target, kind: Kind, traces: list[Trace]) -> list[str]:
+async def _row(server: Target, kind: str, traces: list[Trace]) -> list[str]:
     plain: list[float] = []
     hinted: list[Answered] = []
     right = 0
@@ -90,10 +97,11 @@ async def _row(server: Target, kind: Kind, traces: list[Trace]) -> list[str]:
         user = f"typist {first}"
         async with httpx.AsyncClient(trust_env=False) as http:
             for trace in traces[first::_TYPISTS]:
-                body, started = _asking(user, trace.text), time.perf_counter()
+                body, started = _asking(user, *trace.history, trace.text), time.perf_counter()
                 for ms, box in trace.boxes():
                     await asyncio.sleep(started + ms / 1000 - time.perf_counter())
-                    await http.post(f"{server.base}/v1/chat/hints", json=_asking(user, box))
+                    hint = _asking(user, *trace.history, box)
+                    await http.post(f"{server.base}/v1/chat/hints", json=hint)
                 await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
                 hinted.append(answered := await _complete(http, server.base, body))
                 right += answered.text == reply_to(body)

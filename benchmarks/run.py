@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 from pydantic import TypeAdapter
 
@@ -13,15 +13,18 @@ from earlyfill.bench.traces import Event, Trace, generate_traces, read_traces
 from earlyfill.errors import SetupError
 from earlyfill.text import filler
 
+from .dataset import split
+
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MODEL: str = Settings.model_fields["model"].default
 
-Kind: TypeAlias = Literal["enter", "click", "paste"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+Kind: TypeAlias = Literal["enter", "click", "paste", "chat"]
+KINDS: tuple[Kind, ...] = ("enter", "click", "paste")
 
 _REPORT = TypeAdapter(Report)
 _REACH_FOR_MOUSE_MS = 1500
 _PASTED_WORDS = 130
+_GENERATED = 100
 
 
 def size_of(model: str) -> str:
@@ -42,6 +45,12 @@ class Run:
         if self.folder:
             return read_traces(self.folder / f"{kind}.jsonl")[: self.capped(count)]
         return [_as_kind(trace, kind) for trace in generate_traces(self.capped(count))]
+
+    def held_out(self, kind: Kind, count: int = 200) -> list[Trace]:
+        """Traces that played no part in fitting the predictor or in tuning the policy."""
+        if self.folder:
+            return split(self.folder, kind).held_out[: self.capped(count)]
+        return self.traces(kind, min(count, _GENERATED))
 
     def save(self, name: str, report: Report) -> None:
         (self.output / f"{name}.json").write_bytes(_REPORT.dump_json(report, indent=2))

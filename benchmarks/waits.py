@@ -20,7 +20,7 @@ from earlyfill.protocol import MODES
 from .ollama import start_ollama
 from .page import table, wait
 from .rivals import Rival, Timed, ask_generate, ask_in_turn, ask_ollama
-from .run import DEFAULT_MODEL, KINDS, SMALL_MODEL, Run, size_of
+from .run import DEFAULT_MODEL, KINDS, SMALL_MODEL, Kind, Run, size_of
 
 SHORT_REPLIES = Options(temperature=0, max_tokens=48)
 
@@ -40,6 +40,8 @@ _BUDGETS = {
     "draft": [],
     "draft, budget 4": ["--draft-budget=4"],
 }
+_CHAT_REPLIES = Options(temperature=0, max_tokens=64)
+_HELD_OUT: list[tuple[str, Kind, int]] = [(DEFAULT_MODEL, "chat", 50), (SMALL_MODEL, "click", 20)]
 _CROWDS = {8: 24, 24: 72, 96: 72, 170: 72}  # typists, and the traces that they share
 
 
@@ -78,6 +80,20 @@ def against_rivals(run: Run, model: str, count: int) -> str:
             found += [_row(name, summary, off) for name, summary in report.modes.items()]
             rows += [[kind, *row] for row in found]
     return table(["typing", "answered by", *_HEADINGS], rows)
+
+
+def on_held_out_messages(run: Run) -> str:
+    rows = []
+    for model, kind, count in _HELD_OUT:
+        with start_server([f"--model={model}", "--device=cpu"]) as server:
+            contenders = [Contender("off", "off", server), Contender("draft", "draft", server)]
+            report = compare(contenders, run.held_out(kind, count), _CHAT_REPLIES)
+        run.save(f"messages-{size_of(model)}-{kind}", report)
+        for name, each in report.modes.items():
+            ready = sum(turn.first_text_ms <= 16 for turn in each.turns) / len(each.turns)
+            typing = f"{size_of(model).upper()}, {len(each.turns)} of {kind}"
+            rows.append([typing, *_row(name, each, report.modes["off"]), f"{ready:.0%}"])
+    return table(["model and typing", "mode", *_HEADINGS, "first text within 16 ms"], rows)
 
 
 def at_budgets(run: Run) -> str:

@@ -97,7 +97,10 @@ class _Replies(BaseModel):
         0.7, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
     )
     draft_requests: float = Field(
-        3, ge=0, le=100, description="Mean extra requests for a message, if not on the embedded engine."
+        3,
+        ge=0,
+        le=100,
+        description="Mean extra requests for a message, if not on the embedded engine.",
     )
     guess_endings: bool = Field(
         True, description="Whether to draft for the guessed end of a nearly finished message."

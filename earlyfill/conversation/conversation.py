@@ -28,7 +28,13 @@ class Conversation:
             id, user, record, services.store, services.settings.retention_seconds
         )
         self.speculator = Speculator(
-            services.backend, owner, services.settings, services.metrics, self._show, services.speculation, self._fit
+            services.backend,
+            owner,
+            services.settings,
+            services.metrics,
+            self._show,
+            services.speculation,
+            self._fit,
         )
         self.box: TextBox | None = None  # while a client is attached
         self.reply: Reply | None = None

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from ..core import Progress
 from ..errors import EarlyfillError
 from ..metrics import Metrics
+from ..text import shared_length
 from .jobs import Generation, Prefill
 from .memory import CacheMemory
 from .requests import EngineRequest, Kind, SpeculativeRequest, Submission
@@ -19,6 +20,9 @@ from .scheduler import BatchEntry, PassSizes, plan_pass
 from .sequence import Meter, Sequence, Snapshot
 
 log = logging.getLogger(__name__)
+
+_BRANCH_TOKENS = 16  # at most, of its prompt: each branch would compute them for itself
+_PASS_SMOOTHING = 0.1
 
 
 class Engine:
@@ -35,6 +39,7 @@ class Engine:
     ) -> None:
         self.clock = clock
         self.busy, self.replies = Meter(), Meter()
+        self.pass_seconds = 0.0  # lately, for a few tokens
         self.memory = CacheMemory(
             runner, system_prefix, memory_bytes, metrics, self._drop_speculation
         )
@@ -79,7 +84,7 @@ class Engine:
         """Break off the pass in flight, if it is only other conversations' speculation."""
         entries = self._in_flight
         if entries and all(
-            each.kind != "reply" and each.sequence is not sequence for each in entries
+            each.kind != "reply" and each.sequence.root is not sequence for each in entries
         ):
             self._runner.interrupt()
 
@@ -90,6 +95,8 @@ class Engine:
         if isinstance(request, SpeculativeRequest) and request.complete:
             request.finish(None)  # a draft that is long enough already: leave the cache alone
             return
+        sequence.take_best_branch(request.job.tokens)
+        self._close_branches(sequence)
         if self._is_behind(sequence, request.job.tokens):
             self._retire(sequence)
             self.memory.release(sequence)
@@ -97,6 +104,26 @@ class Engine:
         sequence.assign(request)
         self.memory.unreserve(sequence)
         self._review(sequence, request)
+
+    def begin_beside(self, sequence: Sequence, request: SpeculativeRequest) -> None:
+        """Draft for another ending of its message, in the same passes and on the same prefix."""
+        job = request.job
+        assert isinstance(job, Generation)
+        length = min(shared_length(sequence.cached, job.tokens), job.prompt_length - 1)
+        is_far = sequence.cache is None or job.prompt_length - length > _BRANCH_TOKENS
+        if request.complete or is_far or isinstance(sequence.request, Submission):
+            request.finish(None)
+            return
+        idle = (each for each in (sequence, *sequence.branches) if not each.request)
+        paused = (each for each in idle if each.cached == job.tokens[:-1])
+        member = next(paused, None) or sequence.branch(length, self._runner.fork(sequence.cache))
+        size = self._runner.size(len(member.cached), member.shared)
+        member.assign(request)
+        if self.memory.grow(member, size, "draft", (), self.clock()):
+            self._review(member, request)
+        else:
+            self._drop_speculation(member)
+            self.memory.release(member)
 
     def replace_system_prefix(self, tokens: list[int], finish: Callable[[], object]) -> None:
         """It is computed as typing is, so no reply waits for it."""
@@ -114,13 +141,14 @@ class Engine:
 
     def stop(self, sequence: Sequence, request: EngineRequest) -> None:
         """End a reply. A draft only pauses, and can be begun again."""
-        if sequence.request is request:
+        for member in [each for each in (sequence, *sequence.branches) if each.request is request]:
             if isinstance(request, Submission):
                 request.job.end("cancelled")
-            self._finish(sequence)
+            self._finish(member)
 
     def forget_unsent(self, sequence: Sequence) -> None:
         sequence.drafts = ()
+        self._close_branches(sequence)
         if not isinstance(sequence.request, Submission):
             self._retire(sequence)
             sequence.roll_back(sequence.sent)
@@ -128,6 +156,7 @@ class Engine:
             self.memory.trim(sequence)
 
     def close(self, sequence: Sequence) -> None:
+        self._close_branches(sequence)
         self._retire(sequence)
         self.memory.release(sequence)
 
@@ -179,6 +208,10 @@ class Engine:
             command()
         return command is not None
 
+    def _close_branches(self, sequence: Sequence) -> None:
+        while sequence.branches:
+            self.close(sequence.branches.pop())
+
     def _is_behind(self, sequence: Sequence, wanted: list[int]) -> bool:
         """Whether the system prompt's cache, which may have been replaced, is the better start."""
         prefix = self.memory.system_prefix
@@ -197,12 +230,18 @@ class Engine:
                 granted[sequence] = entry
             else:
                 self._drop_speculation(sequence)
-        return list(granted.values())
+        # A branch goes with its parent, which a later entry may have evicted.
+        return [each for each in granted.values() if each.sequence.request is each.request]
 
     def _compute(self, entries: list[BatchEntry], started: float) -> None:
         results = self._runner.run([self._chunk(entry) for entry in entries])
         ended, rows = self.clock(), sum(entry.rows for entry in entries)
         self.busy.add(ended, ended - started)
+        if rows <= self._sizes.guessing:
+            self.pass_seconds += (ended - started - self.pass_seconds) * _PASS_SMOOTHING
+        asking = (each for each in entries if each.needs_logits and each.kind != "reply")
+        for sequence in {each.sequence.root for each in asking}:
+            sequence.drafting_passes += 1
         self.replies.add(ended, ended - started, self._depth("reply"))
         for entry, logits in zip(entries, results, strict=True):
             for meter in (entry.sequence.tenant, entry.sequence.user):
@@ -232,7 +271,6 @@ class Engine:
                 request.prefilled = self.clock()
         elif entry.needs_logits:
             request.passes -= 1
-            sequence.drafting_passes += 1
         held = 0
         if entry.needs_logits and isinstance(request.job, Generation):
             held = request.job.advance(logits, entry.guess)

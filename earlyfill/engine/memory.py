@@ -59,7 +59,7 @@ class CacheMemory:
             return self.used - self._held.get(sequence, 0) + size <= self._limit
 
         if not fits():
-            others = {*self._held} - {sequence, *spared, *self._reserved}
+            others = {*self._held} - {sequence, sequence.root, *spared, *self._reserved}
             for evict, victim in self._evictions(others, kind, now):
                 if isinstance(victim.request, SpeculativeRequest):
                     self._drop_speculation(victim)
@@ -78,6 +78,11 @@ class CacheMemory:
             self._hold(sequence, self._runner.size(len(sequence.cached), sequence.shared))
 
     def release(self, sequence: Sequence) -> None:
+        for branch in sequence.branches:  # they are counted without the pages that they share
+            if branch.request:
+                self._drop_speculation(branch)
+            self.release(branch)
+        sequence.branches = []
         self.used -= self._held.pop(sequence, 0)
         sequence.restart(self.system_prefix)
 

@@ -54,6 +54,8 @@ class Sequence:
     touched: float = 0
     speculated: int = 0  # tokens computed, and rolled back, since the last submit
     rolled_back: int = 0
+    branches: list["Sequence"] = field(default_factory=list)  # for other endings of its message
+    parent: "Sequence | None" = None  # if it is such a branch, whose costs are the parent's
 
     def __post_init__(self) -> None:
         self.shared = self.sent = len(self.cached)
@@ -65,6 +67,25 @@ class Sequence:
     @property
     def holds_draft(self) -> bool:
         return 0 < self.draft_start < len(self.cached)
+
+    @property
+    def root(self) -> "Sequence":
+        return self.parent or self
+
+    def branch(self, length: int, cache: Any) -> "Sequence":
+        """`cache` is a fork of its own, of which the branch keeps the first `length` positions."""
+        cached = self.cached[:length]
+        self.branches.append(Sequence(cached, lambda *_: None, self.tenant, self.user, cache))
+        self.branches[-1].parent, self.branches[-1].drafts = self, self.drafts
+        return self.branches[-1]
+
+    def take_best_branch(self, wanted: list[int]) -> None:
+        """Swap caches with the branch that has the most of these tokens, if any has more."""
+        best = max([self, *self.branches], key=lambda each: shared_length(each.cached, wanted))
+        if best is not self and best.cache is not None:
+            self.roll_back(shared_length(self.cached, best.cached))
+            self.shared = min(self.shared, best.shared)
+            self.cache, best.cache, self.cached = best.cache, self.cache, list(best.cached)
 
     def assign(self, request: EngineRequest) -> None:
         self.request, self.typing = request, not isinstance(request, Submission)
@@ -96,7 +117,7 @@ class Sequence:
         if isinstance(self.request, Submission):
             self.sent = len(self.cached)
         else:
-            self.speculated += computed
+            self.root.speculated += computed
 
     def report_progress(self) -> None:
         job = self.request.job if self.request else None

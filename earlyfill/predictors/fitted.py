@@ -12,7 +12,7 @@ from .interface import Ending, Typing
 from .marks import closing_mark
 from .vocabulary import Vocabulary
 
-ENDINGS = ("", ".", "?", "!")  # the other outcome is that the typist goes on
+ENDINGS = ("", ".", "?", "!")  # or else the typist goes on: in this sentence, or with another
 
 _WORTH_COMPLETING = 0.3
 _ENGLISH = 0.6  # the least share of listed words, in a text that the weights can judge
@@ -54,14 +54,21 @@ class FittedPredictor:
         listed = sum(word in self._vocabulary or word.isdigit() for word in whole)
         return last.isascii() and bool(last) and listed + 1 >= _ENGLISH * (len(whole) + 1)
 
+    def after_word(self, text: str, context: Context, letters: str) -> list[Ending]:
+        """If these letters complete the last word. For text that it can't judge, an even guess."""
+        if self.can_judge(text):
+            return self.after(text + letters, context)
+        return [Ending(mark, _AFTER_WORD) for mark in ("", "?")]
+
     def after(self, text: str, context: Context) -> list[Ending]:
         """The chance of each of `ENDINGS`, given that the text's last word is whole."""
-        scores = [self._lean(text) if state_of(text) == "word" else 0.0] * len(ENDINGS)
+        scores = [self._lean(text) if state_of(text) == "word" else 0.0] * (len(ENDINGS) + 1)
         for name, value in features(text, context).items():
             if weights := self._weights.get(name):
                 scores = [total + value * each for total, each in zip(scores, weights, strict=True)]
         odds = list(map(math.exp, scores if state_of(text) == "word" else scores[:1]))
-        return [Ending(*each) for each in zip(ENDINGS, (x / (1 + sum(odds)) for x in odds))]
+        total = 1 + sum(odds)
+        return [Ending(mark, each / total) for mark, each in zip(ENDINGS, odds, strict=False)]
 
     def _lean(self, text: str) -> float:
         last_two = zip((1, 2), reversed(words_in(text)), strict=False)

@@ -11,11 +11,16 @@ from .interface import Ending
 
 Logits: TypeAlias = NDArray[np.float32]
 LogitsAfter: TypeAlias = Callable[[list[int]], Awaitable[Logits]]
+FittedAfter: TypeAlias = Callable[[str], list[Ending]]
 
 _WORD_TOKENS = 3  # half a word can be cut into this many tokens where the whole is one
 _WORTH_A_PASS = 0.25  # the least chance that a word is complete, for asking what follows it
-_WORTH_A_GUESS = 0.7  # the same, for a word that the model completed
+_WORTH_A_GUESS, _GUESSED_LETTERS = 0.5, 3  # the same for a word that the model completes
+_WORTH_ASKING = 0.01  # the least chance, by the fitted predictor, that a message ends with a word
 _SENTENCE_ENDS = ("?", ".", "!", "\n", "。", "？")
+# From a logistic regression on the fitting part of the chat traces, with SmolLM2-360M.
+_FITTED_POWER, _MODEL_POWER = 0.4, 0.46
+_SCALES = {"": 1.2, ".": 1.4, "?": 4.5, "!": 2.5}
 
 
 class LogitsPredictor:
@@ -32,33 +37,49 @@ class LogitsPredictor:
         }
         self._marks = {mark: tokens[1] for mark, tokens in after_word.items() if len(tokens) == 2}
 
-    async def endings(self, typed: list[int], probe: LogitsAfter, guess: bool) -> list[Ending]:
-        """Costs a pass for each word and not for each key, if `probe` remembers its answers."""
+    async def endings(
+        self, typed: list[int], probe: LogitsAfter, fitted: FittedAfter, guess: bool
+    ) -> list[Ending] | None:
+        """Costs a pass for each word and not for each key, if `probe` remembers its answers.
+
+        `fitted` gives the fitted predictor's endings, if so many more letters complete the word.
+        None if the tokens don't show which word is being typed.
+        """
         start, candidates = self._last_word(typed)
         if not len(candidates):
-            return await self._endings_after(typed, "", 1.0, probe, guess)
+            return None
         # Among the tokens that begin with the letters typed, is it this one or a longer one?
         chances = _softmax((await probe(typed[:start]))[candidates])
         complete = float(chances[candidates == typed[-1]].sum()) if start == len(typed) - 1 else 0
-        if complete >= _WORTH_A_PASS:
-            return await self._endings_after(typed, "", complete, probe, guess)
-        if guess and chances.max() >= _WORTH_A_GUESS:
-            completed = [*typed[:start], int(candidates[chances.argmax()])]
-            rest = self._decode(completed[start - 1 :])[len(self._decode(typed[start - 1 :])) :]
-            return await self._endings_after(completed, rest, float(chances.max()), probe, guess)
-        return []
+        rest, chance, tokens = "", complete, typed
+        if complete < _WORTH_A_PASS:
+            chance, tokens = (
+                float(chances.max()),
+                [*typed[:start], int(candidates[chances.argmax()])],
+            )
+            rest = self._decode(tokens[start - 1 :])[len(self._decode(typed[start - 1 :])) :]
+            if not (guess and chance >= _WORTH_A_GUESS and 0 < len(rest) <= _GUESSED_LETTERS):
+                return []
+        endings = fitted(rest)
+        if sum(each.chance for each in endings) >= _WORTH_ASKING:
+            endings = self._weigh(endings, _softmax(await probe(tokens)))
+        return [Ending(rest + mark, chance * ends_so) for mark, ends_so in endings]
 
-    async def _endings_after(
-        self, tokens: list[int], rest: str, chance: float, probe: LogitsAfter, guess: bool
-    ) -> list[Ending]:
-        following = _softmax(await probe(tokens))
+    def _weigh(self, fitted: list[Ending], following: Logits) -> list[Ending]:
+        """The model knows better where a sentence ends, and `fitted` how this typist closes one."""
         marks = {mark: float(following[token]) for mark, token in self._marks.items()}
-        # Models expect a closing mark where people often just press Enter: about half the time.
-        ends_here = float(following[self._ends].sum()) + sum(marks.values()) / 2
-        endings = [Ending(rest, chance * ends_here)]
-        if guess and "?" in marks:  # a full stop is far less often the last
-            endings.append(Ending(rest + "?", chance * marks["?"]))
-        return endings
+        total = min(float(following[self._ends].sum()) + sum(marks.values()), 0.9999) + 1e-6
+        goes_on = 1 - sum(each.chance for each in fitted)
+        odds = [
+            _SCALES[mark]
+            * (chance / goes_on) ** _FITTED_POWER
+            * (total / (1 - total)) ** _MODEL_POWER
+            * (marks.get(mark, 0) / total + 0.01 if mark else 1)
+            for mark, chance in fitted
+        ]
+        return [
+            Ending(x.rest, each / (1 + sum(odds))) for x, each in zip(fitted, odds, strict=True)
+        ]
 
     def _last_word(self, typed: list[int]) -> tuple[int, np.ndarray[Any, Any]]:
         """The longest tail that begins some token: where it starts, and those tokens."""

@@ -44,7 +44,9 @@ class Match(NamedTuple):
 
 
 class Channels:
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared) -> None:
+    def __init__(
+        self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared
+    ) -> None:
         self._settings, self._idle = settings, IdleSpeculators(backend, settings, metrics, shared)
         self._open: dict[ChannelKey, _Channel] = {}
         metrics.channels.set_function(lambda: len(self._open))

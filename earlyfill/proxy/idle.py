@@ -28,7 +28,9 @@ class Held(NamedTuple):
 class IdleSpeculators:
     """Each has a session in the backend: a cache, a slot or a replica. None holds unsent text."""
 
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared) -> None:
+    def __init__(
+        self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared
+    ) -> None:
         self._open = partial(Speculator, backend, settings=settings, metrics=metrics, shared=shared)
         self._settings = settings
         self._idle: dict[Speculator, tuple[Held, asyncio.TimerHandle]] = {}  # the oldest first

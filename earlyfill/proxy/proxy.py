@@ -21,7 +21,9 @@ _HINT_MESSAGES = 1000  # reading more, at every key, would keep completions wait
 
 
 class Proxy:
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared) -> None:
+    def __init__(
+        self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared
+    ) -> None:
         self._backend, self._settings, self._metrics = backend, settings, metrics
         self.channels = Channels(backend, settings, metrics, shared)
         self.ties = Ties(self.channels, self._read_early, settings, metrics)

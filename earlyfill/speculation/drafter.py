@@ -8,7 +8,7 @@ from ..core import Request
 from ..predictors.fitted import default_predictor
 from ..predictors.interface import Ending, Typing
 from ..settings import Settings
-from .policy import LIKELY, Budget, Outlook, Plan, prefill_until
+from .policy import Budget, Outlook, Plan, prefill_until
 from .pool import DraftPool
 from .shared import Shared
 
@@ -47,7 +47,7 @@ class Drafter:
     def passes_left(self, *, with_reserve: bool) -> int:
         """A backend that can't pause has a quota of requests instead."""
         if not self._info.can_pause:
-            return 1
+            return int(self._pool.quota.balance)
         spent = self._session.state.passes - self._passes_before
         return self.budget.left(spent, with_reserve=with_reserve)
 
@@ -57,7 +57,7 @@ class Drafter:
         return len(typing.text) >= _PASTED_CHARS or request.estimated_tokens >= _CACHED_TOKENS
 
     async def work_on(self, request: Request, typing: Typing) -> None:
-        endings = [Ending("", 1)] if typing.is_sent else await self._predict(request, typing)
+        endings, is_prefilled = await self._predict(request, typing)
         wanted = (each for each in endings if self._settings.guess_endings or not each.rest)
         plans, room = self._outlook(typing).plans(wanted), self._session.state.parallel_drafts
         if self._info.can_pause:
@@ -65,6 +65,9 @@ class Drafter:
             plans = [each for each in plans if not each.rest or each.worth >= least]
         else:
             plans = plans[:room]  # one more would end a better one
+        is_prefilled = is_prefilled or any(map(self._starts_now, plans))  # by that draft
+        if not is_prefilled and self.is_worth_prefilling(request, typing):
+            await self._session.prefill(request, prefill_until(typing.text))
         turns = asyncio.Semaphore(room)
         working = [self._carry_out(each, request, typing, turns) for each in plans]
         for error in await asyncio.gather(*working, return_exceptions=True):
@@ -80,19 +83,21 @@ class Drafter:
                 if (passes := self.passes_left(with_reserve=step.likely)) > 0:
                     await self._pool.extend(request, plan.rest, step.chars, passes)
 
-    async def _predict(self, request: Request, typing: Typing) -> list[Ending]:
-        """Also prefills, unless a draft is about to."""
-        endings = await (self._shared.predictor or default_predictor())(request, typing)
-        is_closed = not typing.text[-1].isalnum()
-        if is_closed and any(not each.rest and each.chance >= LIKELY for each in endings):
-            if self._info.can_pause:
-                return endings  # asking the model would only delay the draft
-        if self._session.predictor and not self._shared.predictor:
-            if self.passes_left(with_reserve=False) >= 2:  # the most that asking it takes
-                return await self._session.predictor(request, typing)
-        if self.is_worth_prefilling(request, typing):
-            await self._session.prefill(request, "words")
-        return endings
+    async def _predict(self, request: Request, typing: Typing) -> tuple[list[Ending], bool]:
+        """Also tells whether the model was asked, which has prefilled the text."""
+        if typing.is_sent:
+            return [Ending("", 1)], False
+        if self._shared.predictor:
+            return await self._shared.predictor(request, typing), False
+        # Asking takes up to two passes, and after a closing mark it would only delay the draft.
+        may_ask = typing.text[-1].isalnum() and self.passes_left(with_reserve=False) >= 2
+        if may_ask and self._session.predictor and not typing.by_words:
+            return await self._session.predictor(request, typing), True
+        return await default_predictor()(request, typing), False
+
+    def _starts_now(self, plan: Plan) -> bool:
+        step = plan.steps[0]
+        return not step.silence and self.passes_left(with_reserve=step.likely) > 0
 
     def _outlook(self, typing: Typing) -> Outlook:
         if can_pause := self._info.can_pause:

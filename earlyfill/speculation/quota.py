@@ -2,7 +2,7 @@
 
 from .shared import Shared
 
-_PRICE, _PRICE_BY_CAP, _PRICE_BY_BALANCE = 0.2, 1.0, 0.7
+_PRICE, _PRICE_BY_BALANCE = 0.35, 0.7
 _SPARE_MESSAGES = 10  # whose requests can be saved up, so that no burst is much above the mean
 
 
@@ -17,11 +17,11 @@ class Quota:
     def price(self) -> float:
         """Of a request, as a share of the wait. It rises as they run out, and so spreads them."""
         usual = 2 * self._per_message + 1
-        scarcity = float((usual / max(self._balance, 1)) ** _PRICE_BY_BALANCE)
-        return _PRICE * scarcity / float(max(self._per_message, 0.01) ** _PRICE_BY_CAP)
+        scarcity = float((usual / max(self.balance, 1)) ** _PRICE_BY_BALANCE)
+        return _PRICE * scarcity / max(self._per_message, 0.01)
 
     def take(self) -> bool:
-        if self._balance < 1:
+        if self.balance < 1:
             return False
         own = min(self._own, 1)
         self._own -= own
@@ -34,9 +34,9 @@ class Quota:
 
     def next_message(self) -> None:
         most = _SPARE_MESSAGES * self._per_message + 2
-        self._shared.spare_requests = min(self._balance, most)
+        self._shared.spare_requests = min(self.balance, most)
         self._own = self._per_message
 
     @property
-    def _balance(self) -> float:
+    def balance(self) -> float:
         return self._own + self._shared.spare_requests

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from ..predictors.fitted import default_predictor
 from ..predictors.interface import Predictor
 
 # The 10th, 30th, 50th, 70th and 90th percentiles in real typing, from the last key to the submit.
-_ENTER_DELAYS = (0.19, 0.24, 0.3, 0.42, 0.97)
-_CLICK_DELAYS = (1.15, 1.5, 1.8, 2.3, 3.4)
+_ENTER_DELAYS = (0.15, 0.21, 0.3, 0.45, 1.6)
+_CLICK_DELAYS = (1.1, 1.4, 1.8, 2.2, 3.3)
 _HUMAN_DELAYS = 0.05, 6  # a quicker submit is a program's, and a slower one needs no haste
 _UNMEASURED_SECONDS = 0.6
 _SAMPLE = 9
@@ -38,7 +39,7 @@ class Timing:
     def send_delays(self, own: Sequence[float]) -> list[float]:
         """Evenly spaced percentiles of what to expect from a typist with these delays so far."""
         seen = [*self._send_delays, *list(own) * _OWN_WEIGHT]
-        delays = sorted([*_ENTER_DELAYS, *_CLICK_DELAYS[::2], *seen])
+        delays = sorted([*_ENTER_DELAYS * 2, *_CLICK_DELAYS, *seen])
         return [delays[int((at + 0.5) * len(delays) / _SAMPLE)] for at in range(_SAMPLE)]
 
 
@@ -47,3 +48,6 @@ class Shared:
     predictor: Predictor | None = None  # the host's, which replaces ours and the model's
     timing: Timing = field(default_factory=Timing)
     spare_requests: float = 0  # what sent messages have left of --draft-requests
+
+    def __post_init__(self) -> None:
+        default_predictor()  # loads it, so that no key has to wait for that

@@ -84,7 +84,9 @@ class Speculator:
             delays = self._shared.timing.send_delays(self._send_delays)
             drafter = Drafter(self._pool, self._info, self._settings, self._shared, delays)
             drafts = mode == "draft" and drafter.is_allowed
-            self._planner = Planner(self._pool, drafter if drafts else None, self._fit, self._metrics)
+            self._planner = Planner(
+                self._pool, drafter if drafts else None, self._fit, self._metrics
+            )
         if mode == "draft" and not typing.is_sent:
             self._last_key = typing.last_key
         self._planner.update(self._seeded(request), typing)

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.clock import run_on_fake_clock
 from earlyfill import Settings
 from earlyfill.api.chat import Chat
 from earlyfill.backends.function.backend import FunctionBackend
@@ -17,7 +18,6 @@ from earlyfill.conversation.services import Services
 from earlyfill.conversation.stores.memory import MemoryStore
 from earlyfill.metrics import Metrics
 from earlyfill.protocol import Done, Error, Hello, Input, Ready, Submit
-from benchmarks.clock import run_on_fake_clock
 from tests.support.typing import random_typing
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import math
 
+from benchmarks.clock import run_on_fake_clock
 from earlyfill import Finish, Settings, Text
 from earlyfill.api.chat import Chat
 from earlyfill.backends.interface import BackendInfo, Session
@@ -10,7 +11,6 @@ from earlyfill.conversation.services import Services
 from earlyfill.conversation.stores.memory import MemoryStore
 from earlyfill.metrics import Metrics
 from earlyfill.protocol import Hello, Submit
-from benchmarks.clock import run_on_fake_clock
 
 
 class SlowBackend(Session):

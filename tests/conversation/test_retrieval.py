@@ -3,10 +3,10 @@ from itertools import pairwise
 
 import pytest
 
+from benchmarks.clock import run_on_fake_clock
 from earlyfill import Settings
 from earlyfill.conversation.hooks import Hooks
 from earlyfill.conversation.retrieval import CALL_SECONDS, Retrieval
-from benchmarks.clock import run_on_fake_clock
 
 TEXT = "a b c d e f g h i j k l m n o p q r s t u v w x y z?"
 

@@ -194,3 +194,26 @@ def test_drafts_yield_to_typing_and_typing_to_replies(reference):
     order = [id(chunk.cache) for chunks in rig.passes for chunk in chunks]
     turns = [cache for cache, _ in itertools.groupby(order)]
     assert turns == [id(user.sequence.cache) for user in (asker, typist, drafter)]
+
+
+@pytest.mark.parametrize("sent", ["?", ".", "!"])
+def test_several_endings_share_their_prefix_and_their_passes(reference, sent):
+    rig, text = Rig(reference, PassSizes(speculative=64, guessing=0, tile=1)), "why is the sky " * 9
+    user = User(rig)
+    user.type(text + "blue")
+    rig.settle()
+    rig.passes.clear()
+    for mark in "?.!":
+        user.draft(f"{text}blue{mark}", passes=4, beside=mark != "?")
+    rig.settle()
+    rig.check_memory()
+    assert [len(chunks) for chunks in rig.passes] == [3] * 4
+    assert all(chunk.start > len(user.prompt(text)) / 2 for chunk in rig.passes[0])
+
+    rig.passes.clear()
+    user.submit(f"{text}blue{sent}")
+    rig.settle()
+    rig.check_memory()
+    assert rig.computed() == len(user.output()) - 4  # the branch's cache was taken over
+    assert user.output() == user.expected(f"{text}blue{sent}")
+    assert not user.sequence.branches

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from benchmarks.clock import run_on_fake_clock
 from earlyfill import Request, Settings
 from earlyfill.backends.interface import BackendInfo, Owner, Session, SessionState
 from earlyfill.errors import EarlyfillError
@@ -11,7 +12,6 @@ from earlyfill.metrics import Metrics
 from earlyfill.predictors.interface import Ending, Rhythm
 from earlyfill.speculation.planner import PACE_SECONDS, PACE_UPDATES
 from earlyfill.speculation.speculator import Speculator
-from benchmarks.clock import run_on_fake_clock
 
 PASS_SECONDS = 0.01
 CHARS_PER_PASS = 4

@@ -12,6 +12,7 @@ from earlyfill.conversation.registry import ConversationRegistry
 from earlyfill.core import Image, Sampling, Tool
 from earlyfill.predictors.interface import Ending
 from earlyfill.protocol import Done, Hello, Input, Status, Submit
+from earlyfill.speculation.shared import Shared
 from tests.support.servers import eventually, serve, serve_function
 from tests.support.speculators import speculator_on, type_in
 from tests.support.stand_in import stand_in
@@ -65,7 +66,7 @@ async def test_another_predictor_can_guess_an_ending_for_any_backend():
         return [Ending("why?".removeprefix(typing.text), 0.9)]
 
     async with serve_function(agent) as server:
-        with speculator_on(server, predictor=predictor) as speculator:
+        with speculator_on(server, shared=Shared(predictor)) as speculator:
             type_in(speculator, ASKED.with_last_text("wh"))
             await eventually(lambda: calls)
             type_in(speculator, ASKED)

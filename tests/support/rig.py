@@ -46,7 +46,8 @@ class Rig:
 
     def check_memory(self):
         """The pages that really exist are within the account, and the account within the limit."""
-        sequences = [user.sequence for user in self.users if user.sequence.cache is not None]
+        members = [each for user in self.users for each in (user.sequence, *user.sequence.branches)]
+        sequences = [each for each in members if each.cache is not None]
         caches = [self.engine._prefix_cache, *(each.cache for each in sequences)]
         pages = {id(page): page.nbytes for cache in caches for page in cache.pages}
         sizes = [self.runner.size(len(each.cached), each.shared) for each in sequences]
@@ -79,14 +80,18 @@ class User:
             )
         )
 
-    def draft(self, text, chars=1000, passes=1000):
+    def draft(self, text, chars=1000, passes=1000, beside=False):
         if text not in self.drafts:
             pieces, decoder = [], Detokenizer(self.rig.template.decode)
             job = Generation(
                 self.prompt(text), MAX_TOKENS, {1}, self.sampler, decoder, pieces.append
             )
             self.drafts[text] = job, pieces
-        self.begin(SpeculativeRequest(self.drafts[text][0], chars=chars, passes=passes))
+        request = SpeculativeRequest(self.drafts[text][0], chars=chars, passes=passes)
+        if beside:
+            self.rig.engine.begin_beside(self.sequence, request)
+        else:
+            self.begin(request)
 
     def submit(self, text):
         self.draft(text, passes=0)
@@ -124,6 +129,10 @@ def converse(user, rng):
             if rng.random() < 0.7:
                 guess = rng.choice([box, box + "?", boxes[-1]])
                 user.draft(guess, chars=rng.randint(1, 20), passes=rng.randint(1, 12))
+                others = sorted({box + ".", box + "?", boxes[-1]} - {guess})
+                for other in rng.sample(others, min(len(others), rng.randint(0, 2))):
+                    yield from range(rng.choice([0, 0, 2]))
+                    user.draft(other, rng.randint(1, 20), rng.randint(1, 12), beside=True)
             if rng.random() < 0.1:
                 user.rig.engine.forget_unsent(user.sequence)
             yield from range(rng.choice([0, 1, 3, 50]))

@@ -21,7 +21,7 @@ from ...metrics import Metrics
 from ...predictors.logits import LogitsPredictor
 from ...settings import Settings
 from ...text import read_text
-from ..interface import Backend, BackendInfo, Owner, Report
+from ..interface import MOST_PARALLEL_DRAFTS, Backend, BackendInfo, Owner, Report
 from .dated_prefix import follow_date
 from .model import Model
 from .session import EmbeddedSession
@@ -118,6 +118,7 @@ def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
         temperature=(defaults.temperature or 1.0) if defaults.do_sample else 0.0,
         top_p=defaults.top_p or 1.0,
         guess_endings=settings.guess_endings,
+        parallel_drafts=MOST_PARALLEL_DRAFTS if on_kernels else 1,  # else no pass is shared
     )
     caveats = [] if on_kernels else [_ROUNDING]
     info = BackendInfo(name, fitting, can_pause=True, caveats=caveats, cache_advice=_CACHE_ADVICE)

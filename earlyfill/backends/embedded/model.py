@@ -33,6 +33,7 @@ class Model:
     temperature: float
     top_p: float
     guess_endings: bool
+    parallel_drafts: int
     # Two threads, so that a submit isn't tokenised behind somebody's unsent paste.
     _typing_thread: ThreadPoolExecutor = field(default_factory=_tokenizer_thread)
     _submit_thread: ThreadPoolExecutor = field(default_factory=_tokenizer_thread)

@@ -14,6 +14,8 @@ from ...engine.requests import EngineRequest, Kind, Result, SpeculativeRequest, 
 from ...engine.runners.interface import Logits
 from ...engine.sequence import Meter, Snapshot
 from ...errors import EarlyfillError
+from ...predictors.features import Context
+from ...predictors.fitted import default_predictor
 from ...predictors.interface import Ending, Typing
 from ...text import OPEN, shared_length
 from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
@@ -21,7 +23,7 @@ from .model import Model
 
 # With more at once on average, the engine is free of replies for under 2% of the time.
 _OVERLOAD_REPLIES = 4
-_PROMPTS_KEPT = _GUESS_SOURCES = 4
+_PROMPTS_KEPT, _GUESS_SOURCES = 8, 4
 _PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memory doesn't count
 
 
@@ -37,6 +39,7 @@ class EmbeddedSession(Session):
         self._sequence = self._engine.open(self._on_loop(self._report_progress), tenant, user)
         self._restoring: asyncio.Task[Snapshot | None] | None = None
         self._forgetting: asyncio.TimerHandle | None = None
+        self._drafting: list[asyncio.Future[Result]] = []  # the allowances being worked on
         # These come from unsent text, and `_drop_speculation` clears them.
         self._prompts: dict[object, list[int]] = {}  # the last used last
         self._probed: dict[tuple[int, ...], Logits] = {}
@@ -48,7 +51,8 @@ class EmbeddedSession(Session):
         now, sequence = self._engine.clock(), self._sequence
         load = self._engine.busy.read(now) - sequence.user.read(now)
         is_overloaded = self._engine.replies.read(now) > _OVERLOAD_REPLIES
-        return SessionState(load, is_overloaded, sequence.drafting_passes, sequence.speculated)
+        costs = sequence.drafting_passes, sequence.speculated, self._engine.pass_seconds
+        return SessionState(load, is_overloaded, *costs, self._model.parallel_drafts)
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int]:
         if not request.is_plain_text:
@@ -110,11 +114,16 @@ class EmbeddedSession(Session):
             self._engine.call(self._engine.snapshot, self._sequence, save)
         return result
 
-    async def _predict(self, request: Request, _typing: Typing) -> list[Ending]:
+    async def _predict(self, request: Request, typing: Typing) -> list[Ending]:
         await self._restore("typing")
         prompt = await self._prompt(replace(request, reply_prefix=""), urgent=False)
         typed = self._follow_typing(request, prompt)
-        return await self._model.predictor.endings(typed, self._probe, self._model.guess_endings)
+        fitted, model = default_predictor(), self._model
+        after = partial(fitted.after_word, typing.text, Context.of(request.messages[:-1]))
+        endings = await model.predictor.endings(typed, self._probe, after, model.guess_endings)
+        if endings is None:
+            await self.prefill(request, "words")
+        return await fitted(request, typing) if endings is None else endings
 
     async def _probe(self, tokens: list[int]) -> Logits:
         logits = self._probed.pop(tuple(tokens), None)
@@ -172,10 +181,17 @@ class EmbeddedSession(Session):
     ) -> None:
         """Cancelling `done` pauses the job."""
         request = SpeculativeRequest(job, self._resolving(done), chars, passes)
-        self._begin(request)
+        is_draft = isinstance(job, Generation)
+        others = [each for each in self._drafting if not each.done()]
+        if is_draft and others:
+            self._engine.call(self._engine.begin_beside, self._sequence, request)
+        else:
+            self._begin(request)
+        self._drafting = [*others, done] * is_draft
         done.add_done_callback(lambda _: self._stop(request) if done.cancelled() else None)
 
     def _begin(self, request: EngineRequest) -> None:
+        self._drafting = []
         self._engine.call(self._engine.begin, self._sequence, request, tuple(self._guess_sources))
 
     def _stop(self, request: EngineRequest) -> None:

@@ -10,7 +10,17 @@ from ...core import Finish, Request, Usage
 from ...errors import EarlyfillError, SetupError
 from ...metrics import Metrics
 from ...settings import Settings
-from ..interface import MOST_PARALLEL_DRAFTS, UNSTATED_CONTEXT, Backend, BackendInfo, Control, Owner, Report, Session, SessionState
+from ..interface import (
+    MOST_PARALLEL_DRAFTS,
+    UNSTATED_CONTEXT,
+    Backend,
+    BackendInfo,
+    Control,
+    Owner,
+    Report,
+    Session,
+    SessionState,
+)
 from .call import DRAFT_SECONDS, Call, Function
 
 

@@ -42,7 +42,9 @@ class RemoteSession(Session):
         warmer = self._prefiller or self._home
         return SessionState(
             speculative_tokens=(warmer and warmer.usage.speculated) or 0,
-            parallel_drafts=self._replica_for_drafts().parallel_drafts(warmer and warmer.lease),
+            parallel_drafts=self._replica_for_drafts().parallel_drafts(
+                warmer.lease if warmer else None
+            ),
         )
 
     async def prefill(self, request: Request, until: PrefillUntil) -> None:
