@@ -14,7 +14,7 @@ from .vocabulary import Vocabulary
 
 ENDINGS = ("", ".", "?", "!")  # or else the typist goes on: in this sentence, or with another
 
-_WORTH_COMPLETING = 0.3
+_WORTH_JUDGING, _WORTH_COMPLETING = 0.03, 0.3  # the least chance of the word as typed, or longer
 _ENGLISH = 0.6  # the least share of listed words, in a text that the weights can judge
 # Else only the last character counts, and nothing is guessed.
 _BY_MARK, _AFTER_WORD, _AFTER_OTHER = {"?": 0.7, ".": 0.4, "!": 0.4}, 0.01, 0.003
@@ -45,7 +45,7 @@ class FittedPredictor:
         return [
             Ending(word[len(letters) :] + mark, chance * ends_so)
             for word, chance in words.items()
-            if word == letters or chance >= _WORTH_COMPLETING
+            if chance >= (_WORTH_JUDGING if word == letters else _WORTH_COMPLETING)
             for mark, ends_so in self.after(text + word[len(letters) :], context)
         ]
 

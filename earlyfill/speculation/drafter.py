@@ -1,7 +1,6 @@
 """Asks how one message may end, and starts the drafts that the policy finds worth their cost."""
 
 import asyncio
-from collections.abc import Sequence
 
 from ..backends.interface import BackendInfo
 from ..core import Request
@@ -13,10 +12,11 @@ from .pool import DraftPool
 from .shared import Shared
 
 _USUAL_BUDGET: float = Settings.model_fields["draft_budget"].default
-_LINE_PRICE = 0.25  # at that budget, as a share of the wait
+_LINE_PRICE = 0.2  # at that budget, as a share of the wait
 _BATCHED_WORTH = 0.4  # of the best guess's, which another in its batch slows a little
 _CACHED_TOKENS = 1024  # hosted services cache no shorter prompt
 _PASTED_CHARS = 256
+_ANY_TEXT = Ending("", 0.001)  # so that a long pause is drafted, however the text looks
 
 
 class Drafter:
@@ -28,7 +28,7 @@ class Drafter:
         info: BackendInfo,
         settings: Settings,
         shared: Shared,
-        send_delays: Sequence[float],
+        send_delays: tuple[float, ...],
     ) -> None:
         self.budget = Budget(settings.draft_budget)
         self._pool, self._session, self._info = pool, pool.session, info
@@ -92,8 +92,8 @@ class Drafter:
         # Asking takes up to two passes, and after a closing mark it would only delay the draft.
         may_ask = typing.text[-1].isalnum() and self.passes_left(with_reserve=False) >= 2
         if may_ask and self._session.predictor and not typing.by_words:
-            return await self._session.predictor(request, typing), True
-        return await default_predictor()(request, typing), False
+            return [*await self._session.predictor(request, typing), _ANY_TEXT], True
+        return [*await default_predictor()(request, typing), _ANY_TEXT], False
 
     def _starts_now(self, plan: Plan) -> bool:
         step = plan.steps[0]

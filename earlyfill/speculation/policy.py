@@ -5,8 +5,9 @@ it is expected to waste. `benchmarks/simulator.py` is for tuning the constants.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..backends.interface import PrefillUntil
@@ -22,7 +23,7 @@ _FIRST_TEXT_WORTH = 0.5  # against the first line
 _GUESS_WORTH = 4.0  # tuned for the median wait, which only an early start brings near zero
 _NEARLY_BEST = 0.9  # an earlier start is chosen if it has this much of the best one's worth
 _SILENCES = (0, 0.05, 0.1, 0.16, 0.25, 0.4, 0.6, 0.8, 1, 1.3, 1.7, 2.2, GONE_SECONDS)
-_LEAST_SECONDS = 0.1
+_LEAST_SECONDS, _LEAST_GUESS = 0.1, 0.005
 _LATE_SHARE = 0.2  # of sends, that come later than the sample has it
 
 _STARTING_KEYS = 32  # a message starts with this many keys' budget, as a paste is only one
@@ -68,7 +69,7 @@ class Outlook:
     """What is known of the typist and the engine at one key."""
 
     gap: float  # the median time between keys
-    send_delays: Sequence[float]  # a sample of the times from a last key to its submit
+    send_delays: tuple[float, ...]  # a sample of the times from a last key to its submit
     engine_seconds: float  # for a pass if the engine can pause, and else to the first text
     can_pause: bool
     price: float  # of a wasted line if the engine can pause, and else of a wasted request
@@ -79,7 +80,7 @@ class Outlook:
         plans = (
             self._guess(rest, chance) if rest else self._as_typed(chance)
             for rest, chance in chances.items()
-            if chance > 0
+            if chance > (_LEAST_GUESS if rest else 0)
         )
         return sorted((each for each in plans if each.steps), key=lambda each: -each.worth)
 
@@ -118,8 +119,7 @@ class Outlook:
 
     def _saved(self, depth: _Depth, lead: float) -> float:
         """For a right draft that starts `lead` seconds before the last key."""
-        seconds = sum(min(max(0, lead + delay), depth.seconds) for delay in self.send_delays)
-        return depth.worth * seconds / (depth.seconds * len(self.send_delays))
+        return depth.worth * _share_done(round(depth.seconds, 3), lead, self.send_delays)
 
     def _wasted(self, depth: _Depth, silence: float) -> float:
         """For a wrong draft that starts after this silence, unless a key comes first."""
@@ -142,6 +142,11 @@ def prefill_until(text: str) -> PrefillUntil:
     if ends_sentence(text):
         return "turn"
     return "words" if text[-1:].isalnum() or text[-1:].isspace() else "text"
+
+
+@lru_cache(maxsize=4096)  # every key asks the same
+def _share_done(seconds: float, lead: float, delays: tuple[float, ...]) -> float:
+    return sum(min(max(0, lead + delay), seconds) for delay in delays) / (seconds * len(delays))
 
 
 def _odds(chance: float) -> float:

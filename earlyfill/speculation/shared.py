@@ -36,11 +36,11 @@ class Timing:
             self._send_delays.append(seconds)
             own.append(seconds)
 
-    def send_delays(self, own: Sequence[float]) -> list[float]:
+    def send_delays(self, own: Sequence[float]) -> tuple[float, ...]:
         """Evenly spaced percentiles of what to expect from a typist with these delays so far."""
         seen = [*self._send_delays, *list(own) * _OWN_WEIGHT]
         delays = sorted([*_ENTER_DELAYS * 2, *_CLICK_DELAYS, *seen])
-        return [delays[int((at + 0.5) * len(delays) / _SAMPLE)] for at in range(_SAMPLE)]
+        return tuple(delays[int((at + 0.5) * len(delays) / _SAMPLE)] for at in range(_SAMPLE))
 
 
 @dataclass

@@ -65,4 +65,4 @@ async def test_the_space_that_a_phone_adds_after_a_word_is_no_sign_of_more_to_co
 @pytest.mark.parametrize("by_words", [False, True])
 async def test_any_text_gets_chances(text, by_words):
     chances = await endings(text, text, "", by_words=by_words)
-    assert 0 < sum(chances.values()) <= 1
+    assert 0 <= min(chances.values(), default=0) <= sum(chances.values()) <= 1

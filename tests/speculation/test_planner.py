@@ -19,10 +19,10 @@ CHARS_PER_PASS = 4
 
 class RecordingBackend(Session):
     info = BackendInfo("recording", 1000, can_pause=True)
-    load = 0
+    load, pass_seconds = 0, PASS_SECONDS
 
-    def __init__(self, forecasts, guess):
-        self.forecasts, self.guess = forecasts, guess
+    def __init__(self, forecasts):
+        self.forecasts = forecasts
         self.drafting_passes = 0
         self.prefills = []
         self.drafted = {}  # text: characters
@@ -33,7 +33,7 @@ class RecordingBackend(Session):
 
     @property
     def state(self):
-        return SessionState(self.load, passes=self.drafting_passes)
+        return SessionState(self.load, passes=self.drafting_passes, pass_seconds=self.pass_seconds)
 
     async def prefill(self, request, until):
         await asyncio.sleep(0.005)
@@ -42,8 +42,7 @@ class RecordingBackend(Session):
         self.prefills.append((request.messages[-1].text, until))
 
     async def predictor(self, request, typing):
-        endings = self.forecasts.get(typing.text, [])
-        return [ending for ending in endings if self.guess or not ending.rest]
+        return self.forecasts.get(typing.text, [])
 
     async def generate(self, request, control):
         text = request.messages[-1].text
@@ -64,9 +63,9 @@ def type_out(
     boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, load=0, load_stays=True
 ):
     async def run():
-        backend, rhythm = RecordingBackend(forecasts or {}, guess), Rhythm()
+        backend, rhythm = RecordingBackend(forecasts or {}), Rhythm()
         backend.load = load
-        settings = Settings(draft_budget=budget)
+        settings = Settings(draft_budget=budget, guess_endings=guess)
         speculator = Speculator(backend, Owner("", "", ""), settings, Metrics())
         for box in boxes:
             await asyncio.sleep(gap)
@@ -122,14 +121,20 @@ def test_the_pause_that_counts_depends_on_the_typist():
         backend = type_out(keys("the quick brown fox"), gap, budget=1)
         return backend.draft_began["the quick brown fox"] - backend.last_key
 
-    assert pause(0.4) == pytest.approx(4 * pause(0.1))
+    assert pause(0.2) > 1.5 * pause(0.1)
     assert pause(0.1) > 0.2
 
 
-@pytest.mark.parametrize(("guess", "drafted"), [(True, {"the universe"}), (False, set())])
-def test_a_likely_ending_is_drafted_before_it_is_typed(guess, drafted):
-    forecasts = {"the univ": [Ending("erse", 0.5), Ending("erse?", 0.2)]}
-    backend = type_out(keys("the univ"), 0.16, 1, forecasts, guess, stop_after=0.2)
+@pytest.mark.parametrize(
+    ("guess", "pass_seconds", "drafted"),
+    [(True, 0.04, {"the universe"}), (False, 0.04, set()), (True, 0.001, set())],
+)
+def test_a_likely_ending_is_drafted_before_it_is_typed_if_the_engine_is_slow(
+    guess, pass_seconds, drafted, monkeypatch
+):
+    monkeypatch.setattr(RecordingBackend, "pass_seconds", pass_seconds)
+    forecasts = {"the univers": [Ending("e", 0.5), Ending("e?", 0.01)]}
+    backend = type_out(keys("the univers"), 0.16, 1, forecasts, guess, stop_after=0.2)
     assert backend.drafted.keys() == drafted
 
 

@@ -58,10 +58,11 @@ async def three_marks(_request, typing):
         ({}, ["so!", "so.", "so?"]),
         ({"backend_slots": 3}, ["so.", "so?"]),
         ({"backend_slots": 1}, ["so?"]),
-        ({"draft_requests": 2}, ["so.", "so?"]),
+        ({"draft_requests": 2, "draft_budget": 10}, ["so.", "so?"]),
     ],
 )
 async def test_endings_go_out_in_parallel_as_far_as_there_is_room(service, settings, drafted):
+    settings = {"draft_requests": 20, **settings}
     async with service.serve(three_marks, **settings) as server, server.connect() as chat:
         await service.hold(server)
         await chat.input("so")
@@ -76,7 +77,7 @@ async def test_endings_go_out_in_parallel_as_far_as_there_is_room(service, setti
 
 async def test_parallel_drafts_give_their_slots_to_replies(service):
     async with (
-        service.serve(three_marks, backend_slots=3) as server,
+        service.serve(three_marks, backend_slots=3, draft_requests=20) as server,
         server.connect() as typist,
         server.connect() as first,
         server.connect() as second,
