@@ -194,7 +194,8 @@ def main(folder: Path) -> None:
     traces = [trace for each in parts.values() for trace in each]
     fitted = fit(traces, write_like(sorted(typed)))
     path = Path(earlyfill.predictors.__file__).with_name("fitted.json")
-    path.write_text(json.dumps(fitted, separators=(",", ":")) + "\n", encoding="utf-8")
+    lines = json.dumps(fitted, separators=(",", ":")).replace('],"', '],\n"')  # an entry on each
+    path.write_text(f"{lines}\n", encoding="utf-8")
     click.echo(f"Wrote {path}")
     for kind in ("enter", "click"):  # the rhythms of chat.jsonl are borrowed
         click.echo(f"{kind}: {_describe_rhythm(parts[kind])}")

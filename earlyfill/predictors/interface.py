@@ -10,7 +10,7 @@ from ..core import Request
 
 USUAL_GAP_SECONDS = 0.16  # between keys, until this typist has shown theirs
 GONE_SECONDS = 3.0  # a longer silence is no stronger a sign: the typist may have left
-_TWO_WORDS_CHARS = 5
+_WORD_CHARS, _TWO_WORDS_CHARS = 20, 5  # the most, and the least
 
 
 class Typing(NamedTuple):
@@ -53,5 +53,5 @@ class Rhythm:
         self._added.append(added)
 
     def typing(self, text: str) -> Typing:
-        by_words = self._added[-1] > 1 and sum(self._added) >= _TWO_WORDS_CHARS
+        by_words = 1 < self._added[-1] <= _WORD_CHARS and sum(self._added) >= _TWO_WORDS_CHARS
         return Typing(text, self._last_key, statistics.median(self._gaps), by_words)

@@ -16,7 +16,7 @@ _LINE_PRICE = 0.2  # at that budget, as a share of the wait
 _BATCHED_WORTH = 0.4  # of the best guess's, which another in its batch slows a little
 _CACHED_TOKENS = 1024  # hosted services cache no shorter prompt
 _PASTED_CHARS = 256
-_ANY_TEXT = Ending("", 0.001)  # so that a long pause is drafted, however the text looks
+_ANY_TEXT = Ending("", 0.002)  # so that a long pause is drafted, however the text looks
 
 
 class Drafter:

@@ -23,7 +23,8 @@ _FIRST_TEXT_WORTH = 0.5  # against the first line
 _GUESS_WORTH = 4.0  # tuned for the median wait, which only an early start brings near zero
 _NEARLY_BEST = 0.9  # an earlier start is chosen if it has this much of the best one's worth
 _SILENCES = (0, 0.05, 0.1, 0.16, 0.25, 0.4, 0.6, 0.8, 1, 1.3, 1.7, 2.2, GONE_SECONDS)
-_LEAST_SECONDS, _LEAST_GUESS = 0.1, 0.005
+_LEAST_SECONDS = 0.1
+_LEAST_GUESS, _CLEAR_GUESS = 0.005, 0.4
 _LATE_SHARE = 0.2  # of sends, that come later than the sample has it
 
 _STARTING_KEYS = 32  # a message starts with this many keys' budget, as a paste is only one
@@ -97,9 +98,11 @@ class Outlook:
                 odds = _odds(chance) / self._stays_silent(silence)
                 steps.append(Step(silence, depth.chars, odds >= _odds(LIKELY) or silence >= 0.6))
                 total += best
-            elif (silence := self._silence_until(chance, self.price / _LATE_SHARE)) <= GONE_SECONDS:
-                steps.append(Step(silence, depth.chars, likely=True))
-        if self.can_pause and (silence := self._silence_until(chance, _SURE_ODDS)) <= GONE_SECONDS:
+            elif self._silence_until(chance, self.price) <= GONE_SECONDS:
+                silence = self._silence_until(chance, self.price / _LATE_SHARE)
+                steps.append(Step(min(silence, GONE_SECONDS), depth.chars, likely=True))
+        # For an engine that can't pause, this only tries a draft again that has failed.
+        if (silence := self._silence_until(chance, _SURE_ODDS)) <= GONE_SECONDS:
             steps.append(Step(silence, _PARAGRAPH_CHARS, likely=True))
         return Plan("", sorted(steps), total)
 
@@ -108,6 +111,8 @@ class Outlook:
         depth, lead = self._depths()[-1], len(rest) * self.gap
         gain = _GUESS_WORTH * (self._saved(depth, lead) - self._saved(depth, lead - self.gap))
         worth = chance * gain - (1 - chance) * self._wasted(depth, 0)
+        if worth <= 0 and self.can_pause and chance >= _CLEAR_GUESS:  # worth an idle moment
+            return Plan(rest, [Step(2 * self.gap, depth.chars, likely=False)], 0)
         return Plan(rest, [Step(0, depth.chars, chance >= LIKELY)] * (worth > 0), worth)
 
     def _depths(self) -> list[_Depth]:

@@ -188,11 +188,19 @@ async def test_a_completion_never_waits_for_a_hints_request(mode, user):
 
 async def test_a_draft_does_not_wait_for_a_services_warm_up(app):
     app.service.flowing.clear()
-    await app.hint(asking("hi", "Hello.", "wh"))
+    await app.hint(asking("hi", "Hello. " * 1000, "wh"))
     await eventually(lambda: app.service.in_flight)
-    await app.hint(asking("hi", "Hello.", "why?"))
+    await app.hint(asking("hi", "Hello. " * 1000, "why?"))
     await app.drafted("why?")
     assert [each.get("max_tokens") for each in app.service.requests] == [1, None]
+
+
+async def test_a_short_prompt_gets_no_warm_up_from_a_service_that_will_get_its_draft(app):
+    await app.hint(asking("hi", "Hello.", "wh"))
+    await asyncio.sleep(0.1)
+    await app.hint(asking("hi", "Hello.", "why?"))
+    await app.drafted("why?")
+    assert [each.get("max_tokens") for each in app.service.requests] == [None]
 
 
 async def test_a_hinted_request_that_has_not_gone_out_is_sent_as_the_completion_spells_it():

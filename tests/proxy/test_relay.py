@@ -163,7 +163,8 @@ async def test_a_draft_that_breaks_off_is_not_adopted(app, ending):
     usual = app.service.answer
     answering(app, streaming({"content": "Half"}, reason=None, ending=ending))
     await app.hint(asking("why?"))
-    await eventually(lambda: app.server.services.backend.replicas[0].backing_off)
+    leases = app.server.services.backend.replicas[0].slots.leases
+    await eventually(lambda: app.service.requests and not any(x.speculating for x in leases))
     app.service.answer = usual
     assert said(await app.complete(asking("why?"))) == reply_to(asking("why?"))
 
@@ -181,7 +182,7 @@ async def test_the_models_are_the_engines(app):
 
 async def test_the_websocket_chat_still_needs_a_model(app):
     async with app.server.connect() as chat:
-        with pytest.raises(Exception, match="server failed"):
+        with pytest.raises(Exception, match="needs a --model"):
             await ask(chat, "why")
     assert not app.service.requests
 
