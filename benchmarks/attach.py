@@ -21,7 +21,7 @@ from .proxy import SERVICE_SECONDS, before_a_service
 from .run import DEFAULT_MODEL, Run
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
-_TRACES = 24
+_TRACES = 18
 _CHAT_MESSAGES = 6  # the first of each ties the socket, and isn't counted
 
 

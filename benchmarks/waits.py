@@ -41,7 +41,7 @@ _BUDGETS = {
     "draft, budget 4": ["--draft-budget=4"],
 }
 _CHAT_REPLIES = Options(temperature=0, max_tokens=64)
-_HELD_OUT: list[tuple[str, Kind, int]] = [(DEFAULT_MODEL, "chat", 50), (SMALL_MODEL, "click", 20)]
+_HELD_OUT: list[tuple[str, Kind, int]] = [(DEFAULT_MODEL, "chat", 48), (SMALL_MODEL, "click", 16)]
 _CROWDS = {8: 24, 24: 72, 96: 72, 170: 72}  # typists, and the traces that they share
 
 
