@@ -111,10 +111,12 @@ class Engine:
         assert isinstance(job, Generation)
         length = min(shared_length(sequence.cached, job.tokens), job.prompt_length - 1)
         is_far = sequence.cache is None or job.prompt_length - length > _BRANCH_TOKENS
-        if request.complete or is_far or isinstance(sequence.request, Submission):
+        members = sequence, *sequence.branches
+        is_running = any(each.request and each.request.job is job for each in members)
+        if request.complete or is_far or is_running or isinstance(sequence.request, Submission):
             request.finish(None)
             return
-        idle = (each for each in (sequence, *sequence.branches) if not each.request)
+        idle = (each for each in members if not each.request)
         paused = (each for each in idle if each.cached == job.tokens[:-1])
         member = next(paused, None) or sequence.branch(length, self._runner.fork(sequence.cache))
         size = self._runner.size(len(member.cached), member.shared)

@@ -14,6 +14,7 @@ from .shared import Shared
 _USUAL_BUDGET: float = Settings.model_fields["draft_budget"].default
 _LINE_PRICE = 0.2  # at that budget, as a share of the wait
 _BATCHED_WORTH = 0.4  # of the best guess's, which another in its batch slows a little
+_MISSED_GAPS = 3  # of silence, after which a guessed key will hardly come
 _CACHED_TOKENS = 1024  # hosted services cache no shorter prompt
 _PASTED_CHARS = 256
 _ANY_TEXT = Ending("", 0.002)  # so that a long pause is drafted, however the text looks
@@ -63,8 +64,11 @@ class Drafter:
         if self._info.can_pause:
             least = _BATCHED_WORTH * max((each.worth for each in plans if each.rest), default=0)
             plans = [each for each in plans if not each.rest or each.worth >= least]
-        else:
-            plans = plans[:room]  # one more would end a better one
+        else:  # one more would end a better one, so the text as typed waits until that is unlikely
+            late = (
+                each.delayed(_MISSED_GAPS * typing.gap) for each in plans[room:] if not each.rest
+            )
+            plans = [*plans[:room], *late]
         is_prefilled = is_prefilled or any(map(self._starts_now, plans))  # by that draft
         if not is_prefilled and self.is_worth_prefilling(request, typing):
             await self._session.prefill(request, prefill_until(typing.text))

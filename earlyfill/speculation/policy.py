@@ -58,6 +58,10 @@ class Plan(NamedTuple):
     steps: list[Step]
     worth: float
 
+    def delayed(self, silence: float) -> "Plan":
+        steps = [each._replace(silence=max(each.silence, silence)) for each in self.steps]
+        return self._replace(steps=steps)
+
 
 class _Depth(NamedTuple):
     chars: int

@@ -31,6 +31,7 @@ class DraftPool:
         self.can_pause, self.quota = info.can_pause, quota
         self.drafts: list[Draft] = []  # the newest first
         self._undo_seconds, self._changed = info.undo_seconds, changed
+        self._rest_of_request = 0  # a hash, since a request may hold its unsent text twice
 
     async def extend(self, typed: Request, rest: str, chars: int, passes: int) -> None:
         """Start or continue the draft for a request and an ending. Cancelling this pauses it."""
@@ -50,12 +51,15 @@ class DraftPool:
 
     def follow(self, wanted: Request) -> None:
         """End the drafts that would run on for other text, unless the edit may yet be undone."""
-        text = wanted.messages[-1].text
-        for draft in [] if self.can_pause else self.drafts[:]:
+        if self.can_pause:
+            return
+        text, before = wanted.messages[-1].text, self._rest_of_request
+        self._rest_of_request = hash(wanted.with_last_text(""))
+        for draft in self.drafts[:]:
             drafted = draft.request.messages[-1].text
             shared = shared_length(text, drafted)
             missing, excess = len(drafted) - shared, len(text) - shared
-            if draft.request != wanted and draft.request != wanted.with_last_text(drafted):
+            if self._rest_of_request != before:
                 self._discard([draft])
             elif not excess and missing <= draft.guessed_chars:
                 draft.guessed_chars = missing

@@ -117,8 +117,7 @@ class Speculator:
         try:
             async for event in reply.events():
                 if isinstance(event, Finish):
-                    if reply.control.pieces:
-                        self._shared.timing.add_first_text(reply.control.first_piece_seconds)
+                    self._time_engine(reply)
                     event = replace(event, usage=self._pool.cost.add_reply(event.usage, reply))
                 yield event
         finally:
@@ -149,6 +148,12 @@ class Speculator:
             self._shared.timing.add_send_delay(delay, self._send_delays)
             self._pool.quota.next_message()
             self._last_key = None
+
+    def _time_engine(self, reply: Draft) -> None:
+        """The first bytes of a relayed miss may hold no text, or all of it."""
+        is_opaque = self._info.relays and reply.request.original and not reply.control.began_early
+        if reply.control.pieces and not is_opaque:
+            self._shared.timing.add_first_text(reply.control.first_piece_seconds)
 
     def _seeded(self, request: Request) -> Request:
         """One seed for all drafts of a message, so that drafting can't bend the distribution."""

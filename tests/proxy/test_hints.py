@@ -267,3 +267,10 @@ async def test_no_reply_is_for_other_text_or_another_user_and_none_is_logged(app
     await asyncio.gather(*(typist(random.Random(f"{seed} {n}"), u) for n, u in enumerate(users)))
     assert app.metric("completions_total", outcome="draft")
     assert "unsent" not in caplog.text + (await app.http.get("/metrics")).text
+
+
+async def test_a_miss_whose_first_bytes_hold_no_text_does_not_make_the_engine_seem_fast(app):
+    timing = app.server.services.speculation.timing
+    before = timing.first_text_seconds
+    assert await outcome(app, asking("why?", stream=True)) == "miss"
+    assert timing.first_text_seconds == before

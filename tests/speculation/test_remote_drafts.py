@@ -142,3 +142,30 @@ async def test_the_service_never_gets_more_extra_requests_than_the_cap(service, 
                 await ask(chat, "other")
             assert len(service.engine.requests) - sent <= cap * sent
     assert len(service.engine.requests) - messages >= cap * messages / 2
+
+
+async def test_with_one_slot_a_pause_gives_up_the_guess_for_the_text_as_typed(service):
+    async def predictor(_request, _typing):
+        return [Ending("?", 0.9), Ending("", 0.05)]
+
+    async with service.serve(predictor, backend_slots=1) as server, server.connect() as chat:
+        await service.hold(server)
+        await chat.input("so")
+        await eventually(lambda: service.running == ["so"])
+    assert service.engine.texts() == ["so?", "so"]
+
+
+async def test_a_guess_survives_in_a_conversation_that_has_lost_its_oldest_turns(service):
+    settings = {"context_tokens": 200, "max_tokens": 20, "backend_slots": 1}
+    async with service.serve(three_marks, **settings) as server, server.connect() as chat:
+        for _ in range(5):
+            await ask(chat, "many words " * 10)
+        await service.hold(server)
+        await chat.input("so")
+        await eventually(lambda: service.running)
+        await chat.input("so?")
+        await asyncio.sleep(0.1)
+        service.may_answer.set()
+        assert (await ask(chat, "so?")).stats.adoption == "whole"
+    (request,) = service.engine.requests
+    assert len(request["messages"]) < 11

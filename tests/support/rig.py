@@ -129,8 +129,8 @@ def converse(user, rng):
             if rng.random() < 0.7:
                 guess = rng.choice([box, box + "?", boxes[-1]])
                 user.draft(guess, chars=rng.randint(1, 20), passes=rng.randint(1, 12))
-                others = sorted({box + ".", box + "?", boxes[-1]} - {guess})
-                for other in rng.sample(others, min(len(others), rng.randint(0, 2))):
+                others = sorted({box + ".", box + "?", boxes[-1], guess})
+                for other in rng.sample(others, rng.randint(0, 2)):
                     yield from range(rng.choice([0, 0, 2]))
                     user.draft(other, rng.randint(1, 20), rng.randint(1, 12), beside=True)
             if rng.random() < 0.1:
