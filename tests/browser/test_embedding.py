@@ -64,7 +64,7 @@ async def test_a_page_that_is_not_allowed_is_named_in_the_log(page, site, tiny, 
         host_page(site, server, "<earlyfill-chat></earlyfill-chat>")
         await page.goto(site.origin)
         await expect(page.get_by_role("alert")).to_contain_text("Can't reach the server")
-    assert f"'{site.origin}'. If it is yours, add it with --allow-origin" in caplog.text
+    assert f"'{site.origin}'. If it is yours: add it with --allow-origin" in caplog.text
 
 
 async def test_properties_set_before_the_script_loads_count(page, site, server):

@@ -36,9 +36,12 @@ async def test_a_gradio_chat_adopts_most_drafts_of_clicked_messages(page, tmp_pa
         await page.goto(await start(sys.executable, "gradio_chat.py"))
         for trace in (first, *rest):
             await send_trace(page, GRADIO, trace)
+        # Gradio may swallow a key just after a reply, so go by what it sent.
+        sent = [each.strip() for each in await page.locator("[data-testid=user]").all_inner_texts()]
         history = []
-        for trace in (first, *rest):
-            history += [trace.text, reply_to(asking(*history, trace.text))]
+        assert len(sent) == 1 + len(rest)
+        for text in sent:
+            history += [text, reply_to(asking(*history, text))]
         await expect(page.locator(GRADIO.reply)).to_contain_text(history[1::2])
     assert app.metric("completions_total", outcome="draft") >= 0.7 * len(rest)
 

@@ -160,6 +160,8 @@ async def test_a_guess_survives_in_a_conversation_that_has_lost_its_oldest_turns
     async with service.serve(three_marks, **settings) as server, server.connect() as chat:
         for _ in range(5):
             await ask(chat, "many words " * 10)
+        for _ in range(50):  # or the service would seem too fast to guess for
+            server.services.speculation.timing.add_first_text(0.6)
         await service.hold(server)
         await chat.input("so")
         await eventually(lambda: service.running)
