@@ -21,7 +21,7 @@ _PARAGRAPH_CHARS, _SURE_ODDS = 320, 30
 _PROMPT_PASSES, _LINE_PASSES = 1.5, 16  # a draft's first text takes longer than a plain pass
 _FIRST_TEXT_WORTH = 0.5  # against the first line
 _GUESS_WORTH = 4.0  # tuned for the median wait, which only an early start brings near zero
-_NEARLY_BEST = 0.9  # an earlier start is chosen if it has this much of the best one's worth
+_NEARLY_BEST = 0.9  # of the best worth, for which an engine that can pause starts earlier
 _SILENCES = (0, 0.05, 0.1, 0.16, 0.25, 0.4, 0.6, 0.8, 1, 1.3, 1.7, 2.2, GONE_SECONDS)
 _LEAST_SECONDS = 0.1
 _LEAST_GUESS, _CLEAR_GUESS = 0.005, 0.4
@@ -98,7 +98,8 @@ class Outlook:
                 for silence in _SILENCES
             ]
             if (best := max(worths)) > 0:
-                silence = _SILENCES[[each >= _NEARLY_BEST * best for each in worths].index(True)]
+                enough = _NEARLY_BEST * best if self.can_pause else best
+                silence = _SILENCES[[each >= enough for each in worths].index(True)]
                 odds = _odds(chance) / self._stays_silent(silence)
                 steps.append(Step(silence, depth.chars, odds >= _odds(LIKELY) or silence >= 0.6))
                 total += best
@@ -107,6 +108,8 @@ class Outlook:
                 steps.append(Step(min(silence, GONE_SECONDS), depth.chars, likely=True))
         # For an engine that can't pause, this only tries a draft again that has failed.
         if (silence := self._silence_until(chance, _SURE_ODDS)) <= GONE_SECONDS:
+            if steps and not self.can_pause:
+                silence = max(silence, steps[0].silence)
             steps.append(Step(silence, _PARAGRAPH_CHARS, likely=True))
         return Plan("", sorted(steps), total)
 

@@ -13,7 +13,7 @@ _ENTER_DELAYS = (0.15, 0.21, 0.3, 0.45, 1.6)
 _CLICK_DELAYS = (1.1, 1.4, 1.8, 2.2, 3.3)
 _HUMAN_DELAYS = 0.05, 6  # a quicker submit is a program's, and a slower one needs no haste
 _UNMEASURED_SECONDS = 0.6
-_SAMPLE = 9
+_SAMPLE, _ENOUGH_DELAYS = 9, 4
 _OWN_WEIGHT = 8  # of a typist's own delay, against someone else's
 
 
@@ -36,10 +36,14 @@ class Timing:
             self._send_delays.append(seconds)
             own.append(seconds)
 
-    def send_delays(self, own: Sequence[float]) -> tuple[float, ...]:
+    def send_delays(self, own: Sequence[float], *, can_pause: bool) -> tuple[float, ...]:
         """Evenly spaced percentiles of what to expect from a typist with these delays so far."""
+        # Allowing for an Enter from people who click costs a few passes, but it would cost most
+        # of a message's requests.
+        is_known = len(self._send_delays) >= _ENOUGH_DELAYS and not can_pause
+        usual = [] if is_known else [*_ENTER_DELAYS * 2, *_CLICK_DELAYS]
         seen = [*self._send_delays, *list(own) * _OWN_WEIGHT]
-        delays = sorted([*_ENTER_DELAYS * 2, *_CLICK_DELAYS, *seen])
+        delays = sorted([*usual, *seen])
         return tuple(delays[int((at + 0.5) * len(delays) / _SAMPLE)] for at in range(_SAMPLE))
 
 

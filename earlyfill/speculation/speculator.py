@@ -81,7 +81,9 @@ class Speculator:
         if mode == "off" or self.declines():
             return
         if not self._planner:
-            delays = self._shared.timing.send_delays(self._send_delays)
+            delays = self._shared.timing.send_delays(
+                self._send_delays, can_pause=self._info.can_pause
+            )
             drafter = Drafter(self._pool, self._info, self._settings, self._shared, delays)
             drafts = mode == "draft" and drafter.is_allowed
             self._planner = Planner(

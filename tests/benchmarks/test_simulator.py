@@ -3,7 +3,7 @@ import pytest
 from benchmarks.dataset import dialogue_of, split
 from benchmarks.simulator import Oracle, SimulatedEngine, simulate
 from earlyfill import Settings
-from earlyfill.bench.traces import generate_traces
+from earlyfill.bench.traces import Trace, generate_traces
 
 TRACES = generate_traces(40)
 
@@ -36,6 +36,17 @@ def test_people_who_click_get_their_reply_for_fewer_requests():
     clicks = [each.model_copy(update={"submit_ms": each.submit_ms + 1500}) for each in TRACES]
     outcome = service(traces=clicks, draft_requests=1)
     assert outcome.first_text.p90 == 0
+
+
+def test_a_server_whose_users_click_stops_drafting_at_once_for_each_sentence():
+    text = "Why is that so? How come? Is it true? What then? Who said it? Where was it? Is it far?"
+    events, ms = [], 0
+    for at, key in enumerate(text):
+        events.append((ms, at, 0, key))
+        ms += 400 if key == "?" else 150
+    trace = Trace(id="a", events=events, submit_ms=ms + 1400, text=text)
+    outcome = service(traces=[trace] * 60)
+    assert (outcome.first_text.p90, outcome.extra_requests < 1) == (0, True)
 
 
 def test_no_dialogue_is_both_fitted_and_held_out(tmp_path):
