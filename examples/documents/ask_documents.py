@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,48 @@ import uvicorn
 import earlyfill
 
 PASSAGES, PASSAGE_CHARS = 3, 700
+# Markdown's two kinds, and a line of plain text that asks or announces something.
+HEADING = re.compile(r"#+ .{1,200}|.{1,200}\n[=-]{3,}$|.{1,200}[?:]\**$", re.MULTILINE)
+
+
+def passages(text: str) -> Iterator[str]:
+    """Each starts with its heading, which often holds the very words of a question."""
+    heading = body = ""
+    for paragraph in filter(None, map(str.strip, re.split(r"\n\s*\n|\n(?=#+ )", text))):
+        if found := HEADING.match(paragraph):
+            yield from cut(heading, body)
+            # A heading with no text of its own, such as a title, stays with the next.
+            heading = found[0] if body else f"{heading[-PASSAGE_CHARS:]}\n{found[0]}"
+            body = paragraph[found.end() :]
+        elif body and (not heading or len(body + paragraph) > PASSAGE_CHARS):
+            yield from cut(heading, body)
+            body = paragraph
+        else:
+            body += f"\n{paragraph}"
+    yield from cut(heading, body or " ")
+
+
+def cut(heading: str, body: str) -> Iterator[str]:
+    for start in range(0, len(body), PASSAGE_CHARS):
+        yield f"{heading}\n{body[start : start + PASSAGE_CHARS].strip()}".strip()
 
 
 class Index:
-    """BM25 over paragraphs, with SQLite's full-text search."""
+    """BM25 over passages, with SQLite's full-text search."""
 
     def __init__(self, folder: Path) -> None:
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         self._db.execute("CREATE VIRTUAL TABLE passages USING fts5(file, text, tokenize = porter)")
-        for path in sorted(each for each in folder.rglob("*") if each.suffix in (".md", ".txt")):
-            text = path.read_text(encoding="utf-8-sig", errors="replace")
-            for paragraph in re.split(r"\n\s*\n", text):
-                for start in range(0, len(paragraph), PASSAGE_CHARS):
-                    passage = paragraph[start : start + PASSAGE_CHARS]
-                    self._db.execute("INSERT INTO passages VALUES (?, ?)", (path.name, passage))
+        for path in sorted(folder.rglob("*")):
+            if path.suffix.lower() not in (".md", ".txt") or path.is_dir():
+                continue
+            try:
+                text = path.read_text(encoding="utf-8-sig", errors="replace")
+            except OSError as error:
+                click.echo(f"Skipping {path}: {error.strerror}", err=True)
+                continue
+            rows = [(path.name, passage) for passage in passages(text)]
+            self._db.executemany("INSERT INTO passages VALUES (?, ?)", rows)
 
     async def context(self, event: dict[str, Any]) -> str:
         # Quoted, so that nothing typed is taken for the query language.

@@ -57,6 +57,11 @@ switch (parse_url($_SERVER['REQUEST_URI'], PHP_URL_PATH)) {
     <earlyfill-chat placeholder="How much is a loaf?"></earlyfill-chat>
 </main>
 <script>
-    document.querySelector("earlyfill-chat").getToken = async () => (await fetch("/token")).text();
+    document.querySelector("earlyfill-chat").getToken = async () => {
+        const answer = await fetch("/token");
+        // An error page is no token. After an exception, the widget says so and asks again.
+        if (!answer.ok || answer.redirected) throw new Error(`No token: ${answer.status}`);
+        return answer.text();
+    };
 </script>
 <script type="module" src="<?= CHAT ?>/earlyfill.js"></script>
