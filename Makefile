@@ -29,6 +29,7 @@ lint: install
 	npm --prefix frontend run --silent lint
 
 test: lint
+	npm --prefix frontend test --silent
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-install: install

@@ -13,7 +13,20 @@ from transformers.utils.logging import disable_progress_bar
 
 from earlyfill.errors import SetupError
 
-from . import agent, attach, caps, engine, load, machine, proxy, remote, retrieval, sizing, waits
+from . import (
+    agent,
+    attach,
+    caps,
+    engine,
+    load,
+    machine,
+    proxy,
+    remote,
+    retrieval,
+    sizing,
+    waits,
+    widget,
+)
 from .page import write_page
 from .run import DEFAULT_MODEL, SMALL_MODEL, Run
 
@@ -22,6 +35,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "messages": waits.on_held_out_messages,
     "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
     "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
+    "file": widget.attached_file,
     "agent": agent.measure,
     "proxy": proxy.cost_of_a_miss,
     "hints": proxy.hinted_waits,

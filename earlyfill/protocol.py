@@ -67,10 +67,16 @@ class Submit(_Message):
 class Cancel(_Message):
     type: Literal["cancel"] = "cancel"
     id: TurnId
+    discard: bool | None = None
 
 
 class Delete(_Message):
     type: Literal["delete"] = "delete"
+
+
+class List(_Message):
+    type: Literal["list"] = "list"
+    id: TurnId
 
 
 class Limits(_Message):
@@ -100,6 +106,20 @@ class Ready(_Message):
     limits: Limits
     history: list[Turn]
     running: Running | None = Field(None, exclude_if=lambda running: running is None)
+    user: str | None = Field(None, exclude_if=lambda user: user is None)
+    can_list: bool = False
+
+
+class Listed(_Message):
+    session: str
+    title: str
+    updated: float | None
+
+
+class Conversations(_Message):
+    type: Literal["conversations"] = "conversations"
+    id: str
+    conversations: list[Listed]
 
 
 class Status(_Message):
@@ -158,8 +178,8 @@ class Error(_Message):
         return cls(code=error.code, message=error.message, id=id or error.id)
 
 
-ClientMessage: TypeAlias = Hello | Input | Submit | Cancel | Delete
-ServerMessage: TypeAlias = Ready | Status | Delta | Reasoning | Done | Error
+ClientMessage: TypeAlias = Hello | Input | Submit | Cancel | Delete | List
+ServerMessage: TypeAlias = Ready | Status | Delta | Reasoning | Done | Conversations | Error
 
 CLOSING_ERRORS = ("unauthorized", "unsupported_protocol", "superseded")
 

@@ -213,6 +213,9 @@ class _SignIn(BaseModel):
     )
     auth_audience: str | None = Field(None, description="The aud that a token must have.")
     auth_issuer: str | None = Field(None, description="The iss that a token must have.")
+    list_conversations: bool = Field(
+        True, description="Whether signed-in users can list their conversations, on any device."
+    )
 
 
 class _Limits(BaseModel):

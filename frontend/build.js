@@ -12,12 +12,28 @@ const stylesAsText = {
   },
 };
 
+// One file beside the widget, under a name that the server knows.
+const mathApart = {
+  name: "math-apart",
+  setup(bundler) {
+    bundler.onResolve({ filter: /\/math\.js$/ }, () => ({
+      path: "./earlyfill-math.js",
+      external: true,
+    }));
+  },
+};
+
 const forNpm = process.argv[2] === "npm";
 const outdir = forNpm ? "dist" : "../earlyfill/api/static";
 const common = { outdir, bundle: true, format: "esm", target: "es2022", plugins: [stylesAsText] };
 
 await rm(outdir, { recursive: true, force: true });
-const banner = { js: "/*! earlyfill, with marked (c) MarkedJS and Christopher Jeffrey. MIT. */" };
+const credits = [
+  "marked (c) MarkedJS and Christopher Jeffrey",
+  "character-entities-html4 (c) Titus Wormer",
+  "Temml (c) Ron Kok, Khan Academy and others",
+];
+const banner = { js: `/*! earlyfill, with ${credits.join("; ")}. All MIT. */` };
 if (forNpm) {
   await build({
     ...common,
@@ -26,8 +42,12 @@ if (forNpm) {
     banner,
   });
 } else {
-  const entryPoints = { earlyfill: "src/widget.ts", demo: "src/demo/main.ts" };
-  await build({ ...common, entryPoints, banner, minify: true });
+  const entryPoints = {
+    earlyfill: "src/widget.ts",
+    "earlyfill-math": "src/widget/math.ts",
+    demo: "src/demo/main.ts",
+  };
+  await build({ ...common, entryPoints, banner, minify: true, plugins: [stylesAsText, mathApart] });
   const attach = { "earlyfill-attach": "src/attach/main.ts" }; // a classic script
   await build({ ...common, entryPoints: attach, format: "iife", minify: true });
   await cp("pages", outdir, { recursive: true });

@@ -1,12 +1,14 @@
 """Translates between the messages of the WebSocket protocol and a conversation."""
 
+import asyncio
+import hashlib
 from collections.abc import Callable
 from dataclasses import asdict
 
 from .. import protocol as wire
 from ..conversation.client_state import ClientState, Notice, ReplyPiece
 from ..conversation.conversation import Conversation
-from ..conversation.registry import ConversationRegistry
+from ..conversation.registry import ConversationRegistry, owners_session
 from ..conversation.reply import SentMessage
 from ..conversation.stores.interface import StoredTurn
 from ..core import MODES, Progress, Text, User
@@ -33,6 +35,7 @@ class Chat:
         sampling = settings.sampling((hello.options or wire.Options()).as_sampling())
         self.client = ClientState(self._notify, mode, sampling, user, system, settings.reply_prefix)
         self._debounce_ms = 0  # what the client has been asked for, until its next submit
+        self._listing: asyncio.Task[None] | None = None
 
     async def join(self, session: str | None) -> None:
         self._conversation = conversation = await self._registry.join(self.client, session)
@@ -41,6 +44,7 @@ class Chat:
         limits = wire.Limits(
             message_chars=self._settings.message_chars, context_tokens=info.context_tokens
         )
+        owner = self.client.owner
         ready = wire.Ready(
             session=conversation.session,
             mode=self.client.mode,
@@ -48,10 +52,14 @@ class Chat:
             limits=limits,
             history=[wire.Turn(**turn.shown()) for turn in conversation.history.record.turns],
             running=wire.Running(**sent.message._asdict()) if sent else None,
+            user=hashlib.sha256(owner.encode()).hexdigest()[:32] if owner else None,
+            can_list=self._registry.can_list(self.client),
         )
         self._send(ready)
 
     def leave(self) -> None:
+        if self._listing:
+            self._listing.cancel()
         self._registry.leave(self.client, self._conversation)
 
     def edit(self, edit: wire.Input) -> None:
@@ -81,8 +89,17 @@ class Chat:
         self._conversation.submit(message)
         self._debounce_ms = 0
 
-    def cancel(self, id: str) -> None:
-        self._conversation.cancel(self.client, id)
+    def cancel(self, cancel: wire.Cancel) -> None:
+        error = EarlyfillError("cancelled", "The reply was stopped, and nothing was stored.")
+        self._conversation.cancel(self.client, cancel.id, error if cancel.discard else None)
+
+    def list_conversations(self, id: str) -> None:
+        """In a task of its own, so that no submit waits for the store behind it."""
+        if not self._registry.can_list(self.client):
+            raise EarlyfillError("forbidden", "This server keeps no list of your conversations.")
+        if self._listing and not self._listing.done():
+            raise EarlyfillError("busy", "Wait for the answer to the last list.")
+        self._listing = asyncio.create_task(self._send_list(id))
 
     async def delete(self) -> None:
         try:
@@ -90,6 +107,23 @@ class Chat:
         except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
             raise ClosingError(error.code, error.message) from None
         await self.join(None)
+
+    async def _send_list(self, id: str) -> None:
+        try:
+            found = await self._registry.list_conversations(self.client)
+        except EarlyfillError as error:
+            self._send(wire.Error.of(error, id))
+            return
+        here = self._conversation
+        listed = [
+            wire.Listed(
+                session=here.session if each.id == here.history.id else owners_session(each.id),
+                title=each.title,
+                updated=each.saved,
+            )
+            for each in found
+        ]
+        self._send(wire.Conversations(id=id, conversations=listed))
 
     def _check_length(self, text: str, prefix: str | None) -> None:
         limit = self._settings.message_chars

@@ -95,7 +95,8 @@ class Connection:
         except ClosingError:
             raise
         except EarlyfillError as error:
-            self._send(wire.Error.of(error, message.id if type(message) is wire.Submit else None))
+            id = message.id if isinstance(message, wire.Submit | wire.List) else None
+            self._send(wire.Error.of(error, id))
 
     async def _handle_excess(self, message: wire.ClientMessage) -> None:
         limit = self._admission.settings.messages_per_second
@@ -124,7 +125,9 @@ class Connection:
             case wire.Submit():
                 self._chat.submit(message)
             case wire.Cancel():
-                self._chat.cancel(message.id)
+                self._chat.cancel(message)
+            case wire.List():
+                self._chat.list_conversations(message.id)
             case wire.Delete():
                 await self._chat.delete()
             case wire.Hello():

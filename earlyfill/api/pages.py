@@ -33,7 +33,8 @@ def page_routes(demo: bool, attach: bool) -> list[Route]:
 
         return Route(path, endpoint, middleware=[Middleware(GZipMiddleware)])
 
-    names = ["earlyfill.js", "icon.svg", "page.css", *(["demo.css", "demo.js"] if demo else [])]
+    names = ["earlyfill.js", "earlyfill-math.js", "icon.svg", "page.css"]
+    names += ["demo.css", "demo.js"] if demo else []
     names += ["earlyfill-attach.js"] if attach else []
     home = route("/", "demo.html" if demo else "chat.html")
     return [home, *(route(f"/{name}", name) for name in names)]

@@ -8,7 +8,7 @@ from ..core import Progress, Request, User
 from ..errors import EarlyfillError
 from ..speculation.speculator import Speculator
 from .client_state import ClientState
-from .history import History, public_id
+from .history import History
 from .prompt import fitted
 from .reply import Reply, SentMessage, pieces
 from .retrieval import Retrieval
@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class Conversation:
-    def __init__(self, session: str, record: Record, user: User | None, services: Services) -> None:
-        id = public_id(session)
+    session: str  # by which its latest client opened it
+
+    def __init__(self, id: str, record: Record, user: User | None, services: Services) -> None:
         owner = Owner(id, record.owner or id, (user and user.tenant) or "")
-        self.session = session
         self.history = History(
             id, user, record, services.store, services.settings.retention_seconds
         )
@@ -41,8 +41,9 @@ class Conversation:
         self._services = services
         self._writing: asyncio.Task[None] | None = None
 
-    def attach(self, client: ClientState) -> None:
+    def attach(self, client: ClientState, session: str) -> None:
         self.supersede()
+        self.session = session
         self.box = TextBox(client, self.history, self.speculator, self._services.hooks)
         self.box.paused = self.reply is not None
 
@@ -91,16 +92,17 @@ class Conversation:
             client.send(stored)
         return known is not None
 
-    def cancel(self, client: ClientState, id: str) -> None:
+    def cancel(self, client: ClientState, id: str, discard: EarlyfillError | None) -> None:
         if self.reply and self.reply.message.id == id:  # if not, it crossed with its `done`
             self.reply.follow(client.send)
-            self.reply.cancel()
+            self.reply.cancel(discard)
 
     async def finish_reply(self, *, cancel: bool) -> None:
         """Wait until a running reply is stored."""
         if self.reply and self._writing:
-            if cancel:
-                self.reply.cancel()
+            if cancel:  # a reply that is cut short must not take the place of finished turns
+                error = EarlyfillError("overloaded", "The server is shutting down. Try again soon.")
+                self.reply.cancel(error if self.reply.message.replaces else None)
             await asyncio.wait([self._writing])
 
     def close(self, erase: bool) -> None:

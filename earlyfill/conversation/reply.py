@@ -34,6 +34,7 @@ class Reply:
     def __init__(self, message: SentMessage, position: int, client: ClientState) -> None:
         self.message, self.position, self.client = message, position, client
         self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._discarded: EarlyfillError | None = None
         self._written = {Reasoning: "", Text: ""}
         self._follower: Callable[[Notice], None] | None = None
         self._submitted = time.perf_counter()
@@ -52,8 +53,10 @@ class Reply:
         if self._follower:
             self._follower(notice)
 
-    def cancel(self) -> None:
+    def cancel(self, discard: EarlyfillError | None = None) -> None:
+        """With `discard`, the reply fails with that error and so is not stored."""
         if not self._cancelled.done():
+            self._discarded = discard
             self._cancelled.set_result(None)
 
     async def write(
@@ -95,6 +98,8 @@ class Reply:
         raise RuntimeError("the reply ended without a Finish")
 
     def _turn(self, finish: Finish, request: Request, context: str) -> StoredTurn:
+        if self._discarded:
+            raise self._discarded
         if finish.reason == "tool_calls" and not self._written[Text].strip():
             raise EarlyfillError("backend_error", _ONLY_A_TOOL_CALL)
         dropped = self.position - turns_in(request)

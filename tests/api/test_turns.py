@@ -172,3 +172,21 @@ async def test_after_a_full_sentence_prefill_leaves_one_token_to_the_submit(serv
         done = await ask(chat, "why?")
     assert done.stats.prompt_tokens - done.stats.reused_tokens == 1
     assert done.text == reference.reply("why?", max_tokens=12)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "overloaded"])
+async def test_a_retry_that_is_discarded_or_shut_down_replaces_nothing(server, puppet, ending):
+    async with server.raw() as wire:
+        puppet.say("Because")
+        await wire.turn("1", "why")
+        await wire.send("submit", id="2", text="why", replaces="1")
+        puppet.say("Be", end=False)
+        await wire.until("delta")
+        if ending == "cancelled":
+            await wire.send("cancel", id="2", discard=True)
+        else:
+            await server.registry.drain(0)
+        error = await wire.receive()
+    assert (error["code"], error["id"]) == (ending, "2")
+    async with server.raw(session=wire.ready["session"]) as wire:
+        assert [turn["reply"] for turn in wire.ready["history"]] == ["Because"]

@@ -1,3 +1,4 @@
+import subprocess
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -5,16 +6,42 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from tests.support.programs import find_program
+from benchmarks.loopback import free_port
+from tests.support.programs import find_program, running
 from tests.support.widget import Widget
+
+QUIET = [
+    "--headless",
+    "--no-sandbox",
+    "--no-first-run",
+    "--no-startup-window",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-dev-shm-usage",
+    "--disable-extensions",
+    "--disable-sync",
+    "--disable-back-forward-cache",
+    "--disable-background-timer-throttling",
+    "--disable-renderer-backgrounding",
+    "--blink-settings=primaryPointerType=4,availablePointerTypes=4",  # a mouse
+]
+
+
+@pytest.fixture(scope="session")
+def chromium(tmp_path_factory):
+    """Its address. Starting one takes longer than most tests, which each get their own context."""
+    program, port = find_program("chromium", "chromium-browser", "google-chrome"), free_port()
+    flags = [f"--remote-debugging-port={port}", f"--user-data-dir={tmp_path_factory.mktemp('ch')}"]
+    with running([program, *QUIET, *flags], port, stderr=subprocess.DEVNULL):
+        yield f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture
-async def page():
+async def page(chromium):
     """Fails its test if a script on the page throws."""
-    chromium = find_program("chromium", "chromium-browser", "google-chrome")
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium)
+        browser = await playwright.chromium.connect_over_cdp(chromium)
         expect.set_options(timeout=30_000)
         context = await browser.new_context(permissions=["clipboard-read", "clipboard-write"])
         page, thrown = await context.new_page(), []

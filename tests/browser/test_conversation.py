@@ -58,11 +58,14 @@ async def test_the_reader_is_told_when_old_turns_have_left_the_prompt(widget):
     await expect(widget.page.get_by_text("oldest messages no longer fit").last).to_be_visible()
 
 
-async def test_enter_during_a_reply_keeps_the_text(widget, puppet):
+async def test_enter_during_a_reply_keeps_the_text_and_says_why(widget, puppet):
     await widget.send("one")
     await widget.send("two")
     await expect(widget.box).to_have_value("two")
     await expect(widget.asked).to_have_text(["one"])
+    await expect(widget.problem).to_contain_text("still being written")
+    puppet.say("First")
+    await expect(widget.problem).to_be_hidden()
 
 
 async def test_scrolling_follows_the_reply_until_the_reader_leaves_it(widget, puppet):

@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from tests.support.programs import copy_example
 from tests.support.servers import eventually, serve
-from tests.support.widget import ROOT, Widget, axe_violations
+from tests.support.widget import ROOT, Widget, axe_violations, host_page
 
 
 @pytest.fixture
@@ -19,11 +19,6 @@ async def server(tiny, site):
 def install_example(name, site, server):
     """Into the site, with the test's server for the default one."""
     copy_example(name, site.folder, {8000: server.http.rpartition(":")[2]})
-
-
-def host_page(site, server, body):
-    script = f'<script type="module" src="{server.http}/earlyfill.js"></script>'
-    (site.folder / "index.html").write_text(f"<!doctype html>{body}{script}")
 
 
 async def test_the_bundle_is_small_and_may_be_cached(server):
@@ -55,8 +50,27 @@ async def test_it_works_under_a_strict_policy_and_hostile_styles(page, site, ser
     await widget.turn("why")
     await expect(page.get_by_role("cell")).to_have_css("text-align", "right")
     await expect(widget.asked).to_have_css("letter-spacing", "normal")
-    assert await page.evaluate("blocked") == []
     assert {url.split("/")[-1] for url in requests} == {"", "host.css", "earlyfill.js"}
+    puppet.say(r"\[\begin{aligned} \color{red} a &= \boxed{1} \\ b &= 2 \end{aligned}\]")
+    await widget.turn("and then")
+    await expect(page.locator("math mtable")).to_be_visible()
+    assert requests[-1] == f"{server.http}/earlyfill-math.js"
+    assert await page.evaluate("blocked") == []
+
+
+@pytest.mark.parametrize("capture", ["true", "false"])
+async def test_the_pages_shortcuts_spare_the_box(page, site, server, capture):
+    shortcuts = f"""<input id="search"><script>document.addEventListener("keydown", event => {{
+      if (event.target.matches("input, textarea") || !"/k".includes(event.key)) return;
+      event.preventDefault();
+      search.focus();
+    }}, {capture})</script>"""
+    host_page(site, server, f"{shortcuts}<earlyfill-chat></earlyfill-chat>")
+    widget = await Widget(page).open(site.origin)
+    await widget.box.press_sequentially("Is 1/2 enough? ok")
+    await expect(widget.box).to_have_value("Is 1/2 enough? ok")
+    await widget.box.press("Control+k")
+    await expect(page.locator("#search")).to_be_focused()
 
 
 async def test_a_page_that_is_not_allowed_is_named_in_the_log(page, site, tiny, caplog):
@@ -135,6 +149,24 @@ async def test_the_plain_form_example(page, site, server, puppet):
     await widget.button("Ask").click()
     await expect(page.locator("output")).to_have_text("Because")
     await expect(page.get_by_label("Question")).to_have_value("")
+
+    await page.get_by_label("Question").fill("never mind")
+    await eventually(lambda: widget.servers_box() == "never mind")
+    await page.locator("form").evaluate("form => form.reset()")
+    await eventually(lambda: widget.servers_box() == "")
+
+
+async def test_the_plain_form_example_says_when_it_cannot_connect(page, site, tiny):
+    async with serve(tiny) as server:  # which doesn't allow the page
+        install_example("plain-form", site, server)
+        await page.goto(site.origin)
+        await page.get_by_label("Question").fill("why is that")
+        await page.get_by_role("button").click()
+        await expect(page.get_by_role("alert")).to_contain_text("Can't reach the chat server")
+        await expect(page.get_by_text("why is that")).to_be_visible()
+    await page.goto(f"{site.origin}/?without-the-script")
+    await expect(page.get_by_role("alert")).to_contain_text("can't be reached")
+    await expect(page.get_by_role("button")).to_be_disabled()
 
 
 @pytest.fixture

@@ -23,6 +23,17 @@ print("<b>" * 200)  # a line that is long enough to need a scroll bar in a narro
 ```
 """
 
+AS_WRITTEN = [
+    "Bake for 20~25 minutes at 180~200 degrees.",
+    "2*3*4, 2**3**4, (a+b)*(c+d)*(e) and src/*/a/*.py",
+    "[Note]: important",
+    r"C:\Users\me\.config, C:\_new\*.txt and \\server\share, with \d+\.\d+",
+    "Call __init__, or handlers[0](event), as in \\[1\\]",
+    "It costs $5, or $10 with $HOME/$USER, or 5$/10$",
+    "| a |\n| - |\n| 1 | lost |",
+    r"\(\nosuchcommand{1}\)",
+]
+
 HOSTILE = [
     "<script>window.ran = 1</script>",
     "<img src=/leak onerror='window.ran = 1'> and <svg onload='window.ran = 1'>",
@@ -34,6 +45,7 @@ HOSTILE = [
     '[g](https://example.com "x\\" onclick=\\"window.ran=1")',
     '```"><img src=/leak>\n</code><img src=/leak>\n```',
     "| <img src=/leak> |\n| - |\n| <img src=/leak> |",
+    r"$\href{/leak}{a}$ $\includegraphics{/leak}$ $\ref{leak}$ $\def\a{\a\a}\a$",
     "> " * 3000 + "deep",
 ]
 
@@ -55,6 +67,39 @@ async def test_markdown_is_the_same_whole_and_by_the_character(widget, puppet):
         "href", "https://example.com/?a=1&b=2"
     )
     await expect(whole).to_contain_text("a < b, gone, AT&T")
+
+
+async def test_what_the_model_wrote_does_not_change_on_screen(widget, puppet):
+    changed = {
+        r"3 &times; 4, \*plain\*, **bold**, 这是**重点**。": "3 \u00d7 4, *plain*, bold, 这是重点。"
+    }
+    for written, shown in ({each: each for each in AS_WRITTEN} | changed).items():
+        puppet.say(written)
+        await widget.turn("why")
+        await expect(widget.replies.last).to_have_text(shown)
+    puppet.say("1990. one\n1995. two")
+    await widget.turn("when")
+    await expect(widget.replies.last.locator("li").last).to_have_attribute("value", "1995")
+
+
+async def test_formulas_are_typeset_or_else_stay_as_written(widget, puppet):
+    written = "The set is \\(\\{1, 2\\}\\), $a_1*b_1$ or $50%$.\n$$\nx\n- y\n\n= z\n$$\nEnd"
+    await widget.page.route("**/earlyfill-math.js", lambda route: route.abort())
+    puppet.say(written)
+    await widget.turn("why")
+    await expect(widget.replies).to_contain_text(r"The set is \(\{1, 2\}\), $a_1*b_1$ or $50%$.")
+    await widget.page.unroute_all()
+    await widget.open(widget.page.url)
+    typeset = ["{1,2}", "a1\u2217b1", "50%", "x\u2212y=z"]
+    await expect(widget.replies.locator("math")).to_have_text(typeset)
+    assert await axe_violations(widget.page) == []
+
+
+async def test_blocks_take_the_direction_of_their_text(widget, puppet):
+    puppet.say("| API | שם |\n| - | - |\n| אחד | שתיים |\n\n> مرحبا\n\n- אחד\n\n- שתיים")
+    await widget.turn("why")
+    for block in ("table", "blockquote", "ul"):
+        await expect(widget.replies.locator(block)).to_have_css("direction", "rtl")
 
 
 async def test_a_selection_survives_streaming(widget, puppet):
@@ -94,7 +139,7 @@ async def test_hostile_markdown_runs_nothing_and_loads_nothing(page, server, pup
         "http://127.0.0.1:9/leak",
         "https://example.com/",
     }
-    assert [url for url in requests if "icon.svg" not in url] == []
+    assert [url for url in requests if not url.endswith(("/icon.svg", "-math.js"))] == []
     assert await widget.page.evaluate("window.ran") is None
     await expect(widget.replies.first).to_have_text(HOSTILE[0])
 

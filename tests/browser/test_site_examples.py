@@ -1,6 +1,7 @@
 """The examples that bring their own server, on the real model."""
 
 import json
+import runpy
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from playwright.async_api import expect
 from tests.support.models import REAL_MODEL
 from tests.support.programs import copy_example, find_program, running, with_our_programs
 from tests.support.servers import eventually
-from tests.support.widget import Widget
+from tests.support.widget import ROOT, Widget
 
 
 @pytest.fixture
@@ -38,6 +39,23 @@ async def test_questions_about_a_folder(page, tmp_path, environment):
         await expect(widget.asked).to_have_count(3)
 
 
+@pytest.mark.parametrize("layout", ["## {}\n\n{}\n\n", "# {}\n{}\n", "{}\r\n\r\n{}\r\n\r\n"])
+async def test_each_answer_of_a_faq_is_found_by_its_question(tmp_path, layout):
+    faq = {
+        "When do you open?": "At seven.",
+        "Is there parking?": "Behind the mill.",
+        "Can dogs come?": "Only on a lead.",
+        "Are cards accepted?": "No, cash alone.",
+    }
+    text = "# Bakery\n\n" + "".join(layout.format(*each) for each in faq.items())
+    (tmp_path / "NOTES.TXT").write_bytes(text.encode("utf-8-sig"))
+    (tmp_path / "dangling.md").symlink_to("nowhere")
+    (tmp_path / "folder.md").mkdir()
+    index = runpy.run_path(ROOT / "examples/documents/ask_documents.py")["Index"](tmp_path)
+    for question, answer in faq.items():
+        assert (await index.context({"text": question})).endswith(f"{question}\n{answer}")
+
+
 def test_json_replies(tmp_path, environment):
     copy_example("json-replies", tmp_path, [])
     printed = subprocess.check_output(
@@ -55,6 +73,19 @@ async def test_the_php_site(page, tmp_path, environment):
         widget = await Widget(page).open(f"http://127.0.0.1:{site}")
         await widget.turn("Where is the bakery?")
         await expect(widget.replies).to_contain_text("Mill Lane")
+
+        await page.route("**/token", lambda route: route.fulfill(status=502, body="Bad Gateway"))
+        await page.reload()
+        await expect(widget.problem).to_contain_text("Trying again")
+        assert len(widget.frames("hello")) == 1
+
+
+def test_the_php_site_stops_if_its_port_is_taken(tmp_path, site, environment):
+    find_program("php")
+    copy_example("php-site", tmp_path, {8000: 0, 8080: site.server_port})
+    ended = subprocess.run([tmp_path / "run"], env=environment, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert "PHP didn't start" in ended.stderr
 
 
 async def test_the_support_agent_looks_up_early_and_refunds_only_what_is_sent(page, tmp_path):

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from playwright.async_api import expect
 
 from tests.support.servers import eventually
@@ -89,6 +90,29 @@ async def test_the_privacy_switch_stops_the_typing_for_good(widget, server):
     await widget.box.fill("shared again")
     await widget.page.get_by_role("switch").check()
     await eventually(lambda: widget.servers_box() == "shared again")
+
+
+@pytest.mark.parametrize("when", ["before the reload", "at each load"])
+async def test_a_page_that_clears_its_storage_leaves_the_switch_off(widget, server, when):
+    await widget.page.get_by_role("switch").uncheck()
+    await widget.box.fill("private")
+    if when == "at each load":
+        await widget.page.add_init_script("localStorage.clear()")
+    else:
+        await widget.page.evaluate("localStorage.clear(); sessionStorage.clear()")
+    await widget.open(server.http)
+    await expect(widget.page.get_by_role("switch")).not_to_be_checked()
+    await widget.box.press_sequentially("more", delay=50)
+    assert widget.frames("input") == []
+
+
+async def test_text_typed_in_private_is_not_sent_by_a_page_that_shares(widget, server):
+    await widget.element.evaluate("chat => chat.setAttribute('mode', 'off')")
+    await widget.box.fill("private")
+    await widget.open(server.http)
+    await expect(widget.box).to_have_value("private")
+    await widget.page.wait_for_timeout(200)
+    assert widget.frames("input") == []
 
 
 async def test_mode_off_sends_no_typing_and_says_so(widget):

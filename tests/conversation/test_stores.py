@@ -40,6 +40,18 @@ async def test_turns_are_added_replaced_and_deleted(store):
     assert await store.load("other") == record(1, "x")
 
 
+async def test_an_owners_conversations_are_listed_by_their_last_save(store):
+    for id, each in (("a", ["a"]), ("b", ["b" * 200]), ("c", ["c"]), ("d", ["d"])):
+        await store.save(id, record(1, *each))
+    await store.save("a", record(2, "a", "more"))
+    await store.save("theirs", Record("other", 1, record(1, "x").turns))
+    await store.delete("d")
+    listed = await store.list_conversations("owner", 9)
+    assert [each[:2] for each in listed] == [("a", "a"), ("c", "c"), ("b", "b" * 100)]
+    assert time.time() - 60 < listed[0].saved <= time.time()
+    assert await store.list_conversations("owner", 2) == listed[:2]
+
+
 async def test_a_stale_save_changes_nothing(store):
     await store.save("id", record(1, "a"))
     for id, stale in (("id", record(1, "b")), ("deleted", record(2, "a", "b"))):
@@ -72,6 +84,7 @@ async def test_retention_counts_from_the_last_turn(store, monkeypatch):
         monkeypatch.setattr(time, "time", lambda days=days: now + days * 86_400)
         await store.save(id, each)
     monkeypatch.setattr(time, "time", lambda: now + 1.1 * 86_400)
+    assert [each.id for each in await store.list_conversations("owner", 9)] == ["used"]
     await store.expire()
     assert (await store.load("old"), await store.load("used")) == (None, record(2, "a", "b"))
 

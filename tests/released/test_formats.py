@@ -65,6 +65,17 @@ async def test_a_stored_conversation_opens_whole_and_goes_on(tiny, reference, ki
     assert done.text == reference.reply(*HISTORY, "why", max_tokens=8)
 
 
+@pytest.mark.parametrize("kind", ["database", "hashes"])
+async def test_a_stored_conversation_is_listed_for_its_user(tiny, kind, request):
+    ann = token("ann", tenant="shop")
+    async with serve(tiny, store=request.getfixturevalue(kind), auth_secret=SECRET) as server:
+        async with server.raw(token=ann) as wire:
+            await wire.send("list", id="1")
+            (listed,) = (await wire.receive())["conversations"]
+        async with server.connect(session=listed["session"], token=ann) as chat:
+            assert [listed["title"], chat.ready.history[1].text] == TEXTS
+
+
 def as_rows(layers, length):
     """Through transformers: for each position, every layer's keys and then its values."""
     return np.hstack([each.swapaxes(0, 1).reshape(length, -1) for pair in layers for each in pair])

@@ -13,6 +13,9 @@ class Widget:
     def __init__(self, page):
         self.page = page
         self.sent = []  # every frame that left the browser
+        self.element = page.locator("earlyfill-chat")
+        self.chats = page.locator("[part=chat]")
+        self.files = page.locator("[part=files] li")
         self.box = page.locator("earlyfill-chat textarea")
         self.asked = page.locator("[part~=user]")
         self.replies = page.locator("[part~=reply]")
@@ -54,6 +57,11 @@ class Widget:
         for frame in self.frames("input"):
             box = box[: frame["keep"]] + frame["text"]
         return box
+
+
+def host_page(site, server, body):
+    script = f'<script type="module" src="{server.http}/earlyfill.js"></script>'
+    (site.folder / "index.html").write_text(f"<!doctype html>{body}{script}")
 
 
 async def axe_violations(page):

@@ -3,11 +3,13 @@
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel
 
 from ...core import Usage
+
+_TITLE_CHARS = 100
 
 
 class StoredTurn(BaseModel, frozen=True):
@@ -24,6 +26,16 @@ class StoredTurn(BaseModel, frozen=True):
     def shown(self) -> dict[str, Any]:
         """What clients and hooks are told of an earlier turn."""
         return self.model_dump(include={"id", "text", "reply", "reason"})
+
+    @property
+    def title(self) -> str:
+        return self.text.strip().partition("\n")[0][:_TITLE_CHARS]
+
+
+class Listed(NamedTuple):
+    id: str
+    title: str  # of the first turn
+    saved: float | None  # a Unix time
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,9 @@ class Store(Protocol):
 
         Raises StaleRecordError unless the stored revision is the one before the record's.
         """
+
+    async def list_conversations(self, owner: str, count: int) -> list[Listed]:
+        """A signed-in user's conversations that haven't expired, the last saved first."""
 
     async def delete(self, conversation: str) -> None:
         """May raise NotErasedError."""

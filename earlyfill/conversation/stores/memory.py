@@ -3,13 +3,14 @@
 import time
 from dataclasses import replace
 
-from .interface import Record, StaleRecordError
+from .interface import Listed, Record, StaleRecordError
 
 
 class MemoryStore:
     def __init__(self, retention: float) -> None:
         self._retention = retention
         self._records: dict[str, Record] = {}
+        self._saved: dict[str, float] = {}
 
     async def load(self, conversation: str) -> Record | None:
         return self._records.get(conversation)
@@ -19,12 +20,23 @@ class MemoryStore:
         if record.revision != (stored.revision if stored else 0) + 1:
             raise StaleRecordError
         self._records[conversation] = replace(record, expires=time.time() + self._retention)
+        self._saved[conversation] = time.time()
+
+    async def list_conversations(self, owner: str, count: int) -> list[Listed]:
+        found = [
+            Listed(id, each.turns[0].title, self._saved[id])
+            for id, each in self._records.items()
+            if each.owner == owner and not each.is_expired
+        ]
+        return sorted(found, key=lambda each: self._saved[each.id], reverse=True)[:count]
 
     async def delete(self, conversation: str) -> None:
         self._records.pop(conversation, None)
+        self._saved.pop(conversation, None)
 
     async def expire(self) -> None:
-        self._records = {id: each for id, each in self._records.items() if not each.is_expired}
+        for id in [id for id, each in self._records.items() if each.is_expired]:
+            await self.delete(id)
 
     async def close(self) -> None:
         self._records.clear()

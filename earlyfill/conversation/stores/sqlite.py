@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...errors import explained
-from .interface import NotErasedError, Record, StaleRecordError, StoredTurn
+from .interface import Listed, NotErasedError, Record, StaleRecordError, StoredTurn
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
+# Version 1 files may lack it, and are read the same with it.
+_INDEX = "CREATE INDEX IF NOT EXISTS conversations_by_owner ON conversations (owner, saved)"
 _SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -60,6 +62,7 @@ class SqliteStore:
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             self._check_format()
             self._db.executescript(_SETTINGS)
+            self._db.execute(_INDEX)
             self._expire()
             self._db.execute("PRAGMA busy_timeout = 0")
             self._empty_log()  # a crash may have left deleted text in it
@@ -69,6 +72,9 @@ class SqliteStore:
 
     async def save(self, conversation: str, record: Record) -> None:
         await self._run(self._save, conversation, record)
+
+    async def list_conversations(self, owner: str, count: int) -> list[Listed]:
+        return await self._run(self._list, owner, count)
 
     async def delete(self, conversation: str) -> None:
         if await self._run(self._delete, "id = ?", conversation):
@@ -136,6 +142,14 @@ class SqliteStore:
         owner, revision, saved, _ = rows[0]
         turns = [StoredTurn.model_validate_json(turn) for *_, turn in rows]
         return Record(owner, revision, turns, saved + self._retention)
+
+    def _list(self, owner: str, count: int) -> list[Listed]:
+        rows = self._db.execute(
+            "SELECT id, turn, saved FROM conversations JOIN turns ON conversation = id "
+            "WHERE owner = ? AND saved > ? AND position = 0 ORDER BY saved DESC LIMIT ?",
+            [owner, time.time() - self._retention, count],
+        )
+        return [Listed(id, StoredTurn.model_validate_json(t).title, at) for id, t, at in rows]
 
     def _save(self, conversation: str, record: Record) -> None:
         run, place = self._db.execute, (conversation, len(record.turns) - 1)

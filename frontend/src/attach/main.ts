@@ -39,8 +39,7 @@ function attach(script: HTMLScriptElement): void {
   const check = () => {
     const element = box.find();
     const sharing = choice ?? shareTyping !== "false";
-    // The page may clear its storage, which must not switch sharing on at the next load.
-    if (choice === false && consent() === undefined) setConsent(false);
+    if (choice === false) consent(); // writes it back, in case the page has cleared its storage
     notice.show(element, sharing);
     if (!sharing) return reporter.close();
     if (element) reporter.open();

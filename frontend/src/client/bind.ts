@@ -11,13 +11,20 @@ export function bindTextarea(
   textarea: HTMLTextAreaElement,
   { sendOnEnter = true }: { sendOnEnter?: boolean } = {},
 ): () => void {
+  const listening = new AbortController();
+  const { signal } = listening;
   const read = () => chat.input(textarea.value);
   const enter = (event: KeyboardEvent) => {
     if (event.key !== "Enter" || event.shiftKey || event.defaultPrevented) return;
     if (event.isComposing || event.keyCode === COMPOSING) return;
     event.preventDefault();
+    if (event.repeat) return; // a key that is held down would also send what comes back to the box
     read();
     chat.submit();
+  };
+  // A reset fires no input event, and empties the textarea only after its own event.
+  const reset = ({ target }: Event) => {
+    if (target === textarea.form) setTimeout(() => signal.aborted || read());
   };
 
   let known: string | undefined;
@@ -33,11 +40,11 @@ export function bindTextarea(
   if (textarea.value) read();
   write();
   const stopWriting = chat.on("change", write);
-  textarea.addEventListener("input", read);
-  if (sendOnEnter) textarea.addEventListener("keydown", enter);
+  textarea.addEventListener("input", read, { signal });
+  if (sendOnEnter) textarea.addEventListener("keydown", enter, { signal });
+  (textarea.form ?? textarea.ownerDocument).addEventListener("reset", reset, { signal });
   return () => {
     stopWriting();
-    textarea.removeEventListener("input", read);
-    textarea.removeEventListener("keydown", enter);
+    listening.abort();
   };
 }

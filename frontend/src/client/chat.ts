@@ -1,10 +1,14 @@
-/** One conversation, with no interface of its own. */
+/** One conversation, with no interface of its own. It carries out what `machine.ts` decides. */
 
-import { Box } from "./box.js";
+import { type Attachment, asText } from "./attachments.js";
+import { BrowserList } from "./browser-list.js";
+import { type Deferred, deferred } from "./deferred.js";
 import { ChatError } from "./error.js";
 import { Link, type State } from "./link.js";
+import * as machine from "./machine.js";
 import {
-  codePoints,
+  fits,
+  type Listed,
   type Mode,
   type Ready,
   type ReplyOptions,
@@ -14,6 +18,7 @@ import {
   VERSION,
 } from "./protocol.js";
 import { load, save } from "./saved.js";
+import { write } from "./storage.js";
 import { newTurnId, OpenTurn, type Turn } from "./turn.js";
 import { Typing } from "./typing.js";
 
@@ -27,6 +32,8 @@ export interface ChatOptions {
   session?: string;
   /** Under this name the tab keeps the session and the box, to go on after a reload. */
   storageKey?: string;
+  /** Keep the list of conversations in this browser, and not just in this tab. */
+  remember?: boolean;
   shareTyping?: boolean;
 }
 
@@ -38,39 +45,49 @@ export interface ChatEvents {
   submit: Submission;
   turn: Turn;
   error: ChatError;
+  /** The last user's text has been erased, by `signOut` or because the server named another. */
+  signout: undefined;
+}
+
+/** Erase all that the browser keeps under a `storageKey`. */
+export function eraseStorage(storageKey: string): void {
+  write("sessionStorage", storageKey);
+  new BrowserList(storageKey).erase();
 }
 
 export class Chat {
   readonly #events = new EventTarget();
-  readonly #storageKey?: string;
+  readonly #options: ChatOptions;
   readonly #link: Link;
-  readonly #box: Box;
   readonly #typing = new Typing((message) => this.#link.send(message));
-  #shareTyping: boolean;
-  #session?: string;
+  readonly #browserList: BrowserList;
+  #state: machine.State;
+  /** `withheld` is on, but the box was typed in private on an earlier page, and not touched since. */
+  #sharing: "on" | "withheld" | "off";
   #server?: ChatEvents["ready"];
-  #history: Turn[] = [];
-  #open?: OpenTurn;
+  #serverLists = false;
   #turns: readonly Turn[] = [];
-  #deleting = false;
+  // What callers are waiting for.
+  #open?: OpenTurn;
+  #deletion?: Deferred<void>;
+  #listing?: Deferred<Listed[]> & { id: string };
 
-  constructor({ url, mode, options, getToken, session, storageKey, shareTyping }: ChatOptions) {
+  constructor(given: ChatOptions) {
+    const { url, mode, options, getToken, session, storageKey, remember, shareTyping } = given;
     const saved = storageKey === undefined ? undefined : load(storageKey);
-    this.#storageKey = storageKey;
-    this.#shareTyping = shareTyping ?? true;
-    this.#session = session ?? saved?.session;
-    this.#box = new Box(saved);
-    this.#open = saved?.open && new OpenTurn(saved.open, { resumed: true });
+    this.#options = given;
+    this.#sharing = shareTyping === false ? "off" : saved?.isPrivate ? "withheld" : "on";
+    this.#browserList = new BrowserList(storageKey, remember);
+    this.#state = machine.initial(saved, session);
+    const message = machine.pending(this.#state);
+    this.#open = message && new OpenTurn(message, { resumed: true });
     this.#link = new Link(url, {
       hello: async () => {
         const token = await getToken?.();
-        return { type: "hello", protocol: VERSION, session: this.#session, token, mode, options };
+        return { type: "hello", protocol: VERSION, session: this.session, token, mode, options };
       },
       receive: (message) => this.#receive(message),
-      dropped: (fatal) => {
-        this.#changed();
-        if (fatal) this.#emit("error", fatal);
-      },
+      dropped: (fatal) => this.#dropped(fatal),
     });
     this.reconnect();
   }
@@ -81,7 +98,7 @@ export class Chat {
 
   /** The conversation's key. Treat it as a password. */
   get session(): string | undefined {
-    return this.#session;
+    return this.#state.session;
   }
 
   /** The mode that the server granted, its model and its limits. */
@@ -95,27 +112,39 @@ export class Chat {
 
   /** Whether a message is waiting for the end of its reply. */
   get busy(): boolean {
-    return this.#open !== undefined;
+    return machine.pending(this.#state) !== undefined;
   }
 
   /** The unsent text. A message that fails comes back here. */
   get box(): string {
-    return this.#box.text;
+    return this.#state.box[0].text;
+  }
+
+  /** The files that will be sent with the box. */
+  get attachments(): readonly Attachment[] {
+    return this.#state.box[0].files;
   }
 
   /** The id of the turn that the box will replace. */
   get editing(): string | undefined {
-    return this.#box.editing?.id;
+    return this.#state.box[0].replaces;
+  }
+
+  /** The id of the message that `resend` would send. */
+  get failed(): string | undefined {
+    const { phase } = this.#state;
+    return phase.is === "failed" ? phase.message.id : undefined;
   }
 
   /** While false, no text leaves the browser before it is submitted. */
   get shareTyping(): boolean {
-    return this.#shareTyping;
+    return this.#sharing !== "off";
   }
 
   set shareTyping(share: boolean) {
-    this.#shareTyping = share;
-    this.#boxChanged();
+    if (share !== this.shareTyping) this.#sharing = share ? "on" : "off";
+    this.#shareBox();
+    this.#changed();
   }
 
   /** Returns a function that stops listening. */
@@ -130,196 +159,272 @@ export class Chat {
 
   /** The box now holds `text`. */
   input(text: string): void {
-    if (text === this.box) return;
-    this.#box.text = text;
-    this.#boxChanged();
+    if (text !== this.box) this.#step({ type: "input", change: { text } });
+  }
+
+  /** Add a text file to the box. Throws a `ChatError` if the message would be too long. */
+  attach(name: string, text: string): void {
+    const file = { name: name.replace(/\s+/g, " ") || "?", text: text.replace(/\r\n?/g, "\n") };
+    const files = [...this.attachments, file];
+    if (!fits(asText({ files, text: this.box }), this.#server?.limits)) {
+      throw new ChatError("too_long", "With this file, the message is over the server's limit.");
+    }
+    this.#step({ type: "input", change: { files } });
+  }
+
+  /** Remove one of `attachments`. */
+  detach(file: Attachment): void {
+    const files = this.attachments.filter((each) => each !== file);
+    this.#step({ type: "input", change: { files } });
   }
 
   /** Send the box, or other text. While offline, the message waits for the connection. */
-  submit(text: string = this.box): Promise<Turn> {
-    if (text.trim() !== this.box.trim()) return this.#begin(text);
-    return this.#begin(text, this.editing, () => this.#box.empty());
+  submit(text?: string): Promise<Turn> {
+    return this.#step({ type: "submit", id: newTurnId(), text });
   }
 
   /** Ask for another reply to a turn. Later turns go. */
   retry(id: string): Promise<Turn> {
-    return this.#begin(this.#stored(id)?.text ?? "", id);
+    return this.#step({ type: "retry", id: newTurnId(), replaces: id });
+  }
+
+  /** Send the message that `failed` again. What has been typed since stays in the box. */
+  resend(): Promise<Turn> {
+    return this.#step({ type: "resend" });
   }
 
   /** Put an earlier message in the box, for the next submit to replace. Without an id, undo that. */
   edit(id?: string): void {
-    this.#box.edit(this.#stored(id));
-    this.#boxChanged();
+    this.#step({ type: "edit", id });
   }
 
   /** Stop the reply. A message that hasn't left yet goes back to the box. */
   cancel(): void {
-    if (this.#open?.sent) {
-      this.#open.cancelled = true;
-      this.#link.send({ type: "cancel", id: this.#open.submission.id });
-    } else {
-      this.#giveBack(new ChatError("cancelled", "The message was not sent."));
-    }
+    this.#step({ type: "stop", hasText: this.#hasText });
   }
 
   /** Leave this conversation for a new one. The box stays. */
   newChat(): void {
-    this.cancel();
-    this.#clear();
-    this.#session = undefined;
-    this.reconnect();
+    this.#step({ type: "leave", hasText: this.#hasText });
   }
 
-  /** Erase the conversation on the server, and go on in a new one. */
-  delete(): void {
-    this.#clear();
-    this.#deleting = true;
-    this.#link.send({ type: "delete" });
-    this.#changed();
+  /** Leave this conversation for one of `list`. The box stays. */
+  open(session: string): void {
+    if (session !== this.session) this.#step({ type: "leave", session, hasText: this.#hasText });
+  }
+
+  /** This user's conversations, the latest first. Rejects if the server is needed and is away. */
+  list(): Promise<Listed[]> {
+    const listing = this.#listing ?? { ...deferred<Listed[]>(), id: newTurnId() };
+    if (!this.#listing) {
+      this.#listing = listing;
+      this.#askForList();
+    }
+    return listing.promise;
+  }
+
+  /**
+   * Erase a conversation on the server: this one, to go on in a new one, or another of `list`.
+   * Resolves once the server has done it. For this one, that includes waiting for the connection.
+   */
+  delete(session?: string): Promise<void> {
+    if (typeof session === "string" && session !== this.session) return this.#deleteApart(session);
+    this.#deletion ??= deferred();
+    const { promise } = this.#deletion;
+    if (this.#state.conversation !== "deleting") this.#step({ type: "delete" });
+    if (this.state === "closed") this.reconnect();
+    return promise;
+  }
+
+  /** Disconnect, and erase this user's text from the page and the browser. The server keeps its own. */
+  signOut(): void {
+    this.#link.close();
+    this.#browserList.erase();
+    this.#abandonList();
+    this.#step({ type: "signOut" });
   }
 
   /** Connect at once, also after `close` or a fatal error. */
   reconnect(): void {
     this.#link.open();
-    this.#changed();
+    this.#step({ type: "dropped" });
   }
 
   /** A running reply goes on at the server, and its promise waits for `reconnect`. */
   close(): void {
-    this.#typing.forget();
     this.#link.close();
-    this.#changed();
-  }
-
-  #begin(text: string, replaces?: string, accepted?: () => void): Promise<Turn> {
-    const submission = { id: newTurnId(), text: text.toWellFormed(), replaces };
-    const open = new OpenTurn(submission, { resumed: false });
-    if (this.#open) {
-      open.fail(new ChatError("busy", "A reply is still running."));
-    } else if (!text.trim()) {
-      open.fail(new ChatError("bad_message", "The message is empty."));
-    } else {
-      accepted?.();
-      this.#open = open;
-      this.#emit("submit", { ...submission });
-      if (this.state === "closed") this.#link.open();
-      this.#sendOpenTurn();
-    }
-    return open.result;
-  }
-
-  /** Safe to repeat: the server answers a known id with the reply that it already has. */
-  #sendOpenTurn(): void {
-    const open = this.#open;
-    if (open && !this.#fits(open.submission.text)) {
-      this.#giveBack(new ChatError("too_long", "The message is over the server's limit."));
-    } else if (open && this.#link.send({ type: "submit", ...open.submission })) {
-      open.sent = true;
-      open.rewind();
-      if (open.cancelled) this.cancel();
-    }
-    this.#typing.forget();
-    this.#boxChanged();
+    this.#dropped();
   }
 
   #receive(message: ServerMessage): void {
+    const open = "id" in message && message.id === this.#open?.turn.id ? this.#open : undefined;
+    const listing = "id" in message && message.id === this.#listing?.id ? this.#listing : undefined;
+    if (listing) this.#listing = undefined;
     if (message.type === "ready") {
-      this.#resume(message);
+      this.#server = { mode: message.mode, model: message.model, limits: message.limits };
+      this.#serverLists = message.can_list;
+      this.#typing.forget();
+      this.#step(message);
     } else if (message.type === "status") {
       this.#typing.debounceMs = message.debounce_ms;
       this.#emit("status", message);
-    } else if (!this.#open || message.id !== this.#open.submission.id) {
-      if (message.type === "error") this.#typing.forget(); // an input was refused
+    } else if (message.type === "conversations") {
+      listing?.resolve(message.conversations);
     } else if (message.type === "error") {
-      this.#giveBack(new ChatError(message.code, message.message));
-    } else if (message.type === "done") {
-      const turn = this.#open.finish(message);
-      this.#history = this.#withTurn(turn);
+      const error = new ChatError(message.code, message.message);
+      listing?.reject(error);
+      if (open || !message.id) this.#step({ type: "refused", id: message.id, error });
+      if (!message.id) this.#typing.forget(); // an input was refused
+    } else if (open && message.type === "done") {
       this.#open = undefined;
-      this.#box.dropStaleEdit(this.#history);
-      this.#changed();
-      this.#emit("turn", turn);
-    } else if (message.type === "delta" || message.type === "reasoning") {
-      this.#open.receive(message);
+      this.#step({ type: "done", turn: open.finish(message) });
+    } else if (open && (message.type === "delta" || message.type === "reasoning")) {
+      open.receive(message);
       this.#changed();
     }
   }
 
-  #resume({ session, mode, model, limits, history, running }: Ready): void {
-    if (this.#deleting && session === this.#session) {
-      this.#link.send({ type: "delete" });
-      return;
+  #dropped(fatal?: ChatError): void {
+    this.#typing.forget();
+    this.#abandonList(fatal);
+    this.#step({ type: "dropped", fatal });
+  }
+
+  /** Returns the reply, for an event that sends a message. */
+  #step(event: machine.Event): Promise<Turn> {
+    const [state, effects] = machine.step(this.#state, event);
+    this.#state = state;
+    let reply = deferred<Turn>();
+    for (const effect of effects) {
+      this.#carryOut(effect);
+      if (effect.type === "refuse") reply.reject(effect.error);
+      if (effect.type === "begin" && this.#open) reply = this.#open.result;
     }
-    const lost = session !== this.#session && this.#history.length > 0;
-    this.#deleting = false;
-    this.#session = session;
-    this.#server = { mode, model, limits };
-    this.#history = history.map((turn) => this.#stored(turn.id) ?? turn);
-    this.#emit("ready", this.#server);
-    if (lost) this.#emit("error", new ChatError("conversation_lost", "The server lost this chat."));
-    if (running && running.id !== this.#open?.submission.id) {
-      if (!this.#stored(this.#open?.submission.id)) {
-        this.#giveBack(new ChatError("busy", "A reply is running for another window."));
-      }
-      this.#open = new OpenTurn(running, { resumed: true });
+    const begins = effects.some((each) => each.type === "begin");
+    if (event.type === "leave" || (begins && this.state === "closed")) this.#link.open();
+    if (event.type === "input" && this.#sharing === "withheld") this.#sharing = "on";
+    if (event.type === "ready") this.#askForList();
+    this.#noteInList(event, effects);
+    this.#shareBox();
+    this.#record();
+    this.#announce(event, effects); // last, since a listener may call us again
+    return reply.promise;
+  }
+
+  #carryOut(effect: machine.Effect): void {
+    if (effect.type === "send") {
+      this.#link.send(effect.message);
+      if (effect.message.type !== "submit") return;
+      this.#open?.rewind();
+      this.#typing.forget();
+    } else if (effect.type === "begin") {
+      this.#open = new OpenTurn(effect.message, effect);
+    } else if (effect.type === "finish" || effect.type === "fail") {
+      if (effect.type === "finish") this.#open?.result.resolve(effect.turn);
+      else this.#open?.result.reject(effect.error);
+      this.#open = undefined;
+    } else if (effect.type === "deleted" || effect.type === "deleteApart") {
+      const { resolve, reject } = this.#deletion ?? deferred<void>();
+      this.#deletion = undefined;
+      if (effect.type === "deleteApart") this.#deleteApart(effect.session).then(resolve, reject);
+      else if (effect.error) reject(effect.error);
+      else resolve();
+    } else if (effect.type === "gone") {
+      this.#browserList.remove(this.#state.user ?? "", effect.session);
     }
-    if (this.#open && !this.#stored(this.#open.submission.replaces)) {
-      this.#open.submission.replaces = undefined;
+  }
+
+  #announce(event: machine.Event, effects: machine.Effect[]): void {
+    if (effects.some(({ type }) => type === "signedOut")) this.#emit("signout", undefined);
+    if (event.type === "ready" && this.#server) this.#emit("ready", this.#server);
+    for (const effect of effects) {
+      if (effect.type !== "begin" || effect.resumed) continue;
+      const { id, text, replaces } = effect.message;
+      this.#emit("submit", { id, text, replaces });
     }
-    this.#box.dropStaleEdit(this.#history);
-    this.#sendOpenTurn();
-  }
-
-  /** The open turn has failed. */
-  #giveBack(error: ChatError): void {
-    const open = this.#open;
-    if (!open) return;
-    this.#open = undefined;
-    this.#box.takeBack(open.submission, this.#stored(open.submission.replaces));
-    open.fail(error);
-    this.#boxChanged();
-    this.#emit("error", error);
-  }
-
-  #clear(): void {
-    this.#open?.fail(new ChatError("closed", "The conversation was left."));
-    this.#open = undefined;
-    this.#history = [];
-    this.#box.dropStaleEdit(this.#history);
-  }
-
-  #stored(id?: string): Turn | undefined {
-    return this.#history.find((turn) => turn.id === id);
-  }
-
-  #withTurn(turn: Turn): Turn[] {
-    const gone = [turn.id, this.#open?.submission.replaces];
-    const at = this.#history.findIndex(({ id }) => gone.includes(id));
-    return [...(at < 0 ? this.#history : this.#history.slice(0, at)), turn];
-  }
-
-  #fits(text: string): boolean {
-    const limit = this.#server?.limits.message_chars ?? Infinity;
-    return text.length <= limit || codePoints(text) <= limit;
-  }
-
-  #boxChanged(): void {
-    if (!this.#shareTyping || this.#server?.mode === "off" || !this.#fits(this.box)) {
-      this.#typing.withdraw();
-    } else {
-      this.#typing.update(this.box, this.editing);
+    this.#emit("change", this);
+    if (event.type === "done") this.#emit("turn", event.turn);
+    for (const effect of effects) {
+      if (effect.type === "finish") this.#emit("turn", effect.turn);
+      if (effect.type === "report") this.#emit("error", effect.error);
     }
-    this.#changed();
+  }
+
+  /** From the submit on, since the server stores a turn even if this page closes first. */
+  #noteInList(event: machine.Event, effects: machine.Effect[]): void {
+    const { user, session, history } = this.#state;
+    if (this.#serverLists || user === undefined || !session) return;
+    const first = (this.#open ? this.#withOpenTurn(this.#open) : history)[0];
+    const isSent = effects.some((each) => each.type === "send" && each.message.type === "submit");
+    const isMissing = () => !this.#browserList.of(user).some((each) => each.session === session);
+    if (first && (isSent || (event.type === "ready" && isMissing()))) {
+      this.#browserList.put(user, session, first.text);
+    } else if (!first && event.type === "refused") {
+      this.#browserList.remove(user, session);
+    }
+  }
+
+  #askForList(): void {
+    const { user } = this.#state;
+    if (!this.#listing) return;
+    if (user !== undefined && !this.#serverLists) {
+      this.#listing.resolve(this.#browserList.of(user));
+      this.#listing = undefined;
+    } else if (!this.#link.send({ type: "list", id: this.#listing.id })) {
+      if (this.state === "closed") this.reconnect();
+      else if (this.state === "reconnecting") this.#abandonList();
+    }
+  }
+
+  #abandonList(error = new ChatError("closed", "There is no connection to the server.")): void {
+    this.#listing?.reject(error);
+    this.#listing = undefined;
+  }
+
+  /** On a connection of its own, which tries once. */
+  #deleteApart(session: string): Promise<void> {
+    const { url, getToken } = this.#options;
+    const user = this.#state.user ?? "";
+    const other = new Chat({ url, getToken, session, mode: "off" });
+    const { promise, resolve, reject } = deferred<void>();
+    other.on("change", ({ state }) => {
+      if (state === "reconnecting") reject(new ChatError("closed", "Can't reach the server."));
+    });
+    other.delete().then(() => resolve(this.#browserList.remove(user, session)), reject);
+    const close = () => other.close();
+    promise.then(close, close);
+    return promise;
+  }
+
+  get #hasText(): boolean {
+    return Boolean(this.#open?.turn.reply.trim());
+  }
+
+  get #isShared(): boolean {
+    return this.#sharing === "on" && (this.#server ?? this.#options).mode !== "off";
+  }
+
+  #shareBox(): void {
+    const { box, limits, conversation } = this.#state;
+    const text = asText(box[0]);
+    if (!limits || conversation === "deleting") this.#typing.forget();
+    else if (this.#isShared && fits(text, limits)) this.#typing.update(text, this.editing);
+    else this.#typing.withdraw();
+  }
+
+  #withOpenTurn({ turn }: OpenTurn): Turn[] {
+    return machine.withTurn(this.#state.history, turn, machine.pending(this.#state));
+  }
+
+  #record(): void {
+    const { storageKey } = this.#options;
+    this.#turns = this.#open ? this.#withOpenTurn(this.#open) : this.#state.history;
+    this.#link.awaitAnswer(Boolean(this.busy || this.#deletion || this.#listing));
+    if (storageKey !== undefined) save(storageKey, this.#state, !this.#isShared);
   }
 
   #changed(): void {
-    const open = this.#open;
-    this.#turns = open ? this.#withTurn(open.turn) : this.#history;
-    this.#link.awaitAnswer(this.busy);
-    if (this.#storageKey !== undefined) {
-      const saved = { session: this.#session, box: this.box, editing: this.#box.editing };
-      save(this.#storageKey, { ...saved, open: open?.submission });
-    }
+    this.#record();
     this.#emit("change", this);
   }
 

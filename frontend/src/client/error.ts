@@ -1,4 +1,4 @@
-/** `code` is one of the protocol's, or `cancelled`, `closed` or `conversation_lost`. */
+/** `code` is one of the protocol's, or `closed`, `conversation_changed` or `conversation_lost`. */
 export class ChatError extends Error {
   override readonly name = "ChatError";
 

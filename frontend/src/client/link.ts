@@ -63,7 +63,11 @@ export class Link {
 
   readonly #dial = (): void => {
     this.#hangUp();
-    if (this.state === "ready") this.state = "reconnecting";
+    if (this.state === "ready") {
+      this.state = "reconnecting";
+      this.#owner.dropped();
+      if (this.state !== "reconnecting") return; // a listener has closed or reopened it
+    }
     let socket: WebSocket;
     try {
       socket = new WebSocket(this.#url);

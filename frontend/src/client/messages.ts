@@ -4,8 +4,8 @@ export const VERSION = 1;
 export const MODES = ["off", "prefill", "draft"] as const;
 
 export type Message = ClientMessage | ServerMessage;
-export type ClientMessage = Hello | Input | Submit | Cancel | Delete;
-export type ServerMessage = Ready | Status | Delta | Reasoning | Done | Error;
+export type ClientMessage = Hello | Input | Submit | Cancel | Delete | List;
+export type ServerMessage = Ready | Status | Delta | Reasoning | Done | Conversations | Error;
 
 export interface Hello {
   type: "hello";
@@ -39,9 +39,14 @@ export interface Submit {
 export interface Cancel {
   type: "cancel";
   id: string;
+  discard?: boolean;
 }
 export interface Delete {
   type: "delete";
+}
+export interface List {
+  type: "list";
+  id: string;
 }
 export interface Ready {
   type: "ready";
@@ -52,6 +57,8 @@ export interface Ready {
   limits: Limits;
   history: Turn[];
   running?: Running;
+  user?: string;
+  can_list: boolean;
 }
 export interface Limits {
   message_chars: number;
@@ -108,6 +115,16 @@ export interface Stats {
   prefill_ms: number | null;
   first_token_ms: number | null;
   dropped_turns: number;
+}
+export interface Conversations {
+  type: "conversations";
+  id: string;
+  conversations: Listed[];
+}
+export interface Listed {
+  session: string;
+  title: string;
+  updated: number | null;
 }
 export interface Error {
   type: "error";

@@ -1,6 +1,6 @@
 /** A message and its reply. */
 
-import type { ChatError } from "./error.js";
+import { deferred } from "./deferred.js";
 import {
   codePoints,
   type Done,
@@ -36,29 +36,16 @@ export interface Turn {
 
 /** The turn that has been submitted and isn't done. It outlives connections. */
 export class OpenTurn {
-  readonly submission: Submission;
-  readonly result: Promise<Turn>;
+  readonly result = deferred<Turn>();
   turn: Turn;
-  /** Whether the server may have it. */
-  sent: boolean;
-  cancelled = false;
-  fail!: (error: ChatError) => void;
-  #succeed!: (turn: Turn) => void;
   #streamed = { reply: "", reasoning: "" };
   readonly #submitted?: number;
   #firstTextMs?: number;
   #firstLineMs?: number;
 
   constructor(submission: Submission, { resumed }: { resumed: boolean }) {
-    this.submission = submission;
     this.turn = { id: submission.id, text: submission.text, reply: "" };
-    this.sent = resumed;
     if (!resumed) this.#submitted = performance.now();
-    this.result = new Promise((resolve, reject) => {
-      this.#succeed = resolve;
-      this.fail = reject;
-    });
-    this.result.catch(() => {}); // a caller may listen for events instead
   }
 
   /** The server will stream the reply from its start. */
@@ -90,7 +77,7 @@ export class OpenTurn {
             doneMs,
           };
     this.turn = { ...this.turn, reply: text, reason, stats, timings };
-    this.#succeed(this.turn);
+    this.result.resolve(this.turn);
     return this.turn;
   }
 

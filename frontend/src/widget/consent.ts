@@ -1,27 +1,27 @@
 /** The position of the privacy switch. It holds for the whole site, in every tab. */
 
+import { read, write } from "../client/storage.js";
+
 const KEY = "earlyfill:v1:share-typing";
 const EVENT = "earlyfill-consent"; // `storage` events reach only the other tabs
 
-let unsaved: boolean | undefined;
+// A host page may clear its storage, which must not switch sharing on. So a refusal is also kept
+// in the tab and here, and is written back wherever it has gone missing.
+let refused = false;
 
 /** Undefined until the visitor has used the switch. */
 export function consent(): boolean | undefined {
-  try {
-    const stored = localStorage.getItem(KEY);
-    return unsaved ?? (stored === null ? undefined : stored === "true");
-  } catch {
-    return unsaved;
-  }
+  const stored = read("localStorage", KEY);
+  const isStored = typeof stored === "boolean";
+  refused = isStored ? !stored : refused || read("sessionStorage", KEY) === false;
+  if (refused && !isStored) write("localStorage", KEY, false);
+  write("sessionStorage", KEY, refused ? false : undefined);
+  return isStored ? stored : refused ? false : undefined;
 }
 
 export function setConsent(share: boolean): void {
-  try {
-    localStorage.setItem(KEY, String(share));
-    unsaved = undefined;
-  } catch {
-    unsaved = share;
-  }
+  write("localStorage", KEY, share);
+  consent();
   dispatchEvent(new Event(EVENT));
 }
 
@@ -30,9 +30,8 @@ export function onConsent(listener: () => void): () => void {
   const listening = new AbortController();
   const { signal } = listening;
   addEventListener(EVENT, listener, { signal });
-  // Not when the host page clears its storage: that must not switch sharing back on.
-  addEventListener("storage", (event) => event.key === KEY && event.newValue && listener(), {
-    signal,
-  });
+  addEventListener("storage", ({ key }) => (key ?? KEY) === KEY && listener(), { signal });
+  addEventListener("pagehide", consent, { signal });
+  document.addEventListener("visibilitychange", consent, { signal });
   return () => listening.abort();
 }

@@ -1,6 +1,6 @@
 /** `<earlyfill-chat>`: its attributes, events and life cycle. */
 
-import { Chat, type ChatEvents, type ChatOptions } from "../client/chat.js";
+import { Chat, type ChatEvents, type ChatOptions, eraseStorage } from "../client/chat.js";
 import { MODES } from "../client/protocol.js";
 import { consent, onConsent, setConsent } from "./consent.js";
 import { Labels } from "./labels.js";
@@ -8,7 +8,7 @@ import { Panel } from "./panel.js";
 import type { Strings } from "./strings.js";
 import styles from "./styles.css";
 
-const RELAYED = ["ready", "status", "submit", "turn", "error"] as const;
+const RELAYED = ["ready", "status", "submit", "turn", "error", "signout"] as const;
 const SCRIPT = import.meta.url;
 
 type RelayedEvents = {
@@ -30,6 +30,7 @@ export class EarlyfillChat extends HTMLElement {
     "placeholder",
     "strings",
     "share-typing",
+    "remember",
     "launcher",
     "open",
   ];
@@ -63,7 +64,7 @@ export class EarlyfillChat extends HTMLElement {
     }
   }
 
-  /** The headless client. Absent until a launcher is opened, and new when `url` or `mode` changes. */
+  /** The headless client. Absent until a launcher opens; new with a `url`, `mode` or `remember`. */
   get chat(): Chat | undefined {
     return this.#chat;
   }
@@ -100,8 +101,8 @@ export class EarlyfillChat extends HTMLElement {
 
   attributeChangedCallback(name: string, old: string | null, value: string | null): void {
     if (old === value) return;
-    if (name === "url" || name === "mode") this.#stop();
-    else if (name === "token") this.#chat?.reconnect();
+    if (["url", "mode", "remember"].includes(name)) this.#stop();
+    else if (name === "token") this.#changeToken(old, value);
     else if (name === "placeholder") this.#relabel();
     else if (name === "strings") this.strings = JSON.parse(value ?? "{}");
     else if (name === "share-typing") this.#applyConsent();
@@ -112,18 +113,44 @@ export class EarlyfillChat extends HTMLElement {
     (this.#isShown() ? this.#panel.textarea : this.#launcher).focus(options);
   }
 
+  /** Erase the user's text from the page and the browser, drop the `token`, and disconnect. */
+  signOut(): void {
+    this.removeAttribute("token");
+    this.#erase();
+  }
+
+  #erase(): void {
+    if (this.#chat) this.#chat.signOut();
+    else eraseStorage(this.#storageKey);
+  }
+
+  /** The server would name the new user too, but it may be slow or away. */
+  #changeToken(old: string | null, token: string | null): void {
+    const isTheirs = old === null || (token !== null && subject(old) === subject(token));
+    if (!isTheirs && !this.#getToken) this.#erase();
+    if (token !== null) this.#chat?.reconnect();
+  }
+
+  get #url(): string {
+    return this.getAttribute("url") ?? new URL("ws", SCRIPT).href;
+  }
+
+  get #storageKey(): string {
+    const place = [...document.querySelectorAll(this.localName)].indexOf(this);
+    return `earlyfill:${this.#url}#${this.id || place}`;
+  }
+
   #start(): void {
     if (this.#chat || !this.#mounted || !this.#isShown()) return;
-    const url = this.getAttribute("url") ?? new URL("ws", SCRIPT).href;
     const asked = this.getAttribute("mode");
-    const place = [...document.querySelectorAll(this.localName)].indexOf(this);
     const chat = new Chat({
-      url,
+      url: this.#url,
       // A misspelt mode must not mean more sharing than the page asked for.
       mode: asked === null ? undefined : (MODES.find((mode) => mode === asked) ?? "off"),
       getToken: () => this.#getToken?.() ?? this.getAttribute("token") ?? undefined,
-      storageKey: `earlyfill:${url}#${this.id || place}`,
-      shareTyping: false,
+      storageKey: this.#storageKey,
+      remember: this.hasAttribute("remember"),
+      shareTyping: this.#mayShare(),
     });
     const relays = RELAYED.map((type) =>
       chat.on(type, (detail) => {
@@ -132,7 +159,6 @@ export class EarlyfillChat extends HTMLElement {
       }),
     );
     this.#chat = chat;
-    this.#applyConsent();
     this.#stops = [this.#panel.show(chat), onConsent(() => this.#applyConsent()), ...relays];
   }
 
@@ -143,8 +169,11 @@ export class EarlyfillChat extends HTMLElement {
   }
 
   #applyConsent(): void {
-    const byDefault = this.getAttribute("share-typing") !== "off";
-    if (this.#chat) this.#chat.shareTyping = consent() ?? byDefault;
+    if (this.#chat) this.#chat.shareTyping = this.#mayShare();
+  }
+
+  #mayShare(): boolean {
+    return consent() ?? this.getAttribute("share-typing") !== "off";
   }
 
   #isShown(): boolean {
@@ -161,5 +190,16 @@ export class EarlyfillChat extends HTMLElement {
     this.#labels.replace(this.#strings, this.#root);
     const { textarea } = this.#panel;
     textarea.placeholder = this.getAttribute("placeholder") ?? this.#labels.strings.placeholder;
+  }
+}
+
+/** Whom a JWT claims to be for. Undefined for any other kind of token. */
+function subject(token: string): string | undefined {
+  try {
+    const claims = (token.split(".")[1] ?? "").replaceAll("-", "+").replaceAll("_", "/");
+    const { sub, tenant } = JSON.parse(atob(claims));
+    return JSON.stringify([tenant, sub]);
+  } catch {
+    return undefined;
   }
 }

@@ -9,6 +9,10 @@ const ICONS = {
   open: "M4 7a3 3 0 0 1 3-3h10a3 3 0 0 1 3 3v7a3 3 0 0 1-3 3h-7l-4 4v-4a3 3 0 0 1-2-3z",
   close: "M6 6l12 12M18 6L6 18",
   newChat: "M12 5v14M5 12h14",
+  chats: "M4 6h16M4 12h16M4 18h10",
+  deleteChat: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13",
+  attach: "M18 8v8a6 6 0 0 1-12 0V6a4 4 0 0 1 8 0v10a2 2 0 0 1-4 0V8",
+  detach: "M8 8l8 8M16 8l-8 8",
   send: "M12 19V5M6 11l6-6 6 6",
   stop: "M7 7h10v10H7z",
   copy: "M9 9h11v11H9zM15 5V4H4v11h1",
@@ -61,6 +65,12 @@ export class Labels {
 
   button(key: keyof typeof ICONS, act: () => void, part = "button"): HTMLButtonElement {
     const button = this.icon(html("button", { type: "button", class: "icon", part }), key);
+    button.addEventListener("click", act);
+    return button;
+  }
+
+  textButton(key: Key, act: () => void): HTMLButtonElement {
+    const button = this.text(html("button", { type: "button", part: "button" }), key);
     button.addEventListener("click", act);
     return button;
   }

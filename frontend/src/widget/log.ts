@@ -38,7 +38,7 @@ export class Log {
     // The history comes back after a reload, and belongs before a turn that was restored sooner.
     let kept = 0;
     for (const [id, view] of this.#views) {
-      if (turns[kept]?.id === id) {
+      if (turns[kept]?.id === id && turns[kept]?.text === view.text) {
         kept++;
       } else {
         view.element.remove();

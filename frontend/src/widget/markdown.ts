@@ -1,32 +1,39 @@
 /**
  * A reply's Markdown as DOM. marked only parses it: every element is made here, so there is no
  * HTML to sanitise. Raw HTML stays text, and an image becomes a link, since loading it could
- * carry the conversation to another host.
+ * carry the conversation to another host. Where Markdown would drop or change something that the
+ * model probably meant as text, it is shown as written.
  */
 
-import { getDefaults, Lexer, type MarkedToken, type Token, type Tokens } from "marked";
+import { characterEntitiesHtml4 } from "character-entities-html4";
+import { Marked, type MarkedToken, type Token, type Tokens } from "marked";
 import { html } from "./dom.js";
+import { FORMULAS, type Formula, showFormula } from "./formulas.js";
 import type { Labels } from "./labels.js";
 
 type Content = (Node | string)[];
 
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
-// marked decodes numbered references. The full table of names would double the bundle.
-const ENTITIES: Record<string, string> = {
-  "&amp;": "&",
-  "&lt;": "<",
-  "&gt;": ">",
-  "&quot;": '"',
-  "&apos;": "'",
-  "&nbsp;": "\u00a0",
-};
+// marked decodes numbered references. HTML5's table of names would add half to the bundle.
+const ENTITIES = new Map(Object.entries({ ...characterEntitiesHtml4, apos: "'" }));
+const OPERAND = /[\p{sc=Latin}\p{sc=Greek}\d)\]}/\\.^=+]$/u; // what a * follows in a sum or a path
+const PATH = /:$|\\[\w\\]/;
+const RIGHT_TO_LEFT = /[\p{sc=Hebrew}\p{sc=Arabic}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}]/u;
+
+// A definition, such as `[Note]: important`, would vanish.
+const parser = new Marked({ breaks: true, extensions: FORMULAS, tokenizer: { def: () => {} } });
 
 export function renderMarkdown(source: string, labels: Labels): HTMLElement {
   function all(tokens: Token[]): Content {
-    return tokens.flatMap((token) => one(token as MarkedToken));
+    let word = ""; // the source since the last space
+    return tokens.flatMap((token) => {
+      const content = one(token as MarkedToken, word);
+      word = (word + token.raw).slice(-100).split(/\s/).at(-1) ?? "";
+      return content;
+    });
   }
 
-  function one(token: MarkedToken): Content {
+  function one(token: MarkedToken | Formula, word: string): Content {
     switch (token.type) {
       case "paragraph":
         return [html("p", { dir: "auto" }, ...all(token.tokens))];
@@ -34,18 +41,21 @@ export function renderMarkdown(source: string, labels: Labels): HTMLElement {
         // One level for all, so that a reply can't upset the host page's outline.
         return [html("h2", { dir: "auto", "data-depth": token.depth }, ...all(token.tokens))];
       case "blockquote":
+        return [html("blockquote", { dir: direction(token.raw) }, ...all(token.tokens))];
       case "strong":
       case "em":
-      case "del":
+      case "del": {
+        const mark = token.raw.slice(0, (token.raw.length - token.text.length) / 2);
+        const isText = mark === "~" || OPERAND.test(word) || /^__\w+__$/.test(token.raw);
+        if (isText) return [mark, ...all(token.tokens), mark];
         return [html(token.type, {}, ...all(token.tokens))];
-      case "br":
-      case "hr":
-        return [html(token.type)];
-      case "list": {
-        const items = token.items.map((item) => html("li", {}, ...all(item.tokens)));
-        const start = token.ordered ? token.start : undefined;
-        return [html(token.ordered ? "ol" : "ul", { dir: "auto", start }, ...items)];
       }
+      case "br":
+        return [...(token.raw.startsWith("\\") ? "\\" : ""), html("br")];
+      case "hr":
+        return [html("hr")];
+      case "list":
+        return [list(token)];
       case "checkbox":
         return [token.checked ? "☑ " : "☐ "];
       case "table":
@@ -54,26 +64,41 @@ export function renderMarkdown(source: string, labels: Labels): HTMLElement {
         return [codeBlock(token)];
       case "codespan":
         return [html("code", {}, token.text)];
+      case "formula":
+        return [showFormula(token)];
       case "link":
       case "image":
-        return link(token.href, token.tokens.length ? all(token.tokens) : [token.href]);
+        if (!SAFE_LINK.test(token.href)) return [token.raw]; // such as handlers[0](event)
+        return [link(token.href, token.tokens.length ? all(token.tokens) : [token.href])];
       case "html":
-        return [token.block ? html("p", { class: "raw" }, token.text.trim()) : token.text];
+        return [token.block ? asWritten(token.text.trim()) : token.text];
       case "text":
         return token.tokens ? all(token.tokens) : [decoded(token.text)];
       case "escape":
-        return [token.text];
+        return [/[*_`~#|$]/.test(token.text) && !PATH.test(word) ? token.text : token.raw];
       default:
         return [];
     }
   }
 
-  function table({ header, rows }: Tokens.Table): Node {
+  function list({ ordered, start, items, raw }: Tokens.List): Node {
+    // Each item keeps its own number, which may be a year.
+    const item = (each: Tokens.ListItem) =>
+      html("li", { value: ordered ? each.raw.match(/\d+/)?.[0] : undefined }, ...all(each.tokens));
+    const attributes = { dir: direction(raw), start: ordered ? start : undefined };
+    return html(ordered ? "ol" : "ul", attributes, ...items.map(item));
+  }
+
+  function table({ header, rows, raw }: Tokens.Table): Node {
+    const inCells = [header, ...rows].flat().map(({ text }) => text);
+    // Cells beyond the header's are dropped.
+    if (letters(inCells.join("")).length < letters(raw).length) return asWritten(raw.trim());
     const cell = ({ header, text, align, tokens }: Tokens.TableCell) =>
       html(header && text ? "th" : "td", { class: align ?? undefined }, ...all(tokens));
     const row = (cells: Tokens.TableCell[]) => html("tr", {}, ...cells.map(cell));
     const parts = [html("thead", {}, row(header)), html("tbody", {}, ...rows.map(row))];
-    return html("div", { class: "table", tabindex: 0 }, html("table", { part: "table" }, ...parts));
+    const attributes = { class: "table", tabindex: 0, dir: direction(raw) };
+    return html("div", attributes, html("table", { part: "table" }, ...parts));
   }
 
   function codeBlock({ lang, text }: Tokens.Code): Node {
@@ -84,25 +109,40 @@ export function renderMarkdown(source: string, labels: Labels): HTMLElement {
     return html(
       "div",
       { class: "code", part: "code", dir: "ltr" },
-      html("div", {}, html("span", {}, lang?.split(/\s/)[0] ?? ""), copy),
+      html("div", {}, html("span", {}, lang ?? ""), copy),
       html("pre", { tabindex: 0 }, html("code", {}, text)),
     );
   }
 
   try {
-    return html("div", {}, ...all(Lexer.lex(source, { ...getDefaults(), breaks: true })));
+    return html("div", {}, ...all(parser.lexer(source)));
   } catch {
-    return html("div", {}, html("p", { class: "raw" }, source)); // nested beyond the stack
+    return html("div", {}, asWritten(source)); // nested beyond the stack
   }
 }
 
-function link(address: string, label: Content): Content {
-  if (!SAFE_LINK.test(address)) return label;
+function asWritten(text: string): Node {
+  return html("p", { class: "raw", dir: "auto" }, text);
+}
+
+function link(address: string, label: Content): Node {
   const href = decoded(address);
   const rel = "noopener noreferrer nofollow";
-  return [html("a", { href, title: href, target: "_blank", rel }, ...label)];
+  return html("a", { href, title: href, target: "_blank", rel }, ...label);
 }
 
 function decoded(text: string): string {
-  return text.replace(/&\w+;/g, (entity) => ENTITIES[entity] ?? entity);
+  return text.replace(/&(\w+);/g, (entity, name) => ENTITIES.get(name) ?? entity);
+}
+
+function letters(text: string): string[] {
+  return text.match(/[\p{L}\p{N}]/gu) ?? [];
+}
+
+/** Not `dir="auto"`, which skips paragraphs that have it, and goes by one letter. */
+function direction(text: string): "ltr" | "rtl" | undefined {
+  const words = text.match(/\p{L}+/gu) ?? [];
+  const rightToLeft = words.filter((word) => RIGHT_TO_LEFT.test(word)).length;
+  if (!words.length) return undefined;
+  return RIGHT_TO_LEFT.test(words[0] ?? "") || rightToLeft * 2 >= words.length ? "rtl" : "ltr";
 }

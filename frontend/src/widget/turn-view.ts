@@ -1,7 +1,9 @@
 /** One message and its reply, with their buttons. */
 
+import { type Attachment, splitFiles } from "../client/attachments.js";
 import type { Turn } from "../client/turn.js";
 import { html, patch } from "./dom.js";
+import { loadTypesetter } from "./formulas.js";
 import type { Labels } from "./labels.js";
 import { renderMarkdown } from "./markdown.js";
 
@@ -14,6 +16,7 @@ export interface TurnActions {
 
 export class TurnView {
   readonly element: HTMLElement;
+  readonly text: string;
   readonly reply = html("div", { class: "reply", part: "message reply" });
   readonly #labels: Labels;
   readonly #thoughts = html("div", { dir: "auto" });
@@ -31,7 +34,10 @@ export class TurnView {
     const summary = labels.text(html("summary"), "reasoning");
     const dots = [html("i"), html("i"), html("i")];
     const copy = labels.copyButton("copy", () => this.#turn?.reply ?? "");
-    const message = html("div", { class: "user", part: "message user", dir: "auto" }, text);
+    const sent = splitFiles(text);
+    const content = [...sent.files.map(folded), sent.text];
+    const message = html("div", { class: "user", part: "message user", dir: "auto" }, ...content);
+    this.text = text;
     this.#labels = labels;
     this.#edit = labels.button("edit", () => actions.edit(id));
     this.#retry = labels.button("retry", () => actions.retry(id));
@@ -64,7 +70,8 @@ export class TurnView {
     this.element.classList.toggle("editing", state.editing);
     if (turn === this.#turn) return;
     this.#turn = turn;
-    patch(this.reply, renderMarkdown(turn.reply, this.#labels));
+    this.#showReply();
+    loadTypesetter(this.reply, () => turn === this.#turn && this.#showReply());
     patch(this.#thoughts, html("div", {}, turn.reasoning?.trim() ?? ""));
     this.#reasoning.hidden = !turn.reasoning;
     this.#waiting.hidden = Boolean(turn.reply || turn.reason);
@@ -74,4 +81,13 @@ export class TurnView {
     if (ending) this.#labels.text(this.#note, ending);
     this.#forgot.hidden = !turn.stats?.dropped_turns;
   }
+
+  #showReply(): void {
+    patch(this.reply, renderMarkdown(this.#turn?.reply ?? "", this.#labels));
+  }
+}
+
+function folded({ name, text }: Attachment): HTMLElement {
+  const summary = html("summary", {}, name);
+  return html("details", { part: "file", dir: "auto" }, summary, html("div", {}, text));
 }

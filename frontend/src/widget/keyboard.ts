@@ -1,0 +1,33 @@
+/** Keeps the widget's keys and focus apart from those of the page around it. */
+
+const TYPING = ["keydown", "keypress", "keyup", "paste"] as const;
+const OURS = ["Enter", "Escape", "Tab"]; // the widget's own listeners need these
+
+/**
+ * A page's shortcuts spare its text fields, but to the page ours looks like any other element. So
+ * it hears none of the typing, except with Ctrl or Command.
+ */
+export function hideTyping(textarea: HTMLTextAreaElement, signal: AbortSignal): void {
+  const stop = (event: Event) => {
+    const { key, metaKey, ctrlKey, altKey } = event as KeyboardEvent;
+    if (metaKey || (ctrlKey && !altKey)) return; // both together are AltGr
+    const isEarly = event.currentTarget !== textarea;
+    const isInBox = event.composedPath()[0] === textarea;
+    if (isEarly ? isInBox && !OURS.includes(key) : key === "Enter") event.stopPropagation();
+  };
+  for (const type of TYPING) {
+    addEventListener(type, stop, { capture: true, signal }); // before the page's capturing ones
+    textarea.addEventListener(type, stop, { signal });
+  }
+}
+
+/** For a panel that covers the page: Tab goes round inside it. */
+export function wrapTab(event: KeyboardEvent, panel: HTMLElement): void {
+  const stops = [
+    ...panel.querySelectorAll<HTMLElement>("button, textarea, input, a, summary, [tabindex='0']"),
+  ].filter((each) => !each.matches(":disabled") && each.checkVisibility());
+  const [edge, other] = event.shiftKey ? [stops[0], stops.at(-1)] : [stops.at(-1), stops[0]];
+  if (event.target !== edge && !(event.shiftKey && event.target === panel)) return;
+  event.preventDefault();
+  other?.focus();
+}

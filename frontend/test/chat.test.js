@@ -1,0 +1,333 @@
+/** Seeded runs of the headless client through reloads, drops, failures, edits and changes of user. */
+
+import assert from "node:assert/strict";
+import { mock, test } from "node:test";
+import { Chat, splitFiles } from "../src/index.ts";
+import { Server } from "./server.js";
+
+const SEEDS = Number(process.env.SEEDS ?? 300);
+const STEPS = 250;
+const words = (value) => JSON.stringify(value ?? "").match(/(ann|bob)\d+x/g) ?? [];
+
+/** A tab, its user, and what must hold of them. Every word is typed once, and names its user. */
+class Run {
+  user = "ann";
+  typed = [];
+  /** Words that have reached the store, or that their user gave up. */
+  accounted = new Set();
+  seenTurns = new Set();
+  storage = new Map();
+  shares = true;
+  wordsInPrivate = new Set();
+
+  constructor(seed) {
+    let state = seed * 7919 + 1;
+    Math.random = () => {
+      state = (state * 48271) % 2147483647;
+      return state / 2147483647;
+    };
+    this.needsToken = seed % 3 > 0;
+    this.server = new Server({ needsToken: this.needsToken, canList: seed % 3 === 2 });
+    this.server.onFrame = (frame, user) => this.checkFrame(frame, user);
+    this.server.onStore = (turn, erased) => this.checkStore(turn, erased);
+    globalThis.sessionStorage = {
+      getItem: (key) => this.storage.get(key) ?? null,
+      setItem: (key, value) => this.storage.set(key, value),
+      removeItem: (key) => this.storage.delete(key),
+    };
+    this.load();
+  }
+
+  load() {
+    const getToken = () => (this.needsToken ? this.user : undefined);
+    this.chat = new Chat({ url: "ws://test", getToken, storageKey: "k", shareTyping: this.shares });
+    this.waitingFor = new Set();
+    this.isNamed = false;
+    this.beforeNamed = [];
+    this.chat.on("ready", () => {
+      this.isNamed = true;
+      this.isSwitching = false;
+    });
+    this.chat.on("change", () => this.checkPage());
+    this.checkPage();
+  }
+
+  checkPage() {
+    const { box, attachments, turns } = this.chat;
+    if (this.isSwitching) return;
+    for (const { id } of turns) this.seenTurns.add(id);
+    for (const word of words([box, attachments, turns]))
+      assert.ok(word.startsWith(this.user), word);
+  }
+
+  checkFrame(frame, user = "ann") {
+    for (const word of words(frame)) {
+      assert.ok(word.startsWith(user), `${word} was sent as ${user}`);
+      assert.ok(frame.type !== "input" || !this.wordsInPrivate.has(word), `${word} was private`);
+    }
+  }
+
+  checkStore(turn, erased) {
+    this.account(turn.text);
+    for (const { id } of erased) assert.ok(this.seenTurns.has(id), `${id} was erased unseen`);
+    // Unless the stop was for text that a lost attempt had shown.
+    assert.ok(!erased.length || turn.reply || this.stoppedWithText, "nothing replaced a turn");
+  }
+
+  account(value) {
+    for (const word of words(value)) this.accounted.add(word);
+  }
+
+  word() {
+    const word = `${this.user}${this.typed.length}x`;
+    this.typed.push(word);
+    if (!this.shares) this.wordsInPrivate.add(word);
+    if (!this.isNamed) this.beforeNamed.push(word);
+    return word;
+  }
+
+  awaiting(promise) {
+    const { waitingFor } = this;
+    const settled = () => waitingFor.delete(promise);
+    waitingFor.add(promise);
+    promise.then(settled, settled);
+    return promise;
+  }
+
+  /** Leaving a reply stops it. From then on, its message is as safe as the network is. */
+  giveUpReply() {
+    if (this.chat.busy) this.account(this.chat.turns.at(-1).text);
+    this.stoppedWithText ||= this.chat.busy && Boolean(this.chat.turns.at(-1).reply);
+  }
+
+  reload() {
+    const saved = new Map(this.storage);
+    const old = this.chat;
+    // Nobody can say whose these are.
+    if (!this.isNamed && this.needsToken) this.account(this.beforeNamed);
+    old.close();
+    this.storage = saved;
+  }
+
+  changeUser() {
+    this.account(this.typed);
+    if (this.needsToken) this.user = this.user === "ann" ? "bob" : "ann";
+  }
+
+  get running() {
+    return [...this.server.conversations.values()].filter(({ running }) => running);
+  }
+
+  async settle() {
+    this.server.expired = false;
+    this.chat.reconnect();
+    for (let round = 0; round < 60; round++) {
+      for (const socket of [...this.server.sockets]) this.server.move(socket);
+      for (const each of this.running) if (round % 5 === 4) ACTIONS.finish[1](this, each);
+      mock.timers.tick(300);
+      await new Promise(setImmediate);
+    }
+  }
+}
+
+const pick = (items) => items[Math.floor(Math.random() * items.length)];
+
+// Each has its weight.
+const ACTIONS = {
+  move: [
+    60,
+    ({ server }) => {
+      const socket = pick(server.sockets);
+      if (socket) server.move(socket, { up: Math.random() < 0.8, down: Math.random() < 0.8 });
+    },
+  ],
+  wait: [8, () => mock.timers.tick(pick([50, 50, 1000]))],
+  write: [6, ({ server, running }) => running[0] && server.write(pick(running))],
+  finish: [
+    6,
+    ({ server, running }, conversation = pick(running)) => {
+      if (!conversation) return;
+      server.write(conversation);
+      server.finish(conversation);
+    },
+  ],
+  fail: [2, ({ server, running }) => running[0] && server.fail(pick(running))],
+  drop: [2, ({ server }) => server.sockets[0] && server.drop(pick(server.sockets))],
+  expire: [1, ({ server }) => Object.assign(server, { expired: Math.random() < 0.4 })],
+  elsewhere: [
+    1,
+    ({ server, chat }) => {
+      const conversation = server.conversations.get(chat.session);
+      if (conversation) server.goOnElsewhere(conversation);
+    },
+  ],
+  type: [10, (run) => run.chat.input(`${run.chat.box} ${run.word()}`.trim())],
+  attach: [1, (run) => run.chat.box.length < 99 && attachIfItFits(run)],
+  submit: [8, (run) => run.awaiting(run.chat.submit())],
+  resend: [2, (run) => run.awaiting(run.chat.resend())],
+  retry: [2, (run) => run.awaiting(run.chat.retry(pick(run.chat.turns)?.id))],
+  edit: [3, ({ chat }) => chat.turns[0]?.reason && !chat.busy && chat.edit(pick(chat.turns).id)],
+  escape: [
+    1,
+    (run) => {
+      if (run.chat.editing) run.account([run.chat.box, run.chat.attachments]);
+      run.chat.edit();
+    },
+  ],
+  stop: [
+    2,
+    (run) => {
+      run.stoppedWithText ||= run.chat.busy && Boolean(run.chat.turns.at(-1).reply);
+      run.chat.cancel();
+    },
+  ],
+  reconnect: [2, ({ chat }) => chat.state === "closed" && chat.reconnect()],
+  share: [
+    1,
+    (run) => {
+      run.shares = run.chat.shareTyping = !run.shares;
+      if (run.shares) run.wordsInPrivate.clear();
+    },
+  ],
+  newChat: [
+    0.5,
+    (run) => {
+      run.giveUpReply();
+      run.chat.newChat();
+    },
+  ],
+  reopen: [
+    1,
+    (run) => {
+      const { chat, user } = run;
+      run.awaiting(chat.list()).then(
+        (listed) => {
+          if (chat !== run.chat || user !== run.user || !listed.length) return;
+          for (const word of words(listed)) assert.ok(word.startsWith(user), word);
+          run.giveUpReply();
+          chat.open(pick(listed).session);
+        },
+        () => {},
+      );
+    },
+  ],
+  delete: [
+    0.5,
+    (run) => {
+      const { session } = run.chat;
+      const isOurs = run.server.conversations.get(session)?.user === run.user || !run.needsToken;
+      const { user } = run;
+      run.giveUpReply();
+      run.awaiting(run.chat.delete()).then(
+        () => assert.ok(!(isOurs && user === run.user && run.server.conversations.has(session))),
+        () => {},
+      );
+    },
+  ],
+  reload: [
+    2,
+    (run) => {
+      run.reload();
+      if (run.needsToken && Math.random() < 0.3) run.changeUser();
+      run.load();
+    },
+  ],
+  anotherToken: [
+    0.5,
+    (run) => {
+      if (!run.needsToken || run.chat.state !== "ready") return;
+      run.chat.close();
+      run.changeUser();
+      run.server.expired = false;
+      run.isSwitching = true; // the page can't know until the server says
+      run.chat.reconnect();
+      return run.settle();
+    },
+  ],
+  signOut: [
+    0.3,
+    (run) => {
+      run.chat.signOut();
+      assert.deepEqual(words([...run.storage.values()]), []);
+      run.isNamed = false;
+      run.changeUser();
+    },
+  ],
+};
+
+function attachIfItFits(run) {
+  const word = run.word();
+  try {
+    run.chat.attach("notes.txt", `\`\`\`\n${word}\r\n`);
+  } catch {
+    run.account(word);
+  }
+}
+
+function anyAction() {
+  const all = Object.values(ACTIONS);
+  let left = Math.random() * all.reduce((sum, [weight]) => sum + weight, 0);
+  return all.find(([weight]) => {
+    left -= weight;
+    return left < 0;
+  })[1];
+}
+
+test("nothing leaks, nothing is lost, and the page ends equal to the store", async (context) => {
+  mock.timers.enable({ apis: ["setTimeout"] });
+  mock.method(performance, "now", () => 0);
+  let stored = 0;
+  for (let seed = 0; seed < SEEDS; seed++) {
+    // What a listener throws would not reach this test.
+    const thrown = [];
+    const run = new Run(seed);
+    const { checkPage } = run;
+    run.checkPage = () => {
+      try {
+        checkPage.call(run);
+      } catch (error) {
+        thrown.push(error);
+      }
+    };
+    try {
+      for (let step = 0; step < STEPS; step++) {
+        const acting = anyAction();
+        if (acting === ACTIONS.anotherToken[1]) await acting(run);
+        else acting(run);
+        assert.ok(!(run.chat.state === "closed" && run.chat.busy), "a message waits for ever");
+        await new Promise(setImmediate);
+      }
+      await run.settle();
+      assert.deepEqual(thrown, []);
+      const { chat, server } = run;
+      const shown = chat.turns.map(({ id, text, reply, reason }) => ({ id, text, reply, reason }));
+      assert.deepEqual(shown, server.conversations.get(chat.session).turns);
+      assert.deepEqual([chat.state, chat.busy, run.waitingFor.size], ["ready", false, 0]);
+      stored += shown.length;
+      for (; chat.editing; chat.edit()) run.account([chat.box, chat.attachments]);
+      run.account([chat.box, chat.attachments]);
+      const lost = run.typed.filter((word) => !run.accounted.has(word));
+      assert.deepEqual(lost, []);
+      chat.close();
+    } catch (error) {
+      context.diagnostic(`seed ${seed}`);
+      throw error;
+    }
+  }
+  assert.ok(stored > SEEDS, "too few turns were stored for these runs to show anything");
+});
+
+test("a message splits back into its files and its text, whatever they hold", () => {
+  new Server({});
+  const pieces = ["```", "````", "\n", "\n\n", "File: x", "a"];
+  const anyText = () => Array.from({ length: 8 }, () => pick(pieces)).join("");
+  for (let round = 0; round < 500; round++) {
+    const chat = new Chat({ url: "ws://test" });
+    const files = [anyText(), anyText()].map((text, at) => ({ name: `${at}.md`, text }));
+    for (const { name, text } of files) chat.attach(name, text);
+    chat.input("why?");
+    chat.submit();
+    assert.deepEqual(splitFiles(chat.turns[0].text), { files, text: "why?" });
+    chat.close();
+  }
+});

@@ -1,0 +1,66 @@
+import pytest
+from playwright.async_api import expect
+
+from tests.support.servers import eventually
+from tests.support.widget import axe_violations
+
+NOTES = "Our cat is named Biscuit.\n```\nIt rains. 🙂"
+SENT = f"File: my notes.txt\n````\n{NOTES}\n````\n\n"
+
+
+async def pick(widget, content, name="my notes.txt"):
+    async with widget.page.expect_file_chooser() as choosing:
+        await widget.button("Attach a text file").click()
+    file = {"name": name, "mimeType": "text/plain", "buffer": content}
+    await (await choosing.value).set_files(file)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_file_is_prefilled_at_once_and_sent_with_the_question(widget, reference, encoding):
+    await pick(widget, NOTES.replace("\n", "\r\n").encode(encoding))
+    await eventually(lambda: widget.servers_box() == SENT)
+    await widget.page.evaluate("addEventListener('earlyfill-status', e => window.last = e.detail)")
+    await widget.box.fill("Who?")
+    await widget.page.wait_for_function(f"() => window.last?.prefilled_chars >= {len(SENT)}")
+    assert await axe_violations(widget.page) == []
+    await widget.box.press("Enter")
+    await widget.until("chat.turns[0]?.reason")
+    turn = await widget.read("turns[0]")
+    assert turn["reply"] == reference.reply(f"{SENT}Who?", max_tokens=12)
+    assert turn["stats"]["reused_tokens"] > turn["stats"]["prompt_tokens"] - 12
+    await expect(widget.asked.get_by_text("Biscuit")).to_be_hidden()
+
+    await widget.button("Edit").click()
+    await expect(widget.box).to_have_value("Who?")
+    await expect(widget.files).to_have_text(["my notes.txt"])
+
+
+async def test_a_dropped_file_obeys_the_switch_outlasts_a_reload_and_can_go(widget, server):
+    await widget.page.get_by_role("switch").uncheck()
+    dragged = await widget.page.evaluate_handle(
+        """text => { const dragged = new DataTransfer();
+          dragged.items.add(new File([text], "my notes.txt")); return dragged }""",
+        NOTES,
+    )
+    await widget.page.get_by_role("log").dispatch_event("drop", {"dataTransfer": dragged})
+    await expect(widget.files).to_have_count(1)
+    await widget.open(server.http)
+    await widget.page.wait_for_timeout(100)
+    assert widget.frames("input") == []
+    await widget.page.get_by_role("switch").check()
+    await eventually(lambda: widget.servers_box() == SENT)
+    await widget.button("Remove file").click()
+    await eventually(lambda: widget.servers_box() == "")
+
+
+async def test_a_file_that_cannot_be_sent_is_refused_and_the_box_stays(widget):
+    await widget.box.fill("kept")
+    for content, refusal in [
+        (b"x" * 990, "too long"),
+        (b"\x89PNG\0", "Only text files"),
+        (b"x" * 5_000_000, "too long"),
+        ("café".encode("latin-1"), "UTF-8"),
+    ]:
+        await pick(widget, content)
+        await expect(widget.problem).to_contain_text(refusal)
+    assert (await widget.read("box"), await widget.read("attachments")) == ("kept", [])
