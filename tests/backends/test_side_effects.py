@@ -17,7 +17,7 @@ from earlyfill.conversation.registry import ConversationRegistry
 from earlyfill.conversation.services import Services
 from earlyfill.conversation.stores.memory import MemoryStore
 from earlyfill.metrics import Metrics
-from earlyfill.protocol import Done, Error, Hello, Input, Ready, Submit
+from earlyfill.protocol import Cancel, Done, Error, Hello, Input, Ready, Submit
 from tests.support.typing import random_typing
 
 
@@ -73,7 +73,7 @@ async def visit(registry, rng, name):
         while id not in visitor.done:
             await pause(rng)
             if (chance := rng.random()) < 0.1:
-                visitor.chat.cancel(id)
+                visitor.chat.cancel(Cancel(id=id))
             elif chance < 0.2:
                 await visitor.connect()
                 visitor.chat.submit(submit)
