@@ -8,6 +8,7 @@ import websockets
 
 from earlyfill import EarlyfillError
 from earlyfill.backends.interface import SessionState
+from earlyfill.conversation.history import public_id
 from earlyfill.rate_limit import RateLimit
 from earlyfill.speculation.load import OVERLOAD_DEBOUNCE_MS
 from tests.support.servers import SECRET, ask, eventually, serve, token
@@ -176,7 +177,7 @@ async def test_a_box_that_is_emptied_during_overload_leaves_memory(server, monke
     async with server.connect() as chat:
         await chat.input("xylophone?")
         await eventually(lambda: chat.status.drafted_tokens)
-        speculator = server.registry._open[chat.ready.session].speculator
+        speculator = server.registry._open[public_id(chat.ready.session)].speculator
         session = speculator.session
         monkeypatch.setattr("earlyfill.backends.embedded.session._OVERLOAD_REPLIES", -1)
         await chat.input("")

@@ -16,6 +16,7 @@ QUIET = [
     "--no-first-run",
     "--no-startup-window",
     "--no-proxy-server",
+    "--hide-scrollbars",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-dev-shm-usage",
