@@ -36,6 +36,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
     "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
     "file": widget.attached_file,
+    "network": widget.behind_a_network,
     "agent": agent.measure,
     "proxy": proxy.cost_of_a_miss,
     "hints": proxy.hinted_waits,

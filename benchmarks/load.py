@@ -76,7 +76,7 @@ async def _soak(server: Target, minutes: int) -> list[list[str]]:
     deadline = time.monotonic() + minutes * 60
 
     async def visit(rng: random.Random, session: str | None) -> str | None:
-        async with server.connect("draft", Options(max_tokens=24), session) as chat:
+        async with server.connect("draft", Options(max_tokens=24), session=session) as chat:
             text = " ".join(rng.choices(texts, k=rng.choice([1, 1, 1, 12])))
             for _ in range(rng.choice([0, 0, 0, 3000])):  # a flood
                 await chat.input(text[: rng.randrange(len(text))])

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from playwright.async_api import Page
+from playwright.async_api import Locator, Page
 
 from earlyfill.bench.traces import Trace
 
@@ -43,7 +43,18 @@ OPEN_WEBUI = ChatPage(
 
 async def send_trace(page: Page, parts: ChatPage, trace: Trace) -> float:
     """Returns the wait for the reply's first text in ms, once the whole reply is there."""
-    await page.locator(parts.box).focus()
+    submit_at = await type_trace(page, page.locator(parts.box), trace)
+    await page.evaluate(_TIME_THE_REPLY, parts.reply)
+    await asyncio.sleep(submit_at - time.perf_counter())
+    await page.locator(parts.send).click(force=True)
+    wait: float = await asyncio.wait_for(page.evaluate("window.replyWait"), 300)
+    await page.locator(parts.busy).wait_for(state="hidden", timeout=300_000)
+    return wait
+
+
+async def type_trace(page: Page, field: Locator, trace: Trace) -> float:
+    """Returns when it should be sent, on the clock of `time.perf_counter`."""
+    await field.focus()
     started, before = time.perf_counter(), ""
     for ms, box in trace.boxes():
         await asyncio.sleep(started + ms / 1000 - time.perf_counter())
@@ -55,9 +66,4 @@ async def send_trace(page: Page, parts: ChatPage, trace: Trace) -> float:
             await page.keyboard.press("ControlOrMeta+a")
             await (page.keyboard.insert_text(box) if box else page.keyboard.press("Backspace"))
         before = box
-    await page.evaluate(_TIME_THE_REPLY, parts.reply)
-    await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
-    await page.locator(parts.send).click(force=True)
-    wait: float = await asyncio.wait_for(page.evaluate("window.replyWait"), 300)
-    await page.locator(parts.busy).wait_for(state="hidden", timeout=300_000)
-    return wait
+    return started + trace.submit_ms / 1000

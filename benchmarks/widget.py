@@ -2,17 +2,23 @@
 
 import asyncio
 import random
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from playwright.async_api import Page, async_playwright
 from transformers import AutoTokenizer
 
+from earlyfill.bench.network import delayed
 from earlyfill.bench.summary import Percentiles
 from earlyfill.bench.target import Target, start_server
+from earlyfill.bench.traces import Event, Trace
 from earlyfill.text import filler
 
 from .loopback import find_program
 from .page import table, wait
-from .run import SMALL_MODEL, Run
+from .pages import type_trace
+from .run import SMALL_MODEL, Kind, Run
 
 _FILE_TOKENS = 1500
 _QUESTION = "What is this file about?"
@@ -21,6 +27,28 @@ _LISTEN = """() => {
   addEventListener("earlyfill-status", ({ detail }) => { window.last = detail });
   addEventListener("earlyfill-turn", ({ detail }) => { window.turn = detail });
 }"""
+_ROUND_TRIP_MS = 80
+_CONNECT = """(widget, mode) => new Promise(resolve => {
+  widget.setAttribute("mode", mode);
+  widget.chat.on("ready", resolve);
+})"""
+_TIME_THE_DOM = """widget => {
+  let pressed;
+  for (const type of ["keydown", "click"]) {
+    addEventListener(type, ({ timeStamp }) => { pressed = timeStamp }, { capture: true });
+  }
+  new MutationObserver((_, observer) => {
+    if (!widget.shadowRoot.querySelector("[part~=reply]")?.textContent.trim()) return;
+    window.inPageMs = performance.now() - pressed;
+    observer.disconnect();
+  }).observe(widget.shadowRoot, { subtree: true, childList: true });
+  window.ended = new Promise(resolve => widget.chat.on("turn", resolve));
+}"""
+
+
+class _Seen(NamedTuple):
+    waits: tuple[float, float, float]  # to text in the DOM, its paint, and the first line's
+    reply: str
 
 
 def attached_file(run: Run) -> str:
@@ -65,3 +93,84 @@ async def _ask_about(page: Page, mode: str, text: str) -> tuple[float, str]:
     await page.keyboard.press("Enter")
     turn = await (await page.wait_for_function("() => window.turn")).json_value()
     return turn["timings"]["firstTextMs"], turn["reply"]
+
+
+def behind_a_network(run: Run) -> str:
+    flags = [f"--model={SMALL_MODEL}", "--temperature=0", "--max-tokens=48"]
+    rows = []
+    with (
+        start_server(flags) as plain,
+        start_server([*flags, "--send-drafts"]) as ahead,
+        delayed(plain, _ROUND_TRIP_MS) as far,
+        delayed(ahead, _ROUND_TRIP_MS) as far_ahead,
+    ):
+        pages = {
+            "off": (far, "off"),
+            "draft": (far, "draft"),
+            "draft, sent ahead": (far_ahead, "draft"),
+        }
+        for kind in ("click", "enter"):
+            traces = run.held_out(kind, 24)
+            before = _shown_drafts(ahead)
+            found = asyncio.run(_on_each_page(pages, traces, kind))
+            kept, withdrawn = map(int.__sub__, _shown_drafts(ahead), before)
+            rows += _rows(f"{len(traces)} of {kind}", found, f"{kept} / {withdrawn}")
+    headings = ["typing", "mode", "in the page", "painted", "first 60 characters painted"]
+    return table([*headings, "drafts kept / withdrawn", "same reply"], rows)
+
+
+def _shown_drafts(server: Target) -> tuple[int, int]:
+    name = "earlyfill_shown_drafts_total"
+    shown, kept = (
+        int(asyncio.run(server.metric(name, **labels)) or 0) for labels in ({}, {"outcome": "kept"})
+    )
+    return kept, shown - kept
+
+
+def _rows(typing: str, found: dict[str, list[_Seen]], drafts: str) -> Iterator[list[str]]:
+    def waits(name: str) -> list[Percentiles]:
+        return [Percentiles.of(seen.waits[at] for seen in found[name]) for at in range(3)]
+
+    for name, turns in found.items():
+        is_ahead = name.endswith("ahead")
+        bases = waits("draft") if is_ahead else [None] * 3
+        same = sum(a.reply == b.reply for a, b in zip(turns, found["off"], strict=True))
+        replies = "" if name == "off" else f"{same} of {len(turns)}"
+        yield [typing, name, *map(wait, waits(name), bases), drafts * is_ahead, replies]
+
+
+async def _on_each_page(
+    pages: dict[str, tuple[Target, str]], traces: list[Trace], kind: Kind
+) -> dict[str, list[_Seen]]:
+    found: dict[str, list[_Seen]] = {name: [] for name in pages}
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=find_program("chromium"))
+        for trace in traces:
+            for name, (server, mode) in pages.items():
+                async with await browser.new_page() as page:
+                    await page.goto(f"http://127.0.0.1:{server.relay_port}")
+                    found[name].append(await _send(page, mode, trace, kind))
+        await browser.close()
+    return found
+
+
+async def _send(page: Page, mode: str, trace: Trace, kind: Kind) -> _Seen:
+    """As the first message of a page that has just loaded."""
+    widget = page.locator("earlyfill-chat")
+    await widget.evaluate(_CONNECT, mode)
+    await widget.evaluate(_TIME_THE_DOM)
+    if mode == "off":  # the typing changes nothing, but the page and the server should be idle
+        trace = trace.model_copy(update={"events": [Event(0, 0, 0, trace.text)], "submit_ms": 1000})
+    submit_at = await type_trace(page, page.get_by_role("textbox"), trace)
+    button = await page.locator("[part~=send]").bounding_box() if kind == "click" else None
+    await asyncio.sleep(submit_at - time.perf_counter())
+    if button:
+        await page.mouse.click(
+            button["x"] + button["width"] / 2, button["y"] + button["height"] / 2
+        )
+    else:
+        await page.keyboard.press("Enter")
+    turn = await page.evaluate("window.ended")
+    timings = turn["timings"]
+    waits = await page.evaluate("window.inPageMs"), timings["firstTextMs"], timings["firstLineMs"]
+    return _Seen(waits, turn["reply"])

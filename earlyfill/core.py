@@ -12,6 +12,8 @@ from pydantic import Field
 Mode: TypeAlias = Literal["off", "prefill", "draft"]
 MODES: tuple[Mode, ...] = get_args(Mode)  # from the least speculation to the most
 
+DRAFT_START_CHARS = 320  # the most of a draft's reply, and of its reasoning, that is sent ahead
+
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 Temperature: TypeAlias = Annotated[float, Field(ge=0, le=100)]

@@ -40,6 +40,7 @@ class Metrics:
         self._turns = counter("turns", "Finished turns.", "mode", "reason")
         self._adoptions = counter("draft_adoptions", "Turns in mode draft.", "adoption")
         self.drafts = counter("drafts", "Drafts that were asked of the backend.", "outcome")
+        self.shown_drafts = counter("shown_drafts", "Drafts shown at a submit.", "outcome")
         self.extra_requests = counter("extra_requests", "Requests that gave no reply.", "kind")
         self.saved_seconds = counter("saved_seconds", "Waiting that adopted drafts did early.")
         self.completions = counter("completions", "Completions of the OpenAI route.", "outcome")

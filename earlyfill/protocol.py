@@ -5,13 +5,14 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
+from .core import DRAFT_START_CHARS, Sampling, Temperature, TopP
 from .core import MODES as MODES
 from .core import Adoption as Adoption
 from .core import Mode as Mode
-from .core import Sampling, Temperature, TopP
 from .errors import EarlyfillError
 
 VERSION = 1
+DRAFT_SLOTS = 4
 
 Reason: TypeAlias = Literal["stop", "length", "cancelled"]
 TurnId: TypeAlias = Annotated[str, Field(min_length=1, max_length=128)]
@@ -46,6 +47,7 @@ class Hello(_Message):
     token: str | None = None
     mode: Mode | None = None
     options: Options | None = None
+    drafts: bool | None = None
 
 
 class Input(_Message):
@@ -62,6 +64,7 @@ class Submit(_Message):
     text: str
     replaces: TurnId | None = None
     reply_prefix: str | None = None
+    shown: Annotated[str, Field(max_length=DRAFT_START_CHARS)] | None = None
 
 
 class Cancel(_Message):
@@ -108,6 +111,7 @@ class Ready(_Message):
     running: Running | None = Field(None, exclude_if=lambda running: running is None)
     user: str | None = Field(None, exclude_if=lambda user: user is None)
     can_list: bool = False
+    drafts: bool | None = Field(None, exclude_if=lambda drafts: drafts is None)
 
 
 class Listed(_Message):
@@ -129,6 +133,20 @@ class Status(_Message):
     rolled_back_tokens: int = 0
     drafted_tokens: int = 0
     debounce_ms: int = 0
+
+
+class Draft(_Message):
+    """Replaces what a slot holds. With no reply and no reasoning, it empties the slot."""
+
+    type: Literal["draft"] = "draft"
+    slot: int
+    keep: int
+    text: str = ""
+    after: str = ""
+    replaces: str | None = None
+    reply_prefix: str = ""
+    reasoning: str = ""
+    reply: str = ""
 
 
 class Delta(_Message):
@@ -179,7 +197,7 @@ class Error(_Message):
 
 
 ClientMessage: TypeAlias = Hello | Input | Submit | Cancel | Delete | List
-ServerMessage: TypeAlias = Ready | Status | Delta | Reasoning | Done | Conversations | Error
+ServerMessage: TypeAlias = Ready | Status | Draft | Delta | Reasoning | Done | Conversations | Error
 
 CLOSING_ERRORS = ("unauthorized", "unsupported_protocol", "superseded")
 

@@ -105,6 +105,9 @@ class _Replies(BaseModel):
     guess_endings: bool = Field(
         True, description="Whether to draft for the guessed end of a nearly finished message."
     )
+    send_drafts: bool = Field(
+        False, description="Send the start of each draft ahead, so a client can read it unsent."
+    )
 
 
 class _EmbeddedEngine(BaseModel):

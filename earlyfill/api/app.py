@@ -57,12 +57,16 @@ def create_app(
         settings = settings.for_function_backend()
     if settings.api and authenticate and not settings.api_key:
         raise SetupError("The OpenAI routes don't call authenticate. Set EARLYFILL_API_KEY.")
+    if settings.send_drafts and check_submit:
+        raise SetupError("--send-drafts would show replies that check_submit may refuse. Drop one.")
+    if demo and backend:
+        log.warning("The demo sends each message twice, so the function's side effects run twice.")
     if not (settings.needs_token or authenticate or is_loopback(settings.host)):
         log.warning(
             "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
             settings.host,
         )
-    pages, store, metrics = page_routes(demo, settings.api), open_store(settings), Metrics()
+    pages, store, metrics = page_routes(settings, demo), open_store(settings), Metrics()
     hooks = Hooks(settings, context, check_submit, on_turn)
     started, shared = start_backend(settings, metrics, backend), Shared(predictor)
     services = Services(settings, started, store, metrics, hooks, shared)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from .. import protocol as wire
-from ..conversation.client_state import ClientState, Notice, ReplyPiece
+from ..conversation.client_state import ClientState, HeldDrafts, Notice, ReplyPiece
 from ..conversation.conversation import Conversation
 from ..conversation.registry import ConversationRegistry, owners_session
 from ..conversation.reply import SentMessage
@@ -14,6 +14,7 @@ from ..conversation.stores.interface import StoredTurn
 from ..core import MODES, Progress, Text, User
 from ..errors import ClosingError, EarlyfillError
 from ..speculation.load import debounce_ms
+from .sent_drafts import SentDrafts
 
 
 class Chat:
@@ -33,7 +34,11 @@ class Chat:
         self._settings = settings = registry.services.settings
         mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
         sampling = settings.sampling((hello.options or wire.Options()).as_sampling())
-        self.client = ClientState(self._notify, mode, sampling, user, system, settings.reply_prefix)
+        wants_drafts = bool(hello.drafts) and settings.send_drafts and mode == "draft"
+        self.client = ClientState(
+            self._notify, mode, sampling, user, system, settings.reply_prefix, wants_drafts
+        )
+        self._sent_drafts = SentDrafts(send, registry.services.metrics)
         self._debounce_ms = 0  # what the client has been asked for, until its next submit
         self._listing: asyncio.Task[None] | None = None
 
@@ -54,6 +59,7 @@ class Chat:
             running=wire.Running(**sent.message._asdict()) if sent else None,
             user=hashlib.sha256(owner.encode()).hexdigest()[:32] if owner else None,
             can_list=self._registry.can_list(self.client),
+            drafts=self.client.wants_drafts or None,
         )
         self._send(ready)
 
@@ -79,15 +85,16 @@ class Chat:
 
     def submit(self, submit: wire.Submit) -> None:
         message = SentMessage(submit.id, submit.text, submit.replaces, submit.reply_prefix)
-        if self._conversation.replay(self.client, message):
-            return
-        if not submit.text.strip():
-            raise EarlyfillError("bad_message", "The message is empty. Type something first.")
-        self._check_length(submit.text, submit.reply_prefix)
-        if submit.reply_prefix and not self._settings.allow_client_prefix:
-            raise EarlyfillError("forbidden", "This server doesn't take a reply_prefix.")
-        self._conversation.submit(message)
-        self._debounce_ms = 0
+        if self.client.wants_drafts:
+            self._sent_drafts.note_submit(message, submit.shown)
+        try:
+            if not self._conversation.replay(self.client, message):
+                self._check_submit(message)
+                self._conversation.submit(message)
+                self._debounce_ms = 0
+        except EarlyfillError as error:
+            self._sent_drafts.note_end(wire.Error.of(error, submit.id))
+            raise
 
     def cancel(self, cancel: wire.Cancel) -> None:
         error = EarlyfillError("cancelled", "The reply was stopped, and nothing was stored.")
@@ -125,6 +132,13 @@ class Chat:
         ]
         self._send(wire.Conversations(id=id, conversations=listed))
 
+    def _check_submit(self, message: SentMessage) -> None:
+        if not message.text.strip():
+            raise EarlyfillError("bad_message", "The message is empty. Type something first.")
+        self._check_length(message.text, message.reply_prefix)
+        if message.reply_prefix and not self._settings.allow_client_prefix:
+            raise EarlyfillError("forbidden", "This server doesn't take a reply_prefix.")
+
     def _check_length(self, text: str, prefix: str | None) -> None:
         limit = self._settings.message_chars
         if max(len(text), len(prefix or "")) > limit:
@@ -137,10 +151,16 @@ class Chat:
                 self._send(kind(id=id, text=piece.text))
             case Progress():
                 self._send(wire.Status(**vars(notice), debounce_ms=self._debounce_ms))
+            case HeldDrafts(drafts):
+                self._sent_drafts.update(drafts)
             case StoredTurn():
                 stats = wire.Stats(**asdict(notice.stats))
-                self._send(
+                self._end(
                     wire.Done(id=notice.id, text=notice.reply, reason=notice.reason, stats=stats)
                 )
             case EarlyfillError():
-                self._send(wire.Error.of(notice))
+                self._end(wire.Error.of(notice))
+
+    def _end(self, message: wire.Done | wire.Error) -> None:
+        self._sent_drafts.note_end(message)
+        self._send(message)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from ..protocol import Delta, Error, Reasoning, ServerMessage, Status
+from ..protocol import Delta, Draft, Error, Reasoning, ServerMessage, Status
 
 _FRAME_CHARS = 100  # what a message counts for, besides its text
 # A resumed reply comes as a few messages that may each be over the limit, with no reader at fault.
@@ -30,6 +30,7 @@ class Outbox:
             return
         last = self._messages[-1][0] if self._messages else None
         size = len(getattr(message, "text", ""))
+        size += len(message.reasoning + message.reply) if isinstance(message, Draft) else 0
         if (
             isinstance(last, Delta | Reasoning)
             and isinstance(message, type(last))

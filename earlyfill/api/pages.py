@@ -5,11 +5,12 @@ from pathlib import Path
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.staticfiles import StaticFiles
 
 from ..errors import SetupError
+from ..settings import Settings
 
 _STATIC = Path(__file__).with_name("static")
 _HEADERS = {
@@ -20,7 +21,7 @@ _HEADERS = {
 }
 
 
-def page_routes(demo: bool, attach: bool) -> list[Route]:
+def page_routes(settings: Settings, demo: bool) -> list[Route]:
     if not (_STATIC / "earlyfill.js").is_file():
         raise SetupError("The widget hasn't been built. Run make install.")
     files = StaticFiles(directory=_STATIC)
@@ -33,8 +34,16 @@ def page_routes(demo: bool, attach: bool) -> list[Route]:
 
         return Route(path, endpoint, middleware=[Middleware(GZipMiddleware)])
 
+    async def demo_page(_: Request) -> Response:
+        """It must know these before its widget connects."""
+        facts = {"mode": settings.mode, "backend": settings.backend}
+        attributes = [f'data-{name}="{value}"' for name, value in facts.items()]
+        attributes += ['data-sends-drafts="true"'] * settings.send_drafts
+        return HTMLResponse(page.replace("data-server", " ".join(attributes)), headers=_HEADERS)
+
+    page = (_STATIC / "demo.html").read_text(encoding="utf-8")
     names = ["earlyfill.js", "earlyfill-math.js", "icon.svg", "page.css"]
     names += ["demo.css", "demo.js"] if demo else []
-    names += ["earlyfill-attach.js"] if attach else []
-    home = route("/", "demo.html" if demo else "chat.html")
+    names += ["earlyfill-attach.js"] if settings.api else []
+    home = Route("/", demo_page) if demo else route("/", "chat.html")
     return [home, *(route(f"/{name}", name) for name in names)]

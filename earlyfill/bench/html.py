@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from .summary import Report
-from .table import rows
+from .table import network, rows
 
 _WAITS = {"first_text_ms": "First text", "first_60_chars_ms": "First 60 characters"}
 _STYLE = """
@@ -36,7 +36,8 @@ def page(reports: Sequence[Report]) -> str:
 <title>earlyfill bench</title>
 <style>{_STYLE}</style>
 <h1>The wait after a submit</h1>
-<p>{escape(reports[0].model)} on {escape(reports[0].traces)}, replayed in real time.
+<p>{escape(reports[0].model)} on {escape(reports[0].traces)}{network(reports[0])},
+replayed in real time.
 {crowds if len(reports) > 1 else ""}
 {"".join(map(_section, reports))}
 </html>

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..client import Client
+from ..client import Client, Reply
 from ..errors import EarlyfillError, SetupError
 from ..protocol import Mode, Options, Stats
 from .target import Target, reaching
@@ -110,7 +110,7 @@ async def _turn(contender: Contender, trace: Trace, options: Options) -> Measure
     mode, target = contender.mode, contender.target
     try:
         with reaching(target):
-            async with target.connect(mode, options) as client:
+            async with target.connect(mode, options, drafts=True) as client:
                 if client.ready.mode != mode:
                     raise SetupError(f"The server doesn't allow {mode}. Leave it out of --modes.")
                 await _type(client, trace)
@@ -124,10 +124,7 @@ async def _turn(contender: Contender, trace: Trace, options: Options) -> Measure
 async def _measure(client: Client, trace: Trace) -> Measurement:
     submitted = time.perf_counter()
     reply = await client.submit(trace.text)
-    arrivals, length = [], 0
-    async for piece in reply:
-        length += len(piece)
-        arrivals.append((length, (time.perf_counter() - submitted) * 1000))
+    arrivals = await _arrivals(reply, submitted)
     whole = (time.perf_counter() - submitted) * 1000
     done = await reply.done()
 
@@ -144,6 +141,20 @@ async def _measure(client: Client, trace: Trace) -> Measurement:
         whole_reply_ms=round(whole, 2),
         stats=done.stats,
     )
+
+
+async def _arrivals(reply: Reply, submitted: float) -> list[tuple[int, float]]:
+    """Its length at each piece, with the time. A draft that is withdrawn doesn't count."""
+    arrivals, length = [], 0
+    try:
+        async for piece in reply:
+            length += len(piece)
+            arrivals.append((length, (time.perf_counter() - submitted) * 1000))
+    except EarlyfillError as error:
+        if error.code != "withdrawn":
+            raise
+        return await _arrivals(reply, submitted)
+    return arrivals
 
 
 async def _type(client: Client, trace: Trace) -> None:

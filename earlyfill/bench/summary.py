@@ -43,12 +43,18 @@ class Report:
     users: int
     modes: Mapping[str, Summary]
     version: int = 1
+    round_trip_ms: float = 0  # that was added
 
 
-def summarise(traces: str, results: Mapping[str, Sequence[Measurement]], users: int = 1) -> Report:
+def summarise(
+    traces: str,
+    results: Mapping[str, Sequence[Measurement]],
+    users: int = 1,
+    round_trip_ms: float = 0,
+) -> Report:
     baseline = next(iter(results.values()))
     modes = {name: _summary(turns, baseline) for name, turns in results.items()}
-    return Report(traces, baseline[0].model, users, modes)
+    return Report(traces, baseline[0].model, users, modes, round_trip_ms=round_trip_ms)
 
 
 def _summary(turns: Sequence[Measurement], baseline: Sequence[Measurement]) -> Summary:

@@ -18,12 +18,17 @@ def rows(report: Report) -> list[list[str]]:
 def table(report: Report) -> Table:
     headings, *body = rows(report)
     crowd = f", {report.users} typists" if report.users > 1 else ""
-    result = Table(title=Text(f"{report.traces}{crowd}\n{report.model}"), box=box.SIMPLE_HEAD)
+    title = Text(f"{report.traces}{crowd}{network(report)}\n{report.model}")
+    result = Table(title=title, box=box.SIMPLE_HEAD)
     for index, heading in enumerate(headings):
         result.add_column(heading, justify="right" if index else "left", no_wrap=not index)
     for row in body:
         result.add_row(*row)
     return result
+
+
+def network(report: Report) -> str:
+    return f", {report.round_trip_ms:g} ms round trip added" if report.round_trip_ms else ""
 
 
 def _figures(summary: Summary, baseline: Summary, baseline_name: str) -> dict[str, str]:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 import websockets
@@ -19,6 +20,7 @@ from ..protocol import Mode, Options
 @dataclass(frozen=True)
 class Target:
     base: str  # http or https, with no trailing slash
+    relay_port: int | None = None  # on loopback, if WebSockets go through one
 
     @classmethod
     def at(cls, url: str) -> "Target":
@@ -32,11 +34,13 @@ class Target:
         return f"ws{self.base.removeprefix('http')}/ws"
 
     def connect(
-        self, mode: Mode | None, options: Options | None = None, session: str | None = None
+        self, mode: Mode | None, options: Options | None = None, **arguments: Any
     ) -> AbstractAsyncContextManager[Client]:
         token = os.environ.get("EARLYFILL_TOKEN")
+        if self.relay_port:  # the URL still gives the Host, and the name for TLS
+            arguments |= {"host": "127.0.0.1", "port": self.relay_port}
         return connect(
-            self.socket_url, session=session, token=token, mode=mode, options=options, proxy=None
+            self.socket_url, token=token, mode=mode, options=options, proxy=None, **arguments
         )
 
     async def metric(self, name: str, **labels: str) -> float | None:

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from ..bench.network import delayed
 from ..bench.replay import Contender, replay_all, replays
 from ..bench.summary import summarise
 from ..bench.table import table
@@ -43,6 +44,14 @@ def _users(_context: click.Context, _flag: click.Parameter, value: str) -> list[
 @click.option("--users", default="1", callback=_users, help="Typists at once; 1,8,24 tries each.")
 @click.option("--budgets", callback=_budgets, help="Also try these draft budgets, such as 0.25,4.")
 @click.option("--compare-guessing", is_flag=True, help="Also try drafts without guessed endings.")
+@click.option("--send-drafts", is_flag=True, help="Also try drafts that are sent ahead.")
+@click.option(
+    "--round-trip",
+    type=click.IntRange(0, 5000),
+    default=0,
+    metavar="MS",
+    help="Add this network delay.",
+)
 @click.option("--url", help="A server that is already running; else it starts one.")
 @click.option("--model", help="The model of the server that it starts.")
 @click.option("--max-tokens", type=click.IntRange(1), default=128, help="The longest reply.")
@@ -71,6 +80,8 @@ def bench(
     users: list[int],
     budgets: list[float],
     compare_guessing: bool,
+    send_drafts: bool,
+    round_trip: int,
     url: str | None,
     model: str | None,
     max_tokens: int,
@@ -85,10 +96,11 @@ def bench(
     """
     variants = {f"draft, budget {budget:g}": f"--draft-budget={budget}" for budget in budgets}
     variants |= {"draft, no guessing": "--guess-endings=false"} if compare_guessing else {}
+    variants |= {"draft, sent ahead": "--send-drafts"} if send_drafts else {}
     if url and (model or variants):
         raise click.UsageError(
             "A running server has its own settings: --url doesn't go with "
-            "--model, --budgets or --compare-guessing."
+            "--model, --budgets, --compare-guessing or --send-drafts."
         )
     messages = Console(stderr=True)
     if traces:
@@ -102,11 +114,12 @@ def bench(
 
     with ExitStack() as stack:
         target = Target.at(url) if url else stack.enter_context(start_server(flags))
+        target = stack.enter_context(delayed(target, round_trip))
         contenders = [Contender(mode, mode, target) for mode in modes]
-        contenders += [
-            Contender(name, "draft", stack.enter_context(start_server([*flags, flag])))
-            for name, flag in variants.items()
-        ]
+        for name, flag in variants.items():
+            target = stack.enter_context(start_server([*flags, flag]))
+            target = stack.enter_context(delayed(target, round_trip))
+            contenders.append(Contender(name, "draft", target))
         # The bar is redrawn only between replays, so that it takes no time from one.
         columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
         progress = stack.enter_context(Progress(*columns, console=messages, auto_refresh=False))
@@ -114,10 +127,8 @@ def bench(
         bar = progress.add_task("Replaying", total=turns * len(contenders))
         advance = partial(progress.update, bar, advance=1, refresh=True)
         source = traces.name if traces else "generated typing"
-        reports = [
-            summarise(source, asyncio.run(replay_all(contenders, typing, options, advance, n)), n)
-            for n in users
-        ]
+        replay = partial(replay_all, contenders, typing, options, advance)
+        reports = [summarise(source, asyncio.run(replay(n)), n, round_trip) for n in users]
 
     json_on_stdout = json_file is not None and json_file.name == "<stdout>"
     (messages if json_on_stdout else Console()).print(*map(table, reports))

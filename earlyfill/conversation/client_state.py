@@ -15,7 +15,26 @@ class ReplyPiece(NamedTuple):
     piece: Text | Reasoning
 
 
-Notice: TypeAlias = Progress | ReplyPiece | StoredTurn | EarlyfillError
+class DraftStart(NamedTuple):
+    """How a draft begins, with all that a submit must match for that to be its reply."""
+
+    text: str
+    after: str  # the id of the last stored turn, or ""
+    replaces: str | None
+    reply_prefix: str
+    reasoning: str
+    reply: str
+
+    @property
+    def question(self) -> tuple[str, str | None, str]:
+        return self.text, self.replaces, self.reply_prefix
+
+
+class HeldDrafts(NamedTuple):
+    drafts: list[DraftStart]  # the newest first
+
+
+Notice: TypeAlias = Progress | HeldDrafts | ReplyPiece | StoredTurn | EarlyfillError
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +47,7 @@ class ClientState:
     user: User | None = None
     system: str | None = None
     reply_prefix: str | None = None  # unless a message names its own
+    wants_drafts: bool = False  # sent ahead
 
     @property
     def owner(self) -> str:

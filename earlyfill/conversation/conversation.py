@@ -35,6 +35,7 @@ class Conversation:
             self._show,
             services.speculation,
             self._fit,
+            self._send_drafts,
         )
         self.box: TextBox | None = None  # while a client is attached
         self.reply: Reply | None = None
@@ -140,3 +141,7 @@ class Conversation:
     def _show(self, progress: Progress) -> None:
         if self.box:
             self.box.client.send(progress)
+
+    def _send_drafts(self) -> None:
+        if self.box:
+            self.box.send_drafts()

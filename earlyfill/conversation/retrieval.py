@@ -19,9 +19,9 @@ _MID_WORD_SECONDS = 0.2  # half a word is asked about only after this much quiet
 class Retrieval:
     """For one message. `latest` is a guess to speculate on; a reply uses `exact`."""
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Hooks, answers_changed: Callable[[], None] = lambda: None) -> None:
         self.latest: str | None = None
-        self._hooks = hooks
+        self._hooks, self._answers_changed = hooks, answers_changed
         self._changed: Callable[[], None] | None = None
         self._pace = Throttler(rate_limit=1, period=CALL_SECONDS)
         self._waiting: asyncio.Task[None] | None = None
@@ -43,6 +43,11 @@ class Retrieval:
         except EarlyfillError as error:
             log.warning("The context hook failed: %r", error.__cause__)  # this text was sent
             raise
+
+    def answers(self) -> list[tuple[HookEvent, str]]:
+        """Those that `exact` has at hand."""
+        ended = ((event, call) for event, call in self._calls if call.done())
+        return [(event, call.result()) for event, call in ended if not call.exception()]
 
     def unfollow(self) -> None:
         """Calls that are on their way go on."""
@@ -67,7 +72,9 @@ class Retrieval:
         self._cancel_calls(sparing=next(running, None) if self.latest is None else None)
         call = asyncio.create_task(self._hooks.retrieve(event))
         call.add_done_callback(self._receive)
+        call.add_done_callback(lambda _: self._answers_changed())
         self._calls.append((event, call))
+        self._answers_changed()
 
     def _cancel_calls(self, sparing: asyncio.Task[str] | None) -> None:
         for _, call in self._calls:

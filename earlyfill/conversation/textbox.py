@@ -1,11 +1,12 @@
 """A client's text box: the one place where a conversation keeps unsent text."""
 
 import asyncio
+from collections.abc import Iterator
 
 from ..predictors.interface import Rhythm
 from ..speculation.speculator import Speculator
 from ..text import shared_length
-from .client_state import ClientState
+from .client_state import ClientState, DraftStart, HeldDrafts
 from .history import History
 from .hooks import Hooks
 from .prompt import build_request
@@ -41,6 +42,7 @@ class TextBox:
         if reply_prefix is not None:
             self._reply_prefix = reply_prefix
         self._update()
+        self.send_drafts()
 
     def submit(self, text: str, reply_prefix: str | None) -> Retrieval | None:
         """Pauses the box. The caller gets the retrieval, as the reply may want its answer."""
@@ -65,6 +67,36 @@ class TextBox:
             self._retrieval = None
         if not self.paused:
             self._speculator.discard()
+        self.send_drafts()
+
+    def send_drafts(self) -> None:
+        if self.client.wants_drafts:
+            self.client.send(HeldDrafts(list(self._draft_starts())))
+
+    def _draft_starts(self) -> Iterator[DraftStart]:
+        """Only of drafts whose request is the very one that a submit of their text would make."""
+        history, position = self._history, self._history.position(self._replaces)
+        if self.paused or not self._is_edited or not self.text or position is None:
+            return
+        turns, prefix = history.record.turns, self._reply_prefix or ""
+        if turns and history.record.is_expired:  # a submit would leave them out
+            return
+        for text, context in self._drafted_texts(position):
+            request = build_request(self.client, history, position, context, text, prefix)
+            if any(start := self._speculator.draft_start(request)):
+                yield DraftStart(
+                    text, turns[-1].id if turns else "", self._replaces, prefix, *start
+                )
+
+    def _drafted_texts(self, position: int) -> list[tuple[str, str]]:
+        """With their contexts. A draft that rests on another text's context is only a guess."""
+        if not self._hooks.context:
+            return [(each.messages[-1].text, "") for each in self._speculator.drafts()]
+        return [
+            (event["text"], context)
+            for event, context in (self._retrieval.answers() if self._retrieval else [])
+            if event == self._history.event(position, event["text"])
+        ]
 
     def _update(self) -> None:
         if self.paused or not self._is_edited or self._speculator.declines():
@@ -73,7 +105,7 @@ class TextBox:
             return
         text, context, prefix = self.text, "", self._reply_prefix
         if self._hooks.context:
-            self._retrieval = self._retrieval or Retrieval(self._hooks)
+            self._retrieval = self._retrieval or Retrieval(self._hooks, self.send_drafts)
             self._retrieval.follow(self._history.event(position, text), self._update)
             if self._retrieval.latest is None:
                 text = ""  # it will come after the context, so only the history is worth caching

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..backends.interface import Control, Session
 from ..backends.parser import ReplyParser
-from ..core import Event, Piece, Reasoning, Request, Text
+from ..core import DRAFT_START_CHARS, Event, Piece, Reasoning, Request, Text
 
 
 class Draft:
@@ -18,14 +18,14 @@ class Draft:
         session: Session,
         request: Request,
         key: object,
-        grew: Callable[[], None],
+        changed: Callable[[], None],
         guessed_chars: int = 0,
     ) -> None:
         self.request, self.key = request, key
         self.control = Control(self._receive)
         self.guessed_chars = guessed_chars  # at the end of its text, and not yet typed
         self.expiry: asyncio.TimerHandle | None = None  # while it waits for an edit to be undone
-        self._grew = grew
+        self._changed = changed
         self._parser = ReplyParser(request.reply_prefix)
         self._held: list[Event] = []
         self._news = asyncio.Event()
@@ -45,6 +45,14 @@ class Draft:
         if self._error:
             raise self._error
 
+    def start(self) -> tuple[str, str]:
+        """The first of the reasoning that it holds, and of the reply."""
+        reasoning, reply = (
+            "".join(each.text for each in self._held if isinstance(each, kind))[:DRAFT_START_CHARS]
+            for kind in (Reasoning, Text)
+        )
+        return reasoning, reply
+
     def keep(self) -> None:
         if self.expiry:
             self.expiry.cancel()
@@ -63,12 +71,14 @@ class Draft:
         except Exception as error:  # it may quote unsent text, so only a submit hears of it
             self._error = error
             self.control.cancel()
+        if not self.control.submitted.done():  # it may have ended, failed or been given up
+            self._changed()
 
     def _receive(self, piece: Piece) -> None:
         self._held += self._parser.push(piece)
         self._news.set()
         if self.control.is_held:
-            self._grew()
+            self._changed()
 
 
 def _joined(events: list[Any]) -> Iterator[Event]:

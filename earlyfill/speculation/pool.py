@@ -43,10 +43,13 @@ class DraftPool:
         if not draft:
             if not (self.can_pause or self.quota.take()):
                 return
-            draft = Draft(self.session, request, key, self._show, guessed_chars=len(rest))
+            draft = Draft(self.session, request, key, self._changed, guessed_chars=len(rest))
+        elif self.can_pause:
+            draft.request = request  # the same tokens may now be spelt differently
         self.drafts.insert(0, draft)
         self._discard(self.drafts[_DRAFTS_KEPT:])
         if self.can_pause:
+            self._changed()
             await draft.control.allow(chars, passes)
 
     def follow(self, wanted: Request) -> None:
@@ -105,10 +108,6 @@ class DraftPool:
         if not self.can_pause:
             self.quota.refund()
 
-    def _show(self) -> None:
-        if not self.can_pause:  # a backend that can pause reports its drafts itself
-            self._changed()
-
     def _discard(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             self.drafts.remove(draft)
@@ -116,4 +115,4 @@ class DraftPool:
             if not draft.control.began_early:
                 self._refund()
             draft.abort()
-            self._show()
+            self._changed()

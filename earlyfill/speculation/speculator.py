@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from ..backends.interface import Backend, Owner, Report
@@ -28,7 +28,8 @@ class Speculator:
     """For one text box. Call `update` at each edit, and then `commit` or `discard`.
 
     It owns all that is made from unsent text, here and in the backend. `fit` may shorten a request
-    that is too long; it is called only for those that get worked on.
+    that is too long; it is called only for those that get worked on. `drafts_changed` is called
+    whenever `draft_start` may have.
     """
 
     def __init__(
@@ -40,12 +41,14 @@ class Speculator:
         report: Report = lambda _: None,
         shared: Shared | None = None,
         fit: Fit = _unchanged,
+        drafts_changed: Callable[[], None] = lambda: None,
     ) -> None:
         self.session = backend.open(owner, self._show)
         self._info, self._settings, self._metrics = backend.info, settings, metrics
         self._report, self._shared, self._fit = report, shared or Shared(), fit
+        self._drafts_changed = drafts_changed
         quota = Quota(settings.draft_requests, self._shared)
-        self._pool = DraftPool(self.session, self._info, quota, metrics, self._show)
+        self._pool = DraftPool(self.session, self._info, quota, metrics, self._show_drafts)
         self._send_delays: deque[float] = deque(maxlen=5)
         self._last_key: float | None = None  # of a message that is being drafted for
         self._planner: Planner | None = None
@@ -59,6 +62,12 @@ class Speculator:
 
     def has_draft(self, request: Request) -> bool:
         return self._seeded(request) in self.drafts()
+
+    def draft_start(self, request: Request) -> tuple[str, str]:
+        """How the reasoning and the reply would begin if this were committed now, if known."""
+        request = self._seeded(request)
+        held = (each for each in self._pool.drafts if each.control.is_held)
+        return next((each.start() for each in held if each.request == request), ("", ""))
 
     @property
     def has_prefilled(self) -> bool:
@@ -162,6 +171,11 @@ class Speculator:
         if request.sampling.seed is not None or not self._info.needs_seed:
             return request
         return replace(request, sampling=replace(request.sampling, seed=self._seed))
+
+    def _show_drafts(self) -> None:
+        if not self._info.can_pause:  # a backend that can pause reports its progress itself
+            self._show()
+        self._drafts_changed()
 
     def _show(self, progress: Progress | None = None) -> None:
         if not self._planner:

@@ -1,4 +1,7 @@
-/** Seeded runs of the headless client through reloads, drops, failures, edits and changes of user. */
+/**
+ * Seeded runs of the headless client through delayed frames, drafts that are sent ahead, reloads,
+ * drops, refusals, edits and changes of user.
+ */
 
 import assert from "node:assert/strict";
 import { mock, test } from "node:test";
@@ -18,6 +21,9 @@ class Run {
   seenTurns = new Set();
   storage = new Map();
   shares = true;
+  /** How often a submit has shown a draft at once, and how often the page took text back. */
+  draftsShown = 0;
+  withdrawals = 0;
   wordsInPrivate = new Set();
 
   constructor(seed) {
@@ -58,6 +64,21 @@ class Run {
     for (const { id } of turns) this.seenTurns.add(id);
     for (const word of words([box, attachments, turns]))
       assert.ok(word.startsWith(this.user), word);
+    const last = turns.at(-1);
+    if (last?.id === this.last?.id && !last?.reply.startsWith(this.last?.reply)) {
+      this.withdrawals += Boolean(last);
+    }
+    this.last = last;
+    if (!last?.reply || last.reply.startsWith("more") || this.chat.state !== "ready") return;
+    const isUnconfirmed = !this.server.hasWritten(last.id, last.reply);
+    if (isUnconfirmed)
+      assert.equal(last.reply.slice(0, 8), Server.mark(last.text, turns.slice(0, -1)));
+  }
+
+  submit() {
+    const wasBusy = this.chat.busy;
+    this.awaiting(this.chat.submit());
+    if (!wasBusy && this.chat.busy && this.chat.turns.at(-1).reply) this.draftsShown++;
   }
 
   checkFrame(frame, user = "ann") {
@@ -163,7 +184,35 @@ const ACTIONS = {
   ],
   type: [10, (run) => run.chat.input(`${run.chat.box} ${run.word()}`.trim())],
   attach: [1, (run) => run.chat.box.length < 99 && attachIfItFits(run)],
-  submit: [8, (run) => run.awaiting(run.chat.submit())],
+  draft: [
+    8,
+    ({ server }) => {
+      const socket = pick(server.sockets);
+      if (socket) server.draft(socket, pick([0, 1, 2, 3]), pick(["", "", "?"]), pick([1, 2]));
+    },
+  ],
+  dropDrafts: [2, ({ server }) => server.sockets[0] && server.dropDrafts(pick(server.sockets))],
+  refuse: [1, ({ server }) => Object.assign(server, { refusesNext: true })],
+  // A pause that is long enough for a draft to arrive, and often a submit after it.
+  pause: [
+    4,
+    (run) => {
+      const { server } = run;
+      const deliver = () => {
+        for (let at = 0; at < 8; at++) for (const each of [...server.sockets]) server.move(each);
+      };
+      for (const each of run.running) ACTIONS.finish[1](run, each);
+      deliver();
+      ACTIONS.type[1](run);
+      mock.timers.tick(50);
+      deliver();
+      for (const each of server.sockets) server.draft(each, 0, pick(["", "", "?"]), 2);
+      deliver();
+      if (Math.random() < 0.3) for (const each of server.sockets) server.dropDrafts(each);
+      if (Math.random() < 0.6) run.submit();
+    },
+  ],
+  submit: [6, (run) => run.submit()],
   resend: [2, (run) => run.awaiting(run.chat.resend())],
   retry: [2, (run) => run.awaiting(run.chat.retry(pick(run.chat.turns)?.id))],
   edit: [3, ({ chat }) => chat.turns[0]?.reason && !chat.busy && chat.edit(pick(chat.turns).id)],
@@ -276,7 +325,7 @@ function anyAction() {
 test("nothing leaks, nothing is lost, and the page ends equal to the store", async (context) => {
   mock.timers.enable({ apis: ["setTimeout"] });
   mock.method(performance, "now", () => 0);
-  let stored = 0;
+  let [stored, draftsShown, withdrawals] = [0, 0, 0];
   for (let seed = 0; seed < SEEDS; seed++) {
     // What a listener throws would not reach this test.
     const thrown = [];
@@ -304,6 +353,8 @@ test("nothing leaks, nothing is lost, and the page ends equal to the store", asy
       assert.deepEqual(shown, server.conversations.get(chat.session).turns);
       assert.deepEqual([chat.state, chat.busy, run.waitingFor.size], ["ready", false, 0]);
       stored += shown.length;
+      draftsShown += run.draftsShown;
+      withdrawals += run.withdrawals;
       for (; chat.editing; chat.edit()) run.account([chat.box, chat.attachments]);
       run.account([chat.box, chat.attachments]);
       const lost = run.typed.filter((word) => !run.accounted.has(word));
@@ -315,6 +366,8 @@ test("nothing leaks, nothing is lost, and the page ends equal to the store", asy
     }
   }
   assert.ok(stored > SEEDS, "too few turns were stored for these runs to show anything");
+  context.diagnostic(`${draftsShown} drafts were shown, and ${withdrawals} texts withdrawn`);
+  assert.ok(draftsShown > SEEDS / 2 && withdrawals > SEEDS / 10, "too few drafts were tried");
 });
 
 test("a message splits back into its files and its text, whatever they hold", () => {

@@ -1,5 +1,7 @@
 /** A model of the protocol's server, whose frames and replies move only when a test says so. */
 
+import { createHash } from "node:crypto";
+
 export class Server {
   conversations = new Map();
   sockets = [];
@@ -8,6 +10,16 @@ export class Server {
   /** Called with each turn that is stored, and those that it erases. */
   onStore = () => {};
   #made = 0;
+  #written = new Set();
+  /** Each word of a reply names the text and the history that it answers. */
+  static mark(text, turns, replaces) {
+    const at = turns.findIndex(({ id }) => id === replaces);
+    const before = (at < 0 ? turns : turns.slice(0, at)).map(({ id }) => id);
+    return createHash("md5")
+      .update(JSON.stringify([text, before]))
+      .digest("hex")
+      .slice(0, 8);
+  }
 
   constructor({ needsToken, canList }) {
     Object.assign(this, { needsToken, canList, expired: false });
@@ -43,8 +55,45 @@ export class Server {
   }
 
   write(conversation) {
-    conversation.running.reply += "word ";
-    this.#toFollower(conversation, { type: "delta", text: "word " });
+    const { running } = conversation;
+    running.word ??= this.#word(conversation, running);
+    running.reply += running.word;
+    this.#written.add(running.id + running.reply);
+    this.#toFollower(conversation, { type: "delta", text: running.word });
+  }
+
+  /** Whether this text has been part of a real reply, and not just of a draft. */
+  hasWritten(id, reply) {
+    return this.#written.has(id + reply);
+  }
+
+  /** Send a draft ahead, for the box with this ending. */
+  draft(socket, slot, ending, words) {
+    const { conversation, box, replaces } = socket;
+    if (!socket.wantsDrafts || !box || conversation.running || conversation.socket !== socket)
+      return;
+    const text = box + ending;
+    const word = this.#word(conversation, { text, replaces });
+    const after = conversation.turns.at(-1)?.id ?? "";
+    const draft = { text, after, replaces: replaces ?? null, reply: word.repeat(words) };
+    let keep = 0;
+    while (keep < text.length && text[keep] === socket.draftText?.[keep]) keep++;
+    socket.draftText = text;
+    socket.drafts[slot] = { ...draft, word };
+    this.#send(socket, { type: "draft", slot, ...draft, keep, text: text.slice(keep) });
+  }
+
+  dropDrafts(socket) {
+    socket.draftText = "";
+    for (const slot of Object.keys(socket.drafts ?? {})) {
+      this.#send(socket, { type: "draft", slot: Number(slot), keep: 0, text: "", reply: "" });
+    }
+    socket.drafts = {};
+  }
+
+  /** Two runs for one message may differ, as an agent's do. */
+  #word({ turns }, { text, replaces }) {
+    return `${Server.mark(text, turns, replaces)}-${this.#made++ % 3} `;
   }
 
   finish(conversation, reason = "stop") {
@@ -66,7 +115,8 @@ export class Server {
   goOnElsewhere(conversation) {
     this.#end(conversation.socket, "superseded");
     const id = `elsewhere${this.#made++}`;
-    if (!conversation.running) conversation.running = { id, text: "more", reply: "word " };
+    if (!conversation.running)
+      conversation.running = { id, text: "more", reply: "", word: "more " };
   }
 
   #receive(socket, message) {
@@ -77,8 +127,12 @@ export class Server {
     if (this.needsToken && this.expired) return this.#end(socket, "unauthorized");
     const { id } = message;
     if (message.type === "hello") {
-      socket.user = message.token;
+      [socket.user, socket.wantsDrafts] = [message.token, message.drafts];
       this.#join(socket, message.session);
+    } else if (message.type === "input") {
+      socket.box = socket.box.slice(0, message.keep) + message.text;
+      socket.replaces = message.replaces;
+      if (!socket.box) this.dropDrafts(socket);
     } else if (message.type === "submit") {
       this.#submit(socket, message);
     } else if (message.type === "cancel" && conversation.running?.id === id) {
@@ -98,6 +152,8 @@ export class Server {
 
   #join(socket, asked) {
     const { user } = socket;
+    this.dropDrafts(socket);
+    socket.box = "";
     let conversation = this.conversations.get(asked);
     if (!conversation || conversation.user !== user) {
       conversation = { session: `session${this.#made++}`, user, turns: [] };
@@ -117,6 +173,10 @@ export class Server {
     const { conversation } = socket;
     const stored = conversation.turns.find((turn) => turn.id === id);
     const refuse = (code) => this.#send(socket, { type: "error", code, message: "", id });
+    const isFor = (draft) => draft.text === text && draft.replaces === (replaces ?? null);
+    const { word } = Object.values(socket.drafts).find(isFor) ?? {};
+    this.dropDrafts(socket);
+    socket.box = "";
     if (conversation.running?.id === id) {
       this.#follow(conversation);
     } else if (stored) {
@@ -126,8 +186,11 @@ export class Server {
       refuse("busy");
     } else if (replaces && !conversation.turns.some((turn) => turn.id === replaces)) {
       refuse("bad_message");
+    } else if (this.refusesNext) {
+      this.refusesNext = false;
+      refuse("overloaded");
     } else {
-      conversation.running = { id, text, replaces, reply: "", follower: socket };
+      conversation.running = { id, text, replaces, word, reply: "", follower: socket };
     }
   }
 

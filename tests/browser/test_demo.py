@@ -1,15 +1,48 @@
+import asyncio
 import re
 
+import pytest
 from playwright.async_api import expect
 
 from tests.support.models import REAL_MODEL
-from tests.support.servers import serve
+from tests.support.relay import relay_to
+from tests.support.scripted import scripted
+from tests.support.servers import eventually, serve, serve_function
 from tests.support.widget import Widget, axe_violations
 
 ABOVE_ZERO = re.compile(r"^[1-9]")
+A_WAIT = re.compile(r"^[\d.,]+ ms$")
+FIGURES = [f"#{side}-first-{what}" for side in ("with", "without") for what in ("text", "line")]
+# Pairs of texts that are drawn over each other, and texts that leave their cell.
+COLLISIONS = """() => {
+  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), boxes = [];
+  while (walker.nextNode()) {
+    const node = walker.currentNode, range = new Range();
+    if (!node.data.trim() || node.parentElement.closest("legend, q, #model, #mirror")) continue;
+    range.selectNode(node);
+    for (const box of range.getClientRects()) boxes.push([node.data, box]);
+  }
+  return boxes.flatMap(([text, a], at) => boxes.slice(at + 1).filter(([other, b]) =>
+    text !== other && Math.min(a.right, b.right) - Math.max(a.left, b.left) > 0.5
+      && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4
+  ).map(([other]) => [text, other]));
+}"""
 
 
-async def test_the_demo_shows_the_work_the_wait_and_a_race(page):
+async def agent(request):
+    yield f"You said {request.messages[-1].text}"
+
+
+def demo_of(function=agent, **settings):
+    return serve_function(function, demo=True, **settings)
+
+
+async def compared(page):
+    for figure in FIGURES:
+        await expect(page.locator(figure)).to_have_text(A_WAIT)
+
+
+async def test_the_demo_shows_the_work_both_waits_and_a_race(page):
     async with serve(REAL_MODEL, demo=True, max_tokens=24) as server:
         widget = await Widget(page).open(server.http)
         await expect(widget.button("What you just typed")).to_be_disabled()
@@ -21,7 +54,7 @@ async def test_the_demo_shows_the_work_the_wait_and_a_race(page):
             await expect(page.locator(figure)).to_have_text(ABOVE_ZERO)
         await widget.box.press("Enter")
         await expect(widget.replies).to_contain_text("Paris")
-        await expect(page.locator("#waits")).to_contain_text(re.compile(r"prefill.*delivery \d"))
+        await compared(page)
 
         widget.sent.clear()
         await widget.button("What you just typed").click()
@@ -32,26 +65,152 @@ async def test_the_demo_shows_the_work_the_wait_and_a_race(page):
         assert len(widget.frames("delete")) == 3
         await expect(page.locator("#chart path:not(.grid)")).to_have_count(3)
 
-        for scheme, width in (("light", 1280), ("dark", 340)):
+        for scheme, width in (("light", 1280), ("dark", 360), ("light", 320)):
             await page.emulate_media(color_scheme=scheme)
             await page.set_viewport_size({"width": width, "height": 900})
             assert await axe_violations(page) == []
             assert await page.evaluate("document.documentElement.scrollWidth") == width
+            assert await page.evaluate(COLLISIONS) == []
 
 
-async def test_the_demo_offers_only_the_servers_modes_and_never_races_private_typing(page, tiny):
-    async with serve(tiny, demo=True, mode="prefill", max_tokens=8) as server:
+@pytest.mark.parametrize(("width", "height"), [(1280, 800), (360, 640)])
+async def test_one_message_puts_both_waits_on_the_screen(page, width, height):
+    await page.set_viewport_size({"width": width, "height": height})
+    async with demo_of() as server:
         widget = await Widget(page).open(server.http)
-        await expect(page.locator("[value=draft]")).to_be_disabled()
-        await page.get_by_role("switch").uncheck()
-        await widget.turn("why")
-        await expect(page.locator("#waits")).to_contain_text("typing not sent")
-        await expect(widget.button("What you just typed")).to_be_disabled()
+        await widget.turn("why?")
+        await compared(page)
+        for shown in (*map(page.locator, [*FIGURES, "#saving"]), widget.box, widget.replies):
+            await expect(shown).to_be_in_viewport(ratio=1)
+        assert await page.evaluate("scrollY") == 0
 
+
+async def test_the_baseline_is_cold_and_has_the_engine_to_itself(page):
+    calls, may_end = [], asyncio.Queue()
+
+    async def agent(request):
+        calls.append(([message.text for message in request.messages], request.conversation))
+        yield "Because"
+        await request.submitted()
+        await may_end.get()
+
+    async with demo_of(agent) as server:
+        widget = await Widget(page).open(server.http)
+        await widget.send("why?")
+        await expect(page.locator("#with-first-text")).to_have_text(A_WAIT)
+        await widget.box.fill("and then?")
+        assert len(widget.frames("hello")) == 1  # it waits for the end of the reply
+        calls.clear()
+        may_end.put_nowait(True)
+        await eventually(lambda: calls)
+        assert "and then?" not in str(widget.sent)
+        may_end.put_nowait(True)
+        await compared(page)
+        await eventually(lambda: calls[-1][0][-1] == "and then?")
+    assert calls[0][0] == ["why?"]
+    assert calls[0][1] != calls[-1][1]
+    assert widget.frames("hello")[1]["mode"] == "off"
+
+
+async def test_the_baseline_misses_a_remote_engines_shared_cache(page):
+    async with scripted() as engine, engine.serve(demo=True, mode="draft") as server:
+        widget = await Widget(page).open(server.http)
+        await widget.turn("Why?")
+        await compared(page)
+    assert engine.texts()[-2:] == ["Why?", "why?"]
+
+
+async def test_the_added_round_trip_is_in_both_waits_unless_drafts_are_sent_ahead(page):
+    async with demo_of(send_drafts=True) as server:
+        widget = await Widget(page).open(server.http)
+        await page.get_by_role("combobox").select_option("200")
+        await widget.box.fill("why?")
+        await expect(page.locator("#drafted")).to_have_text(ABOVE_ZERO)
+        await widget.box.press("Enter")
+        await compared(page)
+        without = await page.locator("#without-first-text").inner_text()
+        assert float(without.removesuffix(" ms").replace(",", "")) >= 200
+        assert server.metric("shown_drafts_total", outcome="kept") == 1
+
+
+@pytest.mark.parametrize("control", ["[value=off]", "[role=switch]"])
+async def test_private_typing_is_never_recorded_or_sent_after_a_reload(page, control):
+    async with demo_of() as server:
+        widget = await Widget(page).open(server.http)
+        await widget.turn("first?")
+        await compared(page)
+        await page.locator(control).click()
+        await widget.until("chat.server?.mode == 'off' || !chat.shareTyping")
+        await widget.box.fill("a secret")
+        await widget.turn("second?")
+        await expect(page.locator("#saving")).to_contain_text("sent without earlyfill")
+        await expect(widget.button("What you just typed")).to_be_disabled()  # not even the first
+
+        await widget.box.fill("another secret")
+        await widget.open(server.http)
+        await expect(widget.box).to_have_value("another secret")
+        await expect(page.locator("[value=off]")).to_be_checked(checked="off" in control)
+        await widget.box.press_sequentially("s!", delay=60)
+        await widget.turn("third?")
+    assert "secret" not in str(widget.sent)
+
+
+async def test_a_retry_or_an_edit_is_not_listed_as_a_wait(page):
+    async with demo_of(mode="off") as server:
+        widget = await Widget(page).open(server.http)
+        await widget.turn("why?")
+        await expect(page.locator("#without-first-text")).to_have_text(A_WAIT)
+        await widget.read("retry(document.querySelector('earlyfill-chat').chat.turns[0].id)")
+        await widget.read("edit(document.querySelector('earlyfill-chat').chat.turns[0].id)")
+        await widget.turn("why not?")
+        await expect(page.locator("#waits li")).to_contain_text(["not timed", "not timed", " ms"])
+        await expect(page.locator("#without-first-text")).not_to_have_text(A_WAIT)
+
+
+async def test_a_run_of_backspaces_shows_as_one_rollback(page, tiny):
+    async with serve(tiny, demo=True, mode="prefill") as server:
+        widget = await Widget(page).open(server.http)
+        for word in ("cats", "cat", "ca", "c", ""):
+            await widget.box.fill(text := f"Why do {word} sleep so much?")
+            await expect(page.locator("#mirror mark")).to_have_text(text)
+        await expect(page.locator("#last-edit del")).to_have_text("cats sleep so much?")
+
+
+async def test_a_change_of_mode_during_a_reply_keeps_its_wait(page):
+    may_end = asyncio.Event()
+
+    async def agent(request):
+        yield "Because"
+        await may_end.wait()
+
+    async with demo_of(agent) as server:
+        widget = await Widget(page).open(server.http)
+        await widget.send("why?")
+        await expect(widget.replies).to_have_text("Because")
         await page.locator("[value=off]").check()
         await widget.until("chat.server?.mode == 'off'")
-        await expect(widget.asked).to_have_text(["why"])
+        may_end.set()
+        await compared(page)
+        await expect(page.locator("#waits li")).to_have_text(re.compile(r"draftwhy\?.* without"))
+
+
+async def test_a_race_can_be_stopped_and_ends_if_the_server_goes(page):
+    async with demo_of() as server, relay_to(server.http) as relay:
+        widget = await Widget(page).open(relay.http)
+        for stop in (widget.button("Stop the race").click, lambda: asyncio.sleep(0, relay.cut())):
+            await widget.button("A long paste").click()
+            await expect(page.locator(".clock").first).to_have_text("typing")
+            await stop()
+            await expect(page.get_by_role("status")).to_contain_text("The race stopped")
+            await expect(page.locator(".clock")).to_have_text(["stopped"] * 3)
+    assert widget.frames("submit") == []
+
+
+async def test_the_demo_offers_only_the_servers_modes_and_compares_no_single_lane(page):
+    async with demo_of(mode="off") as server:
+        widget = await Widget(page).open(server.http)
+        await expect(page.locator("[value=prefill]")).to_be_disabled()
         await widget.button("An edit in the middle").click()
-        await expect(page.get_by_role("status")).to_contain_text("same reply")
+        await expect(page.get_by_role("status")).to_contain_text("nothing to compare")
         assert widget.frames("submit")[-1]["text"] == "Why do koalas sleep so much?"
-        await expect(page.locator(".lane")).to_have_count(2)
+        await expect(page.locator(".lane")).to_have_count(1)

@@ -74,3 +74,14 @@ async def test_crowds_are_plotted_against_their_size(server, traces, tmp_path):
     assert (alone["users"], crowd["users"]) == (1, 3)
     assert crowd["modes"]["draft"]["same_replies"] == len(crowd["modes"]["off"]["turns"]) == 9
     assert "against the number of typists" in html.read_text()
+
+
+async def test_an_added_round_trip_is_in_every_wait_but_that_for_a_draft_sent_ahead(tiny, tmp_path):
+    trace = {"id": "t", "events": [[0, 0, 0, "what is?"]], "submit_ms": 1500, "text": "what is?"}
+    (path := tmp_path / "slow.jsonl").write_text(json.dumps(trace))
+    flags = ["--modes=draft", "--send-drafts", "--round-trip=300", "--max-tokens=8", "--json"]
+    result = await bench("--model", tiny, "--traces", str(path), *flags)
+    report = json.loads(result.stdout)
+    plain, ahead = report["modes"].values()
+    assert ahead["first_text_ms"]["p50"] < report["round_trip_ms"] <= plain["first_text_ms"]["p50"]
+    assert ahead["same_replies"] == 1

@@ -20,7 +20,7 @@ export function bindTextarea(
     event.preventDefault();
     if (event.repeat) return; // a key that is held down would also send what comes back to the box
     read();
-    chat.submit();
+    chat.submit(undefined, event.timeStamp);
   };
   // A reset fires no input event, and empties the textarea only after its own event.
   const reset = ({ target }: Event) => {

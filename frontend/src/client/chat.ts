@@ -3,6 +3,7 @@
 import { type Attachment, asText } from "./attachments.js";
 import { BrowserList } from "./browser-list.js";
 import { type Deferred, deferred } from "./deferred.js";
+import { Drafts } from "./drafts.js";
 import { ChatError } from "./error.js";
 import { Link, type State } from "./link.js";
 import * as machine from "./machine.js";
@@ -35,6 +36,8 @@ export interface ChatOptions {
   /** Keep the list of conversations in this browser, and not just in this tab. */
   remember?: boolean;
   shareTyping?: boolean;
+  /** False declines the drafts that a server with `--send-drafts` would send ahead. */
+  drafts?: boolean;
 }
 
 export interface ChatEvents {
@@ -61,6 +64,7 @@ export class Chat {
   readonly #link: Link;
   readonly #typing = new Typing((message) => this.#link.send(message));
   readonly #browserList: BrowserList;
+  #drafts = new Drafts();
   #state: machine.State;
   /** `withheld` is on, but the box was typed in private on an earlier page, and not touched since. */
   #sharing: "on" | "withheld" | "off";
@@ -80,11 +84,12 @@ export class Chat {
     this.#browserList = new BrowserList(storageKey, remember);
     this.#state = machine.initial(saved, session);
     const message = machine.pending(this.#state);
-    this.#open = message && new OpenTurn(message, { resumed: true });
+    this.#open = message && new OpenTurn(message, true);
     this.#link = new Link(url, {
       hello: async () => {
         const token = await getToken?.();
-        return { type: "hello", protocol: VERSION, session: this.session, token, mode, options };
+        const asked = { mode, options, drafts: given.drafts ?? true };
+        return { type: "hello", protocol: VERSION, session: this.session, token, ...asked };
       },
       receive: (message) => this.#receive(message),
       dropped: (fatal) => this.#dropped(fatal),
@@ -178,9 +183,12 @@ export class Chat {
     this.#step({ type: "input", change: { files } });
   }
 
-  /** Send the box, or other text. While offline, the message waits for the connection. */
-  submit(text?: string): Promise<Turn> {
-    return this.#step({ type: "submit", id: newTurnId(), text });
+  /**
+   * Send the box, or other text. While offline, the message waits for the connection. `pressedAt`
+   * is the `timeStamp` of the key or click, from which the timings then run.
+   */
+  submit(text?: string, pressedAt?: number): Promise<Turn> {
+    return this.#step({ type: "submit", id: newTurnId(), text }, pressedAt);
   }
 
   /** Ask for another reply to a turn. Later turns go. */
@@ -264,7 +272,14 @@ export class Chat {
       this.#server = { mode: message.mode, model: message.model, limits: message.limits };
       this.#serverLists = message.can_list;
       this.#typing.forget();
+      const known = [message.running, ...message.history].map((each) => each?.id);
+      if (!known.includes(this.#open?.turn.id)) this.#open?.withdraw(); // it will be answered anew
       this.#step(message);
+    } else if (message.type === "draft") {
+      this.#drafts.receive(message);
+      const isShown = this.#showDraft();
+      this.#dropDraftsWithBox();
+      if (isShown) this.#changed();
     } else if (message.type === "status") {
       this.#typing.debounceMs = message.debounce_ms;
       this.#emit("status", message);
@@ -276,8 +291,11 @@ export class Chat {
       if (open || !message.id) this.#step({ type: "refused", id: message.id, error });
       if (!message.id) this.#typing.forget(); // an input was refused
     } else if (open && message.type === "done") {
-      this.#open = undefined;
-      this.#step({ type: "done", turn: open.finish(message) });
+      open.whenTimed(() => {
+        if (open !== this.#open) return;
+        this.#open = undefined;
+        this.#step({ type: "done", turn: open.finish(message) });
+      });
     } else if (open && (message.type === "delta" || message.type === "reasoning")) {
       open.receive(message);
       this.#changed();
@@ -291,12 +309,13 @@ export class Chat {
   }
 
   /** Returns the reply, for an event that sends a message. */
-  #step(event: machine.Event): Promise<Turn> {
+  #step(event: machine.Event, pressedAt?: number): Promise<Turn> {
     const [state, effects] = machine.step(this.#state, event);
     this.#state = state;
+    if (!state.limits || event.type === "ready") this.#drafts = new Drafts();
     let reply = deferred<Turn>();
     for (const effect of effects) {
-      this.#carryOut(effect);
+      this.#carryOut(effect, pressedAt);
       if (effect.type === "refuse") reply.reject(effect.error);
       if (effect.type === "begin" && this.#open) reply = this.#open.result;
     }
@@ -311,14 +330,17 @@ export class Chat {
     return reply.promise;
   }
 
-  #carryOut(effect: machine.Effect): void {
-    if (effect.type === "send") {
-      this.#link.send(effect.message);
-      if (effect.message.type !== "submit") return;
+  #carryOut(effect: machine.Effect, pressedAt?: number): void {
+    if (effect.type === "send" && effect.message.type === "submit") {
       this.#open?.rewind();
+      this.#showDraft();
+      this.#link.send({ ...effect.message, shown: this.#open?.draft });
+      this.#drafts.clear();
       this.#typing.forget();
+    } else if (effect.type === "send") {
+      this.#link.send(effect.message);
     } else if (effect.type === "begin") {
-      this.#open = new OpenTurn(effect.message, effect);
+      this.#open = new OpenTurn(effect.message, effect.resumed, pressedAt);
     } else if (effect.type === "finish" || effect.type === "fail") {
       if (effect.type === "finish") this.#open?.result.resolve(effect.turn);
       else this.#open?.result.reject(effect.error);
@@ -332,6 +354,19 @@ export class Chat {
     } else if (effect.type === "gone") {
       this.#browserList.remove(this.#state.user ?? "", effect.session);
     }
+  }
+
+  /** At the submit, or when a draft that was on its way arrives before the reply does. */
+  #showDraft(): boolean {
+    const { phase } = this.#state;
+    const draft = phase.is === "sent" ? this.#drafts.find(phase.message) : undefined;
+    if (draft) this.#open?.show(draft);
+    return Boolean(draft);
+  }
+
+  #dropDraftsWithBox(): void {
+    const isGone = !asText(this.#state.box[0]) || this.#state.conversation === "deleting";
+    if (isGone || !this.#isShared) this.#drafts.clear();
   }
 
   #announce(event: machine.Event, effects: machine.Effect[]): void {
@@ -397,7 +432,7 @@ export class Chat {
   }
 
   get #hasText(): boolean {
-    return Boolean(this.#open?.turn.reply.trim());
+    return Boolean(this.#open?.hasText);
   }
 
   get #isShared(): boolean {
@@ -407,6 +442,7 @@ export class Chat {
   #shareBox(): void {
     const { box, limits, conversation } = this.#state;
     const text = asText(box[0]);
+    this.#dropDraftsWithBox();
     if (!limits || conversation === "deleting") this.#typing.forget();
     else if (this.#isShared && fits(text, limits)) this.#typing.update(text, this.editing);
     else this.#typing.withdraw();

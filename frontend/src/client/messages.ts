@@ -5,7 +5,8 @@ export const MODES = ["off", "prefill", "draft"] as const;
 
 export type Message = ClientMessage | ServerMessage;
 export type ClientMessage = Hello | Input | Submit | Cancel | Delete | List;
-export type ServerMessage = Ready | Status | Delta | Reasoning | Done | Conversations | Error;
+export type ServerMessage =
+  Ready | Status | Draft | Delta | Reasoning | Done | Conversations | Error;
 
 export interface Hello {
   type: "hello";
@@ -14,6 +15,7 @@ export interface Hello {
   token?: string;
   mode?: "off" | "prefill" | "draft";
   options?: Options;
+  drafts?: boolean;
 }
 export interface Options {
   max_tokens?: number;
@@ -35,6 +37,7 @@ export interface Submit {
   text: string;
   replaces?: string;
   reply_prefix?: string;
+  shown?: string;
 }
 export interface Cancel {
   type: "cancel";
@@ -59,6 +62,7 @@ export interface Ready {
   running?: Running;
   user?: string;
   can_list: boolean;
+  drafts?: boolean;
 }
 export interface Limits {
   message_chars: number;
@@ -82,6 +86,20 @@ export interface Status {
   rolled_back_tokens: number;
   drafted_tokens: number;
   debounce_ms: number;
+}
+/**
+ * Replaces what a slot holds. With no reply and no reasoning, it empties the slot.
+ */
+export interface Draft {
+  type: "draft";
+  slot: number;
+  keep: number;
+  text: string;
+  after: string;
+  replaces: string | null;
+  reply_prefix: string;
+  reasoning: string;
+  reply: string;
 }
 export interface Delta {
   type: "delta";

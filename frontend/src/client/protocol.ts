@@ -2,7 +2,7 @@
 
 import type * as wire from "./messages.js";
 
-export type { ClientMessage, Done, Hello, Ready, ServerMessage, Stats } from "./messages.js";
+export type { ClientMessage, Done, Draft, Hello, Ready, ServerMessage, Stats } from "./messages.js";
 export { MODES, VERSION } from "./messages.js";
 
 export type Mode = wire.Ready["mode"];

@@ -8,7 +8,7 @@ const MARGIN = { top: 26, right: 24, bottom: 42, left: 40 };
 
 export function drawChart(runs: Run[], width: number, untilMs: number): Element {
   const arrivals = runs.flatMap((run) => run.arrivals);
-  const times = ticks(Math.max(1, ...arrivals.map(({ ms }) => ms)), width < 500 ? 4 : 8);
+  const times = ticks(Math.max(1, ...arrivals.map(({ ms }) => ms)), Math.max(2, width / 120));
   const lengths = ticks(Math.max(4, ...arrivals.map(({ length }) => length)), 4);
   const x = scale(times, MARGIN.left, width - MARGIN.right);
   const y = scale(lengths, HEIGHT - MARGIN.bottom, MARGIN.top);

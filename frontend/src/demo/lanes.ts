@@ -25,12 +25,19 @@ export class Lane {
     this.#text.replaceChildren(html("em", {}, tail));
   }
 
+  /** The race has ended early. A lane that was measured keeps its figures. */
+  stop(): void {
+    if (this.#run) return;
+    this.#clock.textContent = "stopped";
+    this.#text.replaceChildren();
+  }
+
   showResult(run: Run): void {
     const { timings, stats } = run.turn;
     const figures = {
       "first text": milliseconds(timings?.firstTextMs),
-      "60 characters": milliseconds(timings?.firstLineMs),
-      "tokens wasted": count(stats?.wasted_tokens),
+      "first line": milliseconds(timings?.firstLineMs),
+      "unused work": count(stats?.wasted_tokens),
     };
     this.#run = run;
     this.#clock.textContent = "measured";

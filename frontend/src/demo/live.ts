@@ -4,36 +4,38 @@ import type { Chat } from "../client/chat.js";
 import type { Status } from "../client/protocol.js";
 import { commonPrefix } from "../client/typing.js";
 import { html } from "../widget/dom.js";
-import { count, element } from "./page.js";
+import { network } from "./network.js";
+import { boxOf, count, element, follow, isShared, type Widget } from "./page.js";
 
 const MIRROR_CHARS = 320;
 
-export function showLive(widget: HTMLElementTagNameMap["earlyfill-chat"]): void {
+/** Returns a function that draws it again. */
+export function showLive(widget: Widget): () => void {
   let cached = "";
   let rolledBack = "";
-  let rollingBack = false;
+  /** What was cached when the current run of deletions began. The run counts as one edit. */
+  let beforeEdit: string | undefined;
   let length = 0;
   let status: Status | undefined;
 
   function render(chat = widget.chat): void {
-    const isShared = chat?.shareTyping && chat.server?.mode !== "off";
-    const box = chat?.box ?? "";
-    if (!isShared || !box || chat?.state !== "ready") {
-      [cached, rolledBack, status] = ["", "", undefined];
+    const box = isShared(chat) && !network.holdsTyping ? boxOf(chat) : "";
+    if (!box || chat?.state !== "ready") {
+      [cached, rolledBack, beforeEdit, status] = ["", "", undefined, undefined];
     }
-    if (box.length > length) rollingBack = false;
+    if (box.length > length) beforeEdit = undefined;
     length = box.length;
     const kept = commonPrefix(cached, box);
     if (kept !== cached) {
-      // A run of backspaces counts as one edit.
-      rolledBack = cached.slice(kept.length) + (rollingBack ? rolledBack : "");
-      [cached, rollingBack] = [kept, true];
+      beforeEdit ??= cached;
+      rolledBack = beforeEdit.slice(commonPrefix(beforeEdit, box).length);
+      cached = kept;
     }
     element("mirror").replaceChildren(html("span", {}, ...mirror(box, cached)));
     element("last-edit").replaceChildren(
       ...(rolledBack ? ["The last edit rolled back ", html("del", {}, rolledBack)] : []),
     );
-    element("activity").textContent = activity(chat, Boolean(isShared), status);
+    element("activity").textContent = activity(chat, status);
     element("cached").textContent = count(status?.prefilled_tokens ?? 0);
     element("rolled-back").textContent = count(status?.rolled_back_tokens ?? 0);
     element("drafted").textContent = count(status?.drafted_tokens ?? 0);
@@ -43,15 +45,12 @@ export function showLive(widget: HTMLElementTagNameMap["earlyfill-chat"]): void 
 
   widget.addEventListener("earlyfill-status", ({ detail }) => {
     status = detail;
-    cached = [...(widget.chat?.box ?? "")].slice(0, detail.prefilled_chars ?? 0).join("");
+    cached = [...boxOf(widget.chat)].slice(0, detail.prefilled_chars ?? 0).join("");
     render();
   });
-  let stopFollowing = widget.chat?.on("change", render);
-  widget.addEventListener("earlyfill-ready", () => {
-    stopFollowing?.();
-    stopFollowing = widget.chat?.on("change", render);
-  });
+  follow(widget, render);
   render();
+  return render;
 }
 
 /** The box with its cached part marked. Of a long text, the stretch where the cache ends. */
@@ -65,10 +64,11 @@ function mirror(box: string, cached: string): (Node | string)[] {
   ];
 }
 
-function activity(chat: Chat | undefined, isShared: boolean, status?: Status): string {
+function activity(chat: Chat | undefined, status?: Status): string {
   if (chat?.state !== "ready") return "Not connected.";
   if (chat.busy) return "Writing the reply.";
-  if (!isShared) return "Idle. It sees nothing until you send.";
-  if (!chat.box) return "Idle. Type a question in the chat.";
+  if (network.holdsTyping) return "Measuring the wait without earlyfill. Your typing is held back.";
+  if (!isShared(chat)) return "Idle. It sees nothing until you send.";
+  if (!boxOf(chat)) return "Idle. Type a question in the chat.";
   return status?.drafted_tokens ? "Holding a draft of the reply." : "Reading along.";
 }

@@ -1,26 +1,45 @@
-/** The demo page. */
+/** The demo page. It runs before the widget's script, so that the widget starts in the saved mode. */
 
-import type { ChatEvents } from "../client/chat.js";
-import { MODES } from "../client/protocol.js";
+import { MODES, type Mode } from "../client/protocol.js";
+import { read, write } from "../client/storage.js";
+import { showWait } from "./comparison.js";
 import { showLive } from "./live.js";
-import { element } from "./page.js";
+import { network } from "./network.js";
+import { element, type Widget } from "./page.js";
 import { showRace } from "./racetrack.js";
-import { showWaits } from "./waits.js";
+import { timeWaits } from "./waits.js";
 
-await customElements.whenDefined("earlyfill-chat");
-const widget = element<HTMLElementTagNameMap["earlyfill-chat"]>("chat");
-showLive(widget);
-showWaits(widget);
+const MODE_KEY = "earlyfill:v1:demo-mode";
 
-// The widget starts with no mode of its own, so it is granted the most that the server allows.
-const server =
-  widget.chat?.server ??
-  (await new Promise<ChatEvents["ready"]>((resolve) => widget.chat?.on("ready", resolve)));
-const modes = MODES.slice(0, MODES.indexOf(server.mode) + 1);
-element("model").textContent = server.model;
+const widget = element<Widget>("chat");
+const { mode: most, sendsDrafts } = document.documentElement.dataset;
+const modes = MODES.slice(0, MODES.indexOf(most as Mode) + 1);
+const mode = modes.find((each) => each === read("sessionStorage", MODE_KEY)) ?? modes.at(-1);
+widget.setAttribute("mode", mode ?? "off");
 for (const choice of element("modes").querySelectorAll("input")) {
-  choice.disabled = !modes.some((mode) => mode === choice.value);
-  choice.checked = choice.value === server.mode;
-  choice.addEventListener("change", () => widget.setAttribute("mode", choice.value));
+  choice.disabled = !modes.some((each) => each === choice.value);
+  choice.checked = choice.value === mode;
+  choice.addEventListener("change", () => {
+    write("sessionStorage", MODE_KEY, choice.value);
+    widget.setAttribute("mode", choice.value);
+  });
 }
-showRace(widget, modes);
+
+const delay = element<HTMLSelectElement>("round-trip");
+delay.addEventListener("change", () => {
+  network.roundTripMs = Number(delay.value);
+});
+element(sendsDrafts === "true" ? "drafts-sent" : "drafts-not-sent").hidden = false;
+widget.addEventListener("earlyfill-ready", ({ detail }) => {
+  element("model").textContent = detail.model;
+});
+
+customElements.whenDefined("earlyfill-chat").then(() => {
+  const renderLive = showLive(widget);
+  const race = showRace(widget, modes);
+  timeWaits(widget, (wait) => {
+    showWait(wait);
+    race.allow(wait.stage === "done");
+    renderLive();
+  });
+});

@@ -3,27 +3,29 @@
 import type { Mode } from "../client/protocol.js";
 import { drawChart } from "./chart.js";
 import { Lane } from "./lanes.js";
-import { element } from "./page.js";
+import { element, type Widget } from "./page.js";
 import { type Run, run } from "./race.js";
 import { type Recording, record, SAMPLES } from "./recording.js";
 
 const SLOW_MOTION = 5;
 
-export function showRace(
-  widget: HTMLElementTagNameMap["earlyfill-chat"],
-  modes: readonly Mode[],
-): void {
-  const buttons = [...element("recordings").querySelectorAll("button")];
-  const recordings = { ...SAMPLES };
+/** `allow` says whether the chat has left the engine to us. Taking that back stops a race. */
+export function showRace(widget: Widget, modes: readonly Mode[]): { allow(may: boolean): void } {
+  const buttons = [...element("recordings").querySelectorAll<HTMLButtonElement>("[value]")];
+  const recordings: Record<string, Recording | undefined> = { ...SAMPLES };
   let lanes = new Map<Mode, Lane>();
   let runs: Run[] = [];
-  let racing = false;
+  let racing: AbortController | undefined;
+  let isAllowed = true;
   let frame = 0;
   let shownMs = 0;
 
   function enableButtons(): void {
     // Not `disabled`, which would take the focus from the button just pressed.
-    for (const button of buttons) button.ariaDisabled = String(racing || !recordings[button.value]);
+    for (const button of buttons) {
+      button.ariaDisabled = String(Boolean(racing || !isAllowed || !recordings[button.value]));
+    }
+    element("stop-race").ariaDisabled = String(!racing);
   }
 
   function show(ms: number): void {
@@ -44,7 +46,7 @@ export function showRace(
     step();
   }
 
-  async function race(recording: Recording): Promise<void> {
+  async function race(recording: Recording, signal: AbortSignal): Promise<void> {
     cancelAnimationFrame(frame);
     runs = [];
     lanes = new Map(modes.map((mode) => [mode, new Lane(mode)]));
@@ -52,14 +54,11 @@ export function showRace(
     element("results").hidden = true;
     for (const [mode, lane] of lanes) {
       element("verdict").textContent = `Measuring mode ${mode}…`;
-      const result = await run(recording, mode, (box) => lane.showTyping(box));
+      const result = await run(recording, mode, (box) => lane.showTyping(box), signal);
       runs.push(result);
       lane.showResult(result);
     }
-    const same = new Set(runs.map(({ turn }) => turn.reply)).size === 1;
-    element("verdict").textContent = same
-      ? "Every mode gave the same reply, character for character."
-      : "The replies differ, as an engine's rounding can make them.";
+    element("verdict").textContent = verdict(runs);
     element("results").hidden = false;
     play(1);
   }
@@ -71,18 +70,34 @@ export function showRace(
   for (const button of buttons) {
     button.addEventListener("click", async () => {
       const recording = recordings[button.value];
-      if (racing || !recording) return;
-      racing = true;
+      if (racing || !isAllowed || !recording) return;
+      racing = new AbortController();
       enableButtons();
-      await race(recording).catch((error: Error) => {
-        element("verdict").textContent = `The race stopped. ${error.message} Try it again.`;
+      await race(recording, racing.signal).catch((error: Error) => {
+        element("verdict").textContent = `The race stopped. ${error.message}`;
+        for (const lane of lanes.values()) lane.stop();
       });
-      racing = false;
+      racing = undefined;
       enableButtons();
     });
   }
+  element("stop-race").addEventListener("click", () => racing?.abort(new Error("")));
   element("play").addEventListener("click", () => play(1));
   element("play-slowly").addEventListener("click", () => play(SLOW_MOTION));
   addEventListener("resize", () => element("results").hidden || show(shownMs));
   enableButtons();
+  return {
+    allow(may) {
+      isAllowed = may;
+      if (!may) racing?.abort(new Error("The chat needs the model."));
+      enableButtons();
+    },
+  };
+}
+
+function verdict(runs: Run[]): string {
+  if (runs.length === 1) return "This server allows only mode off, so there is nothing to compare.";
+  return new Set(runs.map(({ turn }) => turn.reply)).size === 1
+    ? "Every mode gave the same reply, character for character."
+    : "The replies differ, as an engine's rounding can make them.";
 }

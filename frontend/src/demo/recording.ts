@@ -1,5 +1,7 @@
 /** Typing that a race can replay: the visitor's own, or a sample. */
 
+import { boxOf, follow, isShared, type Widget } from "./page.js";
+
 /** What the box held, each after a pause; then the pause before the submit. */
 export interface Recording {
   steps: { pauseMs: number; box: string }[];
@@ -9,26 +11,27 @@ export interface Recording {
 
 const LONGEST_PAUSE_MS = 2000;
 
-/** Calls `recorded` for each message that was typed, but never for typing that was kept private. */
-export function record(
-  widget: HTMLElementTagNameMap["earlyfill-chat"],
-  recorded: (recording: Recording) => void,
-): void {
+/**
+ * Calls `recorded` at each submit. There is a recording only if all of it reached the server as it
+ * was typed, so a replay reveals nothing new.
+ */
+export function record(widget: Widget, recorded: (recording?: Recording) => void): void {
   let steps: Recording["steps"] = [];
   let last = 0;
+  let before = boxOf(widget.chat);
   function pause(): number {
-    const before = last;
+    const earlier = last;
     last = performance.now();
-    return steps.length ? Math.min(last - before, LONGEST_PAUSE_MS) : 0;
+    return steps.length ? Math.min(last - earlier, LONGEST_PAUSE_MS) : 0;
   }
-  widget.addEventListener("input", () => {
-    const chat = widget.chat;
-    if (chat?.shareTyping && chat.box) steps.push({ pauseMs: pause(), box: chat.box });
-    else steps = [];
+  follow(widget, (chat) => {
+    const box = boxOf(chat);
+    if (!isShared(chat) || !box) steps = [];
+    else if (box !== before) steps.push({ pauseMs: pause(), box });
+    before = box;
   });
   widget.addEventListener("earlyfill-submit", ({ detail: { text } }) => {
-    if (steps.at(-1)?.box === text) recorded({ steps, submitPauseMs: pause(), text });
-    steps = [];
+    recorded(steps.at(-1)?.box === text ? { steps, submitPauseMs: pause(), text } : undefined);
   });
 }
 

@@ -1,46 +1,103 @@
-/** Lists the wait of each message that was sent, split by where the time went. */
+/** Times each message that is sent, and then the same message without earlyfill. */
 
-import type { Turn } from "../client/turn.js";
-import { html } from "../widget/dom.js";
-import { count, element, milliseconds } from "./page.js";
+import type { Mode, Stats } from "../client/protocol.js";
+import { Stopwatch } from "../client/stopwatch.js";
+import { measureBaseline } from "./baseline.js";
+import { network } from "./network.js";
+import { follow, isShared, type Widget } from "./page.js";
 
-const WAITS_SHOWN = 3;
-
-export function showWaits(widget: HTMLElementTagNameMap["earlyfill-chat"]): void {
-  const waits: { turn: Turn; mode: string }[] = [];
-  let mode = "";
-  widget.addEventListener("earlyfill-submit", () => {
-    mode = widget.chat?.shareTyping ? (widget.chat.server?.mode ?? "") : "typing not sent";
-  });
-  widget.addEventListener("earlyfill-turn", ({ detail: turn }) => {
-    if (!turn.timings || turn.timings.firstTextMs === null) return;
-    waits.unshift({ turn, mode });
-    waits.splice(WAITS_SHOWN);
-    const longest = Math.max(...waits.map(({ turn }) => turn.timings?.firstTextMs ?? 0));
-    element("no-waits").hidden = true;
-    element("waits").replaceChildren(...waits.map(({ turn, mode }) => row(turn, mode, longest)));
-  });
+export interface Figures {
+  firstTextMs?: number | null;
+  firstLineMs?: number;
 }
 
-function row({ text, stats, timings }: Turn, mode: string, longest: number): HTMLElement {
-  const total = timings?.firstTextMs ?? 0;
-  const [queue, prefill] = [stats?.queue_ms ?? null, stats?.prefill_ms ?? null];
-  const delivery = queue === null || prefill === null ? null : Math.max(0, total - queue - prefill);
-  const bar = html("div", { class: "bar", "aria-hidden": "true" });
-  const parts = html("p", { class: "parts" });
-  for (const [name, ms] of Object.entries({ queue, prefill, delivery })) {
-    const segment = html("i", { class: name });
-    segment.style.width = `${(100 * (ms ?? 0)) / longest}%`;
-    bar.append(segment);
-    parts.append(html("span", { class: name }, `${name} ${milliseconds(ms)}`));
+export interface Wait {
+  id: string;
+  text: string;
+  /** `private` if the switch was off. */
+  mode: Mode | "private";
+  /** An edit or a retry, whose text the server had cached whatever the mode. */
+  isRepeat: boolean;
+  roundTripMs: number;
+  stage: "replying" | "comparing" | "done";
+  felt: Figures;
+  baseline?: Figures;
+  stats?: Stats;
+  /** Why it has no baseline. */
+  problem?: string;
+}
+
+/** Whether earlyfill had any part in it, so that there is something to compare. */
+export function isEarly({ mode, isRepeat }: Wait): boolean {
+  return !isRepeat && mode !== "off" && mode !== "private";
+}
+
+/** `changed` is called with the latest wait, each time that more is known of it. */
+export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
+  let pressedAt = 0;
+  let latest: { wait: Wait; stopwatch: Stopwatch; stop: AbortController } | undefined;
+
+  function settle(wait: Wait, found: Partial<Wait>): void {
+    if (wait !== latest?.wait || wait.stage === "done") return;
+    network.holdsTyping = false;
+    latest.stop.abort();
+    changed(Object.assign(wait, found, { stage: "done" }));
   }
-  parts.append(html("span", {}, `${count(stats?.wasted_tokens)} tokens wasted`));
-  const heading = html(
-    "p",
-    { class: "sent" },
-    html("strong", {}, milliseconds(total)),
-    html("span", { class: "tag" }, mode),
-    html("q", {}, text),
-  );
-  return html("li", {}, heading, bar, parts);
+
+  for (const type of ["keydown", "click"]) {
+    addEventListener(type, ({ timeStamp }) => (pressedAt = timeStamp), { capture: true });
+  }
+
+  widget.addEventListener("earlyfill-submit", ({ detail: { id, text, replaces } }) => {
+    if (latest) settle(latest.wait, { problem: "The next message came first." });
+    const { chat } = widget;
+    const wait: Wait = {
+      id,
+      text,
+      mode: chat?.shareTyping ? (chat.server?.mode ?? "off") : "private",
+      isRepeat: Boolean(replaces),
+      roundTripMs: network.roundTripMs,
+      stage: "replying",
+      felt: {},
+    };
+    const wasPressed = performance.now() - pressedAt < 1000; // or a script has sent it
+    const stopwatch = new Stopwatch(wasPressed ? pressedAt : undefined);
+    latest = { wait, stopwatch, stop: new AbortController() };
+    // Drafts for the next message would compete with the baseline.
+    network.holdsTyping = isEarly(wait) && isShared(chat);
+    changed(wait);
+  });
+
+  // Not the turn's own timings, which come only at its end, and not at all after a change of mode.
+  follow(widget, (chat) => {
+    if (latest?.wait.stage !== "replying") return;
+    const { wait, stopwatch } = latest;
+    const turn = chat.turns.find(({ id }) => id === wait.id);
+    if (!turn && chat.state !== "connecting") settle(wait, { problem: "It got no reply." });
+    if (!turn?.reply || wait.felt.firstLineMs !== undefined) return;
+    stopwatch.note(turn.reply);
+    stopwatch.whenRead(() => {
+      const { firstTextMs, firstLineMs = wait.felt.firstLineMs } = stopwatch;
+      if (firstTextMs === wait.felt.firstTextMs && !firstLineMs) return;
+      wait.felt = { firstTextMs, firstLineMs };
+      if (wait === latest?.wait) changed(wait);
+    });
+  });
+
+  widget.addEventListener("earlyfill-turn", ({ detail: { id, stats, reason } }) => {
+    if (latest?.wait.id !== id || latest.wait.stage !== "replying") return;
+    const { wait, stopwatch, stop } = latest;
+    Object.assign(wait, { stats, stage: "comparing" });
+    stopwatch.whenRead(() => {
+      const isWhole = reason !== "cancelled" && stopwatch.firstTextMs !== undefined;
+      wait.felt.firstLineMs ??= isWhole ? stopwatch.elapsedMs : undefined;
+      if (!isEarly(wait)) return settle(wait, {});
+      if (stopwatch.firstTextMs === undefined) return settle(wait, { problem: "It got no reply." });
+      if (wait.stage === "comparing") changed(wait);
+      measureBaseline(wait.text, stop.signal).then(
+        (baseline) => settle(wait, { baseline }),
+        (error: Error) => settle(wait, { problem: error.message }),
+      );
+    });
+  });
 }

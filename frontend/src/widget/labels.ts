@@ -63,7 +63,7 @@ export class Labels {
     return this.name(button, key);
   }
 
-  button(key: keyof typeof ICONS, act: () => void, part = "button"): HTMLButtonElement {
+  button(key: keyof typeof ICONS, act: (click: Event) => void, part = "button"): HTMLButtonElement {
     const button = this.icon(html("button", { type: "button", class: "icon", part }), key);
     button.addEventListener("click", act);
     return button;

@@ -6,6 +6,8 @@ import type { Labels } from "./labels.js";
 import { type TurnActions, TurnView } from "./turn-view.js";
 
 const AT_END_PX = 4;
+// A regular expression is compiled at its second use, and apart for text beyond Latin-1.
+const SAMPLES = ["It's", "It's **so**.\n\n1. `a`, b", "It’s", "It’s **so**.\n\n1. `a`, b"];
 
 export class Log {
   // Not live: a screen reader would speak at every token. The panel announces whole replies.
@@ -56,6 +58,15 @@ export class Log {
       view.update(turn, { last: turn === turns.at(-1), busy, editing: turn.id === editing });
     }
     this.#follow();
+  }
+
+  /** A first reply would wait for the browser to compile all this, so one is built off the page. */
+  warmUp(): void {
+    const turn = { id: "", text: "Hi", reply: "" };
+    const view = new TurnView(turn, this.#labels, this.#actions);
+    for (const reply of SAMPLES) {
+      view.update({ ...turn, reply }, { last: true, busy: true, editing: false });
+    }
   }
 
   /** A reply without its Markdown marks. */

@@ -41,15 +41,15 @@ export class Panel {
 
   constructor(labels: Labels, actions: PanelActions) {
     // These buttons may vanish when pressed, so the focus goes where the user will need it.
-    const acting = (act: (chat: Chat) => unknown) => () => {
+    const acting = (act: (chat: Chat, event?: Event) => unknown) => (event?: Event) => {
       this.#problem.clear();
       this.#list.hide();
-      if (this.#chat) act(this.#chat);
+      if (this.#chat) act(this.#chat, event);
       this.#render();
       this.textarea.focus();
     };
     const toChat = acting(() => {});
-    const send = acting((chat) => chat.submit());
+    const send = acting((chat, event) => chat.submit(undefined, event?.timeStamp));
     const stop = acting((chat) => chat.cancel());
     const newChat = acting((chat) => chat.newChat());
     const stopEditing = acting((chat) => chat.edit());
@@ -104,6 +104,8 @@ export class Panel {
     );
     labels.name(this.element, "title");
     labels.name(this.textarea, "message");
+    const warmUp = () => setTimeout(() => this.#log.warmUp());
+    this.textarea.addEventListener("input", warmUp, { once: true });
     this.#files.acceptDropsOn(this.element);
     this.element.addEventListener("click", ignoreSecondClick, { capture: true });
     this.element.addEventListener("keydown", (event) => {

@@ -1,4 +1,4 @@
-"""An async client for the WebSocket protocol."""
+"""One conversation over a WebSocket."""
 
 import asyncio
 import time
@@ -9,8 +9,8 @@ from typing import Any
 
 import websockets
 
-from .errors import EarlyfillError
-from .protocol import (
+from ..errors import EarlyfillError
+from ..protocol import (
     CLOSING_ERRORS,
     VERSION,
     Cancel,
@@ -18,6 +18,7 @@ from .protocol import (
     Delete,
     Delta,
     Done,
+    Draft,
     Error,
     Hello,
     Input,
@@ -30,45 +31,9 @@ from .protocol import (
     Submit,
     parse_server_message,
 )
-from .text import shared_length
-
-
-class Reply:
-    """A reply on its way. Iterate over it for the pieces, or await `done()` for the whole."""
-
-    def __init__(self, id: str) -> None:
-        self.id = id
-        self.reasoning = ""
-        """A reasoning model's thinking so far."""
-        self._pieces: list[str] = []
-        self._end: Done | Exception | None = None
-        self._news = asyncio.Event()
-
-    async def __aiter__(self) -> AsyncIterator[str]:
-        given = 0
-        while given < len(self._pieces) or self._end is None:
-            if given < len(self._pieces):
-                yield self._pieces[given]
-                given += 1
-            else:
-                await self._news.wait()
-        await self.done()
-
-    async def done(self) -> Done:
-        """Raises EarlyfillError if the server refused, and ConnectionError if it went away."""
-        while self._end is None:
-            await self._news.wait()
-        if isinstance(self._end, Exception):
-            raise self._end
-        return self._end
-
-    def _receive(self, news: Delta | Done | Exception) -> None:
-        if isinstance(news, Delta):
-            self._pieces.append(news.text)
-        else:
-            self._end = news
-        self._news.set()
-        self._news = asyncio.Event()
+from ..text import shared_length
+from .drafts import Drafts
+from .reply import Reply
 
 
 class Client:
@@ -85,6 +50,7 @@ class Client:
         self._waiting_input: asyncio.Task[None] | None = None
         self._last_input: tuple[str, str | None, float] = "", None, 0  # with its time
         self._replies: dict[str, Reply] = {}
+        self._drafts = Drafts([])
         self._readies: asyncio.Queue[Ready | Exception] = asyncio.Queue()
         self._failure: Exception = ConnectionError("The connection to earlyfill has closed.")
 
@@ -92,6 +58,8 @@ class Client:
         """Tell the server that the box now holds `text`. Only what changed is sent."""
         if self.ready.mode == "off" or len(text) > self.ready.limits.message_chars:
             return
+        if not text:
+            self._drafts.clear()
         self._last_input = text, replaces, time.monotonic()
         if not self.status.debounce_ms:
             self._cancel_input()
@@ -116,9 +84,11 @@ class Client:
         )
         if submit.id in self._replies:
             raise ValueError("This client is already receiving a reply with that id.")
-        reply = self._replies[submit.id] = Reply(submit.id)
+        reply = Reply(submit.id)
+        shown = self._drafts.submit(submit, reply, is_busy=bool(self._replies))
+        self._replies[submit.id] = reply
         self._empty_box()
-        await self._send(submit)
+        await self._send(submit.model_copy(update={"shown": shown}))
         return reply
 
     async def cancel(self, id: str) -> None:
@@ -147,6 +117,7 @@ class Client:
 
     def _empty_box(self) -> None:
         self._cancel_input()
+        self._drafts.clear()
         self._box, self.status = "", Status()
 
     async def _send_input(self, text: str, replaces: str | None) -> None:
@@ -181,10 +152,15 @@ class Client:
             self._fail_replies(self._failure)
 
     def _dispatch(self, message: ServerMessage | None) -> None:
+        if isinstance(message, Done | Error):
+            self._drafts.note_end(message)
         match message:
             case Ready():
                 self._fail_replies(EarlyfillError("deleted", "The conversation was deleted."))
+                self._drafts = Drafts([turn.id for turn in message.history])
                 self._readies.put_nowait(message)
+            case Draft():
+                self._drafts.receive(message)
             case Status():
                 self.status = message
             case Delta() if message.id in self._replies:
@@ -219,17 +195,20 @@ async def connect(
     token: str | None = None,
     mode: Mode | None = None,
     options: Options | None = None,
+    drafts: bool = False,
     **socket_options: Any,
 ) -> AsyncIterator[Client]:
-    """Open a conversation, or resume `session`. Other arguments go to `websockets.connect`."""
+    """Open a conversation, or resume `session`. Other arguments go to `websockets.connect`.
+
+    With `drafts`, a server that has --send-drafts supplies each reply's start before the submit.
+    """
     socket_options.setdefault("max_size", None)  # `ready` carries the whole history
     async with websockets.connect(url, **socket_options) as socket:
         client = Client(socket)
         reading = asyncio.create_task(client._read())
         try:
-            await client._begin(
-                Hello(protocol=VERSION, session=session, token=token, mode=mode, options=options)
-            )
+            asked: dict[str, Any] = {"mode": mode, "options": options, "drafts": drafts or None}
+            await client._begin(Hello(protocol=VERSION, session=session, token=token, **asked))
             yield client
         finally:
             await socket.close()

@@ -1,0 +1,6 @@
+"""An async client for the WebSocket protocol."""
+
+from .connection import Client, connect
+from .reply import Reply
+
+__all__ = ["Client", "Reply", "connect"]
