@@ -97,7 +97,7 @@ async def _ask_about(page: Page, mode: str, text: str) -> tuple[float, str]:
 
 def behind_a_network(run: Run) -> str:
     flags = [f"--model={SMALL_MODEL}", "--temperature=0", "--max-tokens=48"]
-    rows = []
+    rows: list[list[str]] = []
     with (
         start_server(flags) as plain,
         start_server([*flags, "--send-drafts"]) as ahead,

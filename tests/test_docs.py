@@ -63,7 +63,7 @@ def test_every_message_is_listed_with_its_fields():
 def test_every_error_code_is_listed():
     source = "".join(path.read_text() for path in (ROOT / "earlyfill").rglob("*.py"))
     codes = set(re.findall(r'(?:EarlyfillError\(\s*|Error\(code=)"(\w+)"', source))
-    assert codes - rows("protocol.md").keys() == {"deleted"}  # the Python client's own
+    assert codes - rows("protocol.md").keys() == {"deleted", "withdrawn"}  # the Python client's own
 
 
 def test_every_metric_is_listed():

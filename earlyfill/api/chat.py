@@ -85,16 +85,15 @@ class Chat:
 
     def submit(self, submit: wire.Submit) -> None:
         message = SentMessage(submit.id, submit.text, submit.replaces, submit.reply_prefix)
-        if self.client.wants_drafts:
-            self._sent_drafts.note_submit(message, submit.shown)
-        try:
-            if not self._conversation.replay(self.client, message):
-                self._check_submit(message)
-                self._conversation.submit(message)
-                self._debounce_ms = 0
-        except EarlyfillError as error:
-            self._sent_drafts.note_end(wire.Error.of(error, submit.id))
-            raise
+        self._note_submit(submit)
+        if not self._conversation.replay(self.client, message):
+            self._check_submit(message)
+            self._conversation.submit(message)
+            self._debounce_ms = 0
+
+    def refuse(self, submit: wire.Submit, error: EarlyfillError) -> None:
+        self._note_submit(submit)
+        self._end(wire.Error.of(error, submit.id))
 
     def cancel(self, cancel: wire.Cancel) -> None:
         error = EarlyfillError("cancelled", "The reply was stopped, and nothing was stored.")
@@ -131,6 +130,10 @@ class Chat:
             for each in found
         ]
         self._send(wire.Conversations(id=id, conversations=listed))
+
+    def _note_submit(self, submit: wire.Submit) -> None:
+        if self.client.wants_drafts:
+            self._sent_drafts.note_submit(submit)
 
     def _check_submit(self, message: SentMessage) -> None:
         if not message.text.strip():

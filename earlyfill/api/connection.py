@@ -95,8 +95,11 @@ class Connection:
         except ClosingError:
             raise
         except EarlyfillError as error:
-            id = message.id if isinstance(message, wire.Submit | wire.List) else None
-            self._send(wire.Error.of(error, id))
+            if isinstance(message, wire.Submit) and self._chat:
+                self._chat.refuse(message, error)
+            else:
+                id = message.id if isinstance(message, wire.Submit | wire.List) else None
+                self._send(wire.Error.of(error, id))
 
     async def _handle_excess(self, message: wire.ClientMessage) -> None:
         limit = self._admission.settings.messages_per_second

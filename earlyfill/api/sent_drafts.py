@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from .. import protocol as wire
 from ..conversation.client_state import DraftStart
-from ..conversation.reply import SentMessage
 from ..metrics import Metrics
 from ..text import shared_length
 
@@ -28,11 +27,11 @@ class SentDrafts:
                 self._slots[slot] = draft
                 self._send(self._frame(slot, draft))
 
-    def note_submit(self, message: SentMessage, shown: str | None) -> None:
+    def note_submit(self, message: wire.Submit) -> None:
         """A draft that was on its way is shown when it arrives, so the client can't name it."""
         asked = message.text, message.replaces, message.reply_prefix or ""
         on_its_way = (each.reply for each in self._slots if each and each.question == asked)
-        if shown := shown or next(on_its_way, None):
+        if shown := message.shown or next(on_its_way, None):
             self._shown.setdefault(message.id, shown)
         self.update([])
 

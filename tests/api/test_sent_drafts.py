@@ -9,6 +9,7 @@ import pytest
 from earlyfill import EarlyfillError, Reasoning, Settings, SetupError, create_app
 from earlyfill.core import DRAFT_START_CHARS
 from earlyfill.protocol import DRAFT_SLOTS
+from earlyfill.rate_limit import RateLimit
 from tests.support.relay import relay_to
 from tests.support.servers import Served, ask, eventually, serve, serve_function
 
@@ -215,13 +216,16 @@ async def test_the_stored_reply_wins_over_a_draft_that_the_server_had_dropped(re
         assert server.metric("shown_drafts_total", outcome="replaced") == 1
 
 
-async def test_a_refused_submit_is_counted():
+@pytest.mark.parametrize("code", ["overloaded", "rate_limited"])
+async def test_a_refused_submit_is_counted(monkeypatch, code):
     async with (
         serve_function(echo, send_drafts=True) as server,
         server.connect(drafts=True) as chat,
     ):
         await typed(chat, "why?")
         server.services.draining = True
-        with pytest.raises(EarlyfillError, match="shutting down"):
+        monkeypatch.setattr(RateLimit, "allows", lambda _: code != "rate_limited")
+        with pytest.raises(EarlyfillError) as raised:
             await ask(chat, "why?")
+        assert raised.value.code == code
         assert server.metric("shown_drafts_total", outcome="failed") == 1

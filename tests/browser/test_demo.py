@@ -73,16 +73,18 @@ async def test_the_demo_shows_the_work_both_waits_and_a_race(page):
             assert await page.evaluate(COLLISIONS) == []
 
 
-@pytest.mark.parametrize(("width", "height"), [(1280, 800), (360, 640)])
+@pytest.mark.parametrize(("width", "height"), [(1280, 800), (360, 640), (360, 340)])
 async def test_one_message_puts_both_waits_on_the_screen(page, width, height):
     await page.set_viewport_size({"width": width, "height": height})
     async with demo_of() as server:
         widget = await Widget(page).open(server.http)
         await widget.turn("why?")
         await compared(page)
-        for shown in (*map(page.locator, [*FIGURES, "#saving"]), widget.box, widget.replies):
+        for shown in (*map(page.locator, [*FIGURES, "#saving"]), widget.box):
             await expect(shown).to_be_in_viewport(ratio=1)
         assert await page.evaluate("scrollY") == 0
+        if height > 500:  # with no keyboard open
+            await expect(widget.replies).to_be_in_viewport(ratio=1)
 
 
 async def test_the_baseline_is_cold_and_has_the_engine_to_itself(page):
@@ -110,6 +112,61 @@ async def test_the_baseline_is_cold_and_has_the_engine_to_itself(page):
     assert calls[0][0] == ["why?"]
     assert calls[0][1] != calls[-1][1]
     assert widget.frames("hello")[1]["mode"] == "off"
+
+
+async def test_typing_that_was_held_back_is_explained_and_never_replayed(page):
+    may_end = asyncio.Event()
+
+    async def agent(request):
+        yield "Because"
+        await request.submitted()
+        await may_end.wait()
+
+    async with demo_of(agent) as server:
+        widget = await Widget(page).open(server.http)
+        await widget.send("why?")
+        await expect(page.get_by_role("combobox")).to_be_disabled()
+        await widget.button("Stop").click()
+        await expect(page.locator("#saving")).to_contain_text("Sending it again")
+        await widget.box.press_sequentially("a secret", delay=20)
+        await widget.send("and then?")
+        await expect(page.locator("#cause")).to_contain_text("held back")
+        may_end.set()
+        await compared(page)
+        await expect(widget.button("What you just typed")).to_be_disabled()
+    assert "secret" not in str(widget.sent)
+
+
+async def test_a_withdrawn_draft_counts_as_no_saving(page):
+    fail = asyncio.Event()
+
+    async def agent(_):
+        if not fail.is_set():
+            yield "A draft. " * 10
+            await fail.wait()
+            raise ValueError
+        yield "Another reply. " * 10
+
+    async with demo_of(agent, send_drafts=True) as server:
+        widget = await Widget(page).open(server.http)
+        await widget.box.fill("why?")
+        await expect(page.locator("#drafted")).to_have_text(ABOVE_ZERO)
+        await page.get_by_role("combobox").select_option("200")
+        await page.expose_function("fail", fail.set)
+        await widget.box.evaluate(
+            """box => {
+              const send = WebSocket.prototype.send;  // the submit waits until the draft has failed
+              WebSocket.prototype.send = function (frame) {
+                WebSocket.prototype.send = send;
+                fail().then(() => send.call(this, frame));
+              };
+              box.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", composed: true }));
+            }"""
+        )
+        await compared(page)
+        felt = await page.locator("#with-first-line").inner_text()
+        assert server.metric("shown_drafts_total", outcome="replaced") == 1
+        assert float(felt.removesuffix(" ms").replace(",", "")) >= 200
 
 
 async def test_the_baseline_misses_a_remote_engines_shared_cache(page):

@@ -67,6 +67,9 @@ function cause(wait: Wait): string {
   if (wait.isRepeat) return "The server still had its text cached. Send a new message to compare.";
   if (mode === "off") return "Choose draft, and send another to compare.";
   if (mode === "private") return "Turn on the chat's switch, and send another to compare.";
+  if (wait.typing === "held")
+    return "Your typing was held back for the last comparison, so earlyfill had no head start.";
+  if (wait.typing === "none") return "None of the text reached the server before you sent it.";
   if (!stats) return "";
   const work = {
     whole: "The reply was begun while you typed.",
@@ -74,7 +77,10 @@ function cause(wait: Wait): string {
     none: mode === "draft" ? "No draft was ready." : "Your text was read while you typed.",
   }[stats.adoption ?? "none"];
   const { wasted_tokens: wasted } = stats;
-  const cost = wasted === null ? "" : ` ${count(wasted)} tokens of early work went unused.`;
+  const cost =
+    wasted === null
+      ? ""
+      : ` ${count(wasted)} token${wasted === 1 ? "" : "s"} of early work went unused.`;
   return work + cost + (roundTripMs ? ` Both have a ${roundTripMs} ms round trip.` : "");
 }
 

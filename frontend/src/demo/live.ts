@@ -70,5 +70,6 @@ function activity(chat: Chat | undefined, status?: Status): string {
   if (network.holdsTyping) return "Measuring the wait without earlyfill. Your typing is held back.";
   if (!isShared(chat)) return "Idle. It sees nothing until you send.";
   if (!boxOf(chat)) return "Idle. Type a question in the chat.";
-  return status?.drafted_tokens ? "Holding a draft of the reply." : "Reading along.";
+  if (!status) return "Waiting for your next key.";
+  return status.drafted_tokens ? "Holding a draft of the reply." : "Reading along.";
 }

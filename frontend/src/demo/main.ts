@@ -40,6 +40,7 @@ customElements.whenDefined("earlyfill-chat").then(() => {
   timeWaits(widget, (wait) => {
     showWait(wait);
     race.allow(wait.stage === "done");
+    delay.disabled = wait.stage !== "done"; // both waits must have the same
     renderLive();
   });
 });

@@ -30,6 +30,7 @@ class Line {
 
 const held = new Map<DelayedSocket, string[]>();
 let isHolding = false;
+let hasSentTyping = false; // since the last submit
 
 class DelayedSocket extends WebSocket {
   readonly #up = new Line();
@@ -49,12 +50,17 @@ class DelayedSocket extends WebSocket {
 
   override send(frame: string): void {
     const { type, keep, text } = JSON.parse(frame);
+    if (type === "submit") {
+      network.lastTyping = held.has(this) ? "held" : hasSentTyping ? "sent" : "none";
+      hasSentTyping = false;
+    }
     // A submit has the whole text, and an emptied box must reach the server at once.
     if (type === "submit" || (type === "input" && !keep && !text)) held.delete(this);
     else if (type === "input" && isHolding) {
       held.set(this, [...(held.get(this) ?? []), frame]);
       return;
     }
+    if (type === "input") hasSentTyping = Boolean(keep || text);
     this.#up.carry(() => this.readyState === WebSocket.OPEN && super.send(frame));
   }
 
@@ -66,6 +72,8 @@ class DelayedSocket extends WebSocket {
 
 export const network = {
   roundTripMs: 0,
+  /** What became of the typing of the last message that was submitted. */
+  lastTyping: "none" as "sent" | "held" | "none",
 
   get holdsTyping(): boolean {
     return isHolding;

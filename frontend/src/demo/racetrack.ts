@@ -8,6 +8,7 @@ import { type Run, run } from "./race.js";
 import { type Recording, record, SAMPLES } from "./recording.js";
 
 const SLOW_MOTION = 5;
+const CHAT_FIRST = "The chat needs the model.";
 
 /** `allow` says whether the chat has left the engine to us. Taking that back stops a race. */
 export function showRace(widget: Widget, modes: readonly Mode[]): { allow(may: boolean): void } {
@@ -82,6 +83,7 @@ export function showRace(widget: Widget, modes: readonly Mode[]): { allow(may: b
     });
   }
   element("stop-race").addEventListener("click", () => racing?.abort(new Error("")));
+  widget.addEventListener("input", () => racing?.abort(new Error(CHAT_FIRST)));
   element("play").addEventListener("click", () => play(1));
   element("play-slowly").addEventListener("click", () => play(SLOW_MOTION));
   addEventListener("resize", () => element("results").hidden || show(shownMs));
@@ -89,7 +91,7 @@ export function showRace(widget: Widget, modes: readonly Mode[]): { allow(may: b
   return {
     allow(may) {
       isAllowed = may;
-      if (!may) racing?.abort(new Error("The chat needs the model."));
+      if (!may) racing?.abort(new Error(CHAT_FIRST));
       enableButtons();
     },
   };

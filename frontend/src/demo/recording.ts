@@ -1,5 +1,6 @@
 /** Typing that a race can replay: the visitor's own, or a sample. */
 
+import { network } from "./network.js";
 import { boxOf, follow, isShared, type Widget } from "./page.js";
 
 /** What the box held, each after a pause; then the pause before the submit. */
@@ -26,7 +27,7 @@ export function record(widget: Widget, recorded: (recording?: Recording) => void
   }
   follow(widget, (chat) => {
     const box = boxOf(chat);
-    if (!isShared(chat) || !box) steps = [];
+    if (!isShared(chat) || network.holdsTyping || !box) steps = [];
     else if (box !== before) steps.push({ pauseMs: pause(), box });
     before = box;
   });

@@ -19,6 +19,7 @@ export interface Wait {
   /** An edit or a retry, whose text the server had cached whatever the mode. */
   isRepeat: boolean;
   roundTripMs: number;
+  typing: typeof network.lastTyping;
   stage: "replying" | "comparing" | "done";
   felt: Figures;
   baseline?: Figures;
@@ -35,7 +36,9 @@ export function isEarly({ mode, isRepeat }: Wait): boolean {
 /** `changed` is called with the latest wait, each time that more is known of it. */
 export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
   let pressedAt = 0;
-  let latest: { wait: Wait; stopwatch: Stopwatch; stop: AbortController } | undefined;
+  let latest:
+    | { wait: Wait; stopwatch: Stopwatch; stop: AbortController; shown: string }
+    | undefined;
 
   function settle(wait: Wait, found: Partial<Wait>): void {
     if (wait !== latest?.wait || wait.stage === "done") return;
@@ -57,12 +60,13 @@ export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
       mode: chat?.shareTyping ? (chat.server?.mode ?? "off") : "private",
       isRepeat: Boolean(replaces),
       roundTripMs: network.roundTripMs,
+      typing: network.lastTyping,
       stage: "replying",
       felt: {},
     };
     const wasPressed = performance.now() - pressedAt < 1000; // or a script has sent it
     const stopwatch = new Stopwatch(wasPressed ? pressedAt : undefined);
-    latest = { wait, stopwatch, stop: new AbortController() };
+    latest = { wait, stopwatch, stop: new AbortController(), shown: "" };
     // Drafts for the next message would compete with the baseline.
     network.holdsTyping = isEarly(wait) && isShared(chat);
     changed(wait);
@@ -73,12 +77,18 @@ export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
     if (latest?.wait.stage !== "replying") return;
     const { wait, stopwatch } = latest;
     const turn = chat.turns.find(({ id }) => id === wait.id);
-    if (!turn && chat.state !== "connecting") settle(wait, { problem: "It got no reply." });
-    if (!turn?.reply || wait.felt.firstLineMs !== undefined) return;
-    stopwatch.note(turn.reply);
+    if (!turn && chat.state !== "connecting") {
+      settle(wait, { felt: {}, problem: "The reply failed, or its chat was left." });
+    }
+    if (!turn?.reply) return;
+    const wasWithdrawn = !turn.reply.startsWith(latest.shown);
+    latest.shown = turn.reply;
+    if (wasWithdrawn) wait.felt = {};
+    if (wait.felt.firstLineMs !== undefined) return;
+    stopwatch.note(turn.reply, wasWithdrawn);
     stopwatch.whenRead(() => {
       const { firstTextMs, firstLineMs = wait.felt.firstLineMs } = stopwatch;
-      if (firstTextMs === wait.felt.firstTextMs && !firstLineMs) return;
+      if (wait.stage === "done" || (firstTextMs === wait.felt.firstTextMs && !firstLineMs)) return;
       wait.felt = { firstTextMs, firstLineMs };
       if (wait === latest?.wait) changed(wait);
     });
