@@ -55,7 +55,7 @@ def measure(run: Run, name: str) -> str:
     return f"{speeds}\n\n{table(['in the same run', ''], facts.items())}"
 
 
-def _message_of(length: int, tokenizer: Any, seed: int) -> str:
+def message_of(length: int, tokenizer: Any, seed: int) -> str:
     """One whose prompt has `length` tokens."""
     messages = (filler(words, random.Random(seed)) + _REQUEST for words in range(length))
     return next(
@@ -67,7 +67,7 @@ def _race(rivals: dict[str, Rival], tokenizer: Any, rounds: int) -> tuple[str, s
     results: dict[int, list[dict[str, Timed]]] = defaultdict(list)
     ask_in_turn(rivals, "Hello")  # loads the model, and caches the system prompt where that is done
     for seed, length in enumerate((*_CONTEXTS, _COLD_PROMPT) * rounds):
-        results[length].append(ask_in_turn(rivals, _message_of(length, tokenizer, seed)))
+        results[length].append(ask_in_turn(rivals, message_of(length, tokenizer, seed)))
 
     def row(name: str) -> list[str]:
         decoding = [median(each[name].token_ms for each in results[at]) for at in _CONTEXTS]

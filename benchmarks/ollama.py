@@ -28,8 +28,8 @@ class Ollama:
         private = {"HOME": str(self.folder), "OLLAMA_MODELS": str(self.folder / "models")}
         return {**os.environ, **private, "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
 
-    def create(self, name: str, model: str, dtype: str) -> None:
-        """Ollama converts the weights itself, and keeps their type."""
+    def create(self, name: str, model: str, dtype: str, quantize: str = "") -> None:
+        """Ollama converts the weights itself, and keeps their type unless it quantises."""
         source = Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
         with TemporaryDirectory(dir=self.folder) as copy:
             for path in source.glob("*.json"):
@@ -40,7 +40,7 @@ class Ollama:
                 }
                 save_file(tensors, Path(copy, path.name))
             Path(copy, "Modelfile").write_text("FROM .\n")
-            command = [self.program, "create", name]
+            command = [self.program, "create", name, *(["--quantize", quantize] * bool(quantize))]
             subprocess.run(command, cwd=copy, env=self.environment, check=True, capture_output=True)
 
     def gguf(self, name: str) -> Path:

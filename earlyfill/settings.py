@@ -76,7 +76,7 @@ class _Replies(BaseModel):
 
     model: str = Field(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
-        description="A Hugging Face name, a folder, or the backend's name.",
+        description="A Hugging Face name, a folder, a GGUF file, or the backend's name.",
     )
     system: str | None = Field(None, description="The system prompt, instead of the template's.")
     system_file: Path | None = Field(None, description="A file that holds the system prompt.")

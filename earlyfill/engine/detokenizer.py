@@ -1,12 +1,30 @@
 """Turns a reply's tokens into pieces of text that are safe to send."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from ..stop_filter import StopFilter
 
 
+class Decoder(Protocol):
+    calls: int
+    """How many calls to tools it has found."""
+    chars_apart: int
+    """What the model has written of those and of its thinking, if it doesn't return that."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it has met a stop string."""
+
+    def push(self, token: int) -> str: ...
+
+    def flush(self) -> str: ...
+
+
 class Detokenizer:
     """Holds back half a character, and any ending that may grow into a stop string."""
+
+    calls = chars_apart = 0
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from ..errors import explained
 from ..metrics import Metrics
-from .runners.interface import Chunk, Runner
+from .runners.interface import Chunk, ExportingRunner, as_array
 from .sequence import Snapshot
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,12 @@ class DiskKVCache:
     """One file for each conversation. A file only saves time, so no fault is raised."""
 
     def __init__(
-        self, folder: Path, limit: int, max_age: float, runner: Runner[Any], metrics: Metrics
+        self,
+        folder: Path,
+        limit: int,
+        max_age: float,
+        runner: ExportingRunner[Any],
+        metrics: Metrics,
     ) -> None:
         self._folder, self._limit, self._max_age = folder, limit, max_age
         self._runner = runner
@@ -42,7 +47,7 @@ class DiskKVCache:
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="earlyfill-cache-reader")
         # Any change of weights, revision, type or arithmetic shows in the bits of some logits.
         (logits,) = runner.run([Chunk(runner.new_cache(), 0, range(8), [7])])
-        self._model = hashlib.sha256(logits.tobytes()).hexdigest()
+        self._model = hashlib.sha256(as_array(logits).tobytes()).hexdigest()
         with explained(f"Can't use the cache folder {folder}"):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._prune(0)

@@ -15,7 +15,7 @@ from ..text import shared_length
 from .jobs import Generation, Prefill
 from .memory import CacheMemory
 from .requests import EngineRequest, Kind, SpeculativeRequest, Submission
-from .runners.interface import Chunk, Logits, PassInterruptedError, Runner
+from .runners.interface import Chunk, Logits, PassInterruptedError, Runner, as_array
 from .scheduler import BatchEntry, PassSizes, plan_pass
 from .sequence import Meter, Sequence, Snapshot
 
@@ -100,6 +100,9 @@ class Engine:
         if self._is_behind(sequence, request.job.tokens):
             self._retire(sequence)
             self.memory.release(sequence)
+        if self._runner.has_checkpoints:  # before the accounts are closed
+            sequence.keep_common_prefix(request.job)
+            self._return_to_checkpoint(sequence)
         sequence.drafts = drafts
         sequence.assign(request)
         self.memory.unreserve(sequence)
@@ -176,6 +179,9 @@ class Engine:
     def step(self) -> bool:
         """Run one pass, if anyone needs it."""
         started = self.clock()
+        if self._runner.has_checkpoints:
+            for each in self._waiting:  # it may have been evicted since it began
+                self._return_to_checkpoint(each)
         entries = plan_pass(self.memory.admit(self._waiting), self._sizes, started)
         self._in_flight = self._with_memory(entries, started)
         try:
@@ -213,6 +219,11 @@ class Engine:
     def _close_branches(self, sequence: Sequence) -> None:
         while sequence.branches:
             self.close(sequence.branches.pop())
+
+    def _return_to_checkpoint(self, sequence: Sequence) -> None:
+        self.memory.trim(sequence)
+        if sequence.cache is None and len(sequence.cached) < len(self.memory.system_prefix):
+            sequence.roll_back(0)  # the system prompt's state is of use only as a whole
 
     def _is_behind(self, sequence: Sequence, wanted: list[int]) -> bool:
         """Whether the system prompt's cache, which may have been replaced, is the better start."""
@@ -277,7 +288,7 @@ class Engine:
         if entry.needs_logits and isinstance(request.job, Generation):
             held = request.job.advance(logits, entry.guess)
         elif entry.needs_logits and isinstance(request.job, Prefill):
-            request.job.logits = logits[0].copy()
+            request.job.logits = as_array(logits[0])
         sequence.extend(entry.tokens + guessed[:held], computed=entry.rows)
 
     def _review(self, sequence: Sequence, request: EngineRequest) -> None:

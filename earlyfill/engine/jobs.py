@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
 from ..core import FinishReason
-from .detokenizer import Detokenizer
+from .detokenizer import Decoder
+from .grammar import Grammar
 from .ngram import NgramProposal, propose
 from .runners.interface import Logits
 from .sampler import Sampler
@@ -31,11 +32,12 @@ class Generation:
     max_tokens: int
     end_tokens: Collection[int]
     sampler: Sampler
-    detokenizer: Detokenizer
+    detokenizer: Decoder
     write: Callable[[str], None]
+    grammar: Grammar | None = None
     reason: FinishReason | None = None
     prompt_length: int = field(init=False)
-    written_chars: int = 0
+    _text_chars: int = 0
     guessed_from_drafts: int = 0
     _last_guess_held: bool = False
 
@@ -46,9 +48,15 @@ class Generation:
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def guess(self, drafts: Sequence["Generation"], room: int) -> NgramProposal:
+    @property
+    def written_chars(self) -> int:
+        return self._text_chars + self.detokenizer.chars_apart
+
+    def guess(self, drafts: Sequence["Generation"], room: int, freely: bool) -> NgramProposal:
         count = _MANY_GUESSES if self._last_guess_held else _FEW_GUESSES
         count = min(count, room, self.max_tokens - self.output_length - 1)
+        if not freely:
+            return NgramProposal(self._continued_by(drafts)[:count], from_draft=True)
         # A draft starts at its prompt's last tokens, so that it also matches a reply's start.
         stale = [each.tokens[each.prompt_length - 4 :] for each in drafts if each is not self]
         return propose(self.tokens, stale, count)
@@ -70,13 +78,25 @@ class Generation:
     def end(self, reason: FinishReason) -> None:
         self._emit(self.detokenizer.flush())
         self.reason = "stop" if self.detokenizer.stopped else reason
+        if self.reason == "stop" and self.detokenizer.calls:
+            self.reason = "tool_calls"
+
+    def _continued_by(self, drafts: Sequence["Generation"]) -> list[int]:
+        """The rest of a draft that began as this reply has."""
+        written = self.tokens[self.prompt_length :]
+        replies = (each.tokens[each.prompt_length :] for each in drafts if each is not self)
+        alike = (each for each in replies if written and each[: len(written)] == written)
+        return max(alike, key=len, default=[])[len(written) :]
 
     def _pick(self, logits: Logits) -> int:
-        token = self.sampler.pick(logits, self.output_length)
+        allowed = self.grammar.allowed() if self.grammar else None
+        token = self.sampler.pick(logits, self.output_length, self.tokens, allowed)
         self.tokens.append(token)
         if token in self.end_tokens:
             self.end("stop")
             return token
+        if self.grammar:
+            self.grammar.advance(token)
         self._emit(self.detokenizer.push(token))
         if self.detokenizer.stopped or self.output_length == self.max_tokens:
             self.end("length")
@@ -84,7 +104,7 @@ class Generation:
 
     def _emit(self, text: str) -> None:
         if text:
-            self.written_chars += len(text)
+            self._text_chars += len(text)
             self.write(text)
 
 

@@ -72,9 +72,9 @@ class CacheMemory:
         return True
 
     def trim(self, sequence: Sequence) -> None:
-        """Let go of what lies beyond the tokens that are cached."""
+        """Let go of what lies beyond the tokens that are cached, or their last checkpoint."""
         if sequence.cache is not None:
-            self._runner.truncate(sequence.cache, len(sequence.cached))
+            sequence.roll_back(self._runner.truncate(sequence.cache, len(sequence.cached)))
             self._hold(sequence, self._runner.size(len(sequence.cached), sequence.shared))
 
     def release(self, sequence: Sequence) -> None:

@@ -21,6 +21,7 @@ class PassSizes:
     speculative: int = 16
     guessing: int = 8  # up to here a pass is bound by memory, so guesses ride almost free
     tile: int = 4  # the kernels compute this many rows at once, used or not
+    guesses_are_cheap: bool = True  # if not, only a draft that has been right so far supplies any
 
 
 class BatchEntry(NamedTuple):
@@ -90,7 +91,7 @@ def _add_guesses(entries: list[BatchEntry], sizes: PassSizes) -> list[BatchEntry
     room = max(sizes.guessing - rows, -rows % sizes.tile)
     for index, entry in enumerate(entries):
         if room > 0 and entry.needs_logits and isinstance(entry.request.job, Generation):
-            guess = entry.request.job.guess(entry.sequence.drafts, room)
+            guess = entry.request.job.guess(entry.sequence.drafts, room, sizes.guesses_are_cheap)
             entries[index] = entry._replace(guess=guess)
             room -= len(guess.tokens)
     return entries

@@ -89,7 +89,7 @@ class Sequence:
 
     def assign(self, request: EngineRequest) -> None:
         self.request, self.typing = request, not isinstance(request, Submission)
-        self._keep_common_prefix(request.job)
+        self.keep_common_prefix(request.job)
         job = request.job
         self.draft_start = job.prompt_length if self.typing and isinstance(job, Generation) else 0
         if isinstance(request, Submission):
@@ -100,7 +100,7 @@ class Sequence:
         self.cache, self.cached, self.draft_start = None, list(system_prefix), 0
         self.shared = self.sent = len(system_prefix)
         if isinstance(self.request, Submission):
-            self._keep_common_prefix(self.request.job)
+            self.keep_common_prefix(self.request.job)
             self.request.reused_tokens = min(self.request.reused_tokens, len(self.cached))
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -131,7 +131,7 @@ class Sequence:
         )
         self.report(progress, self.cached[:prefilled])
 
-    def _keep_common_prefix(self, job: Job) -> None:
+    def keep_common_prefix(self, job: Job) -> None:
         """Every kind of edit is just this."""
         keep = shared_length(self.cached, job.tokens)
         if job.needs_logits:

@@ -13,7 +13,10 @@ from tests.support.rig import GREEDY, MAX_TOKENS, Rig, User, converse
 def test_replies_equal_generate_after_any_edits_drafts_cancels_and_chunk_sizes(reference, seed):
     rng = random.Random(seed)
     sizes = PassSizes(
-        reply=rng.randint(1, 70), speculative=rng.randint(1, 40), guessing=rng.randint(0, 24)
+        reply=rng.randint(1, 70),
+        speculative=rng.randint(1, 40),
+        guessing=rng.randint(0, 24),
+        guesses_are_cheap=seed % 5 > 0,
     )
     rig = Rig(reference, sizes, TransformersRunner(reference.model) if seed % 4 == 0 else None)
     users = [converse(User(rig, each), rng) for each in (GREEDY, GREEDY, Sampler(0.9, 0.95, seed))]

@@ -70,8 +70,16 @@ async def test_nothing_is_stored(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [TOOL]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response format"),
+        ({"tools": [TOOL], "response_format": {"type": "json_object"}}, "not both"),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {"type": "dog"}},
+                }
+            },
+            "schema",
+        ),
         (asking([{"type": "image_url", "image_url": {"url": "data:,"}}]), "images"),
         (asking([{"type": "input_audio"}]), "messages.0.content"),
         ({"n": 2}, " n "),

@@ -23,7 +23,7 @@ GREEDY = Sampler(0, 1, 0)
 class Rig:
     """An engine, and a record of its passes."""
 
-    def __init__(self, reference, sizes=None, runner=None, memory=2**30):
+    def __init__(self, reference, sizes=None, runner=None, memory=2**30, keeps_passes=True):
         self.reference, self.tenant = reference, Meter()
         self.template = Template(reference.tokenizer, None)
         self.runner = runner or KernelRunner(reference.model, threads=2)
@@ -38,7 +38,8 @@ class Rig:
             lambda: next(self.time),
         )
         self.passes, run = [], self.runner.run
-        self.runner.run = lambda chunks: self.passes.append(chunks) or run(chunks)
+        if keeps_passes:  # and with them, their caches
+            self.runner.run = lambda chunks: self.passes.append(chunks) or run(chunks)
 
     def settle(self):
         while self.engine.step():

@@ -2,18 +2,18 @@
 
 import asyncio
 import logging
+import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from transformers import AutoConfig, AutoTokenizer
-
 from ...core import Request
+from ...engine.calibration import measure_pass_sizes
 from ...engine.disk_cache import DiskKVCache
 from ...engine.engine import Engine
 from ...engine.memory import longest_that_fits
-from ...engine.runners.choice import load_runner
-from ...engine.runners.kernel_runner import KernelRunner
+from ...engine.runners.interface import ExportingRunner, Runner
 from ...engine.scheduler import PassSizes
 from ...engine.sequence import Meter
 from ...errors import SetupError, explained
@@ -25,12 +25,13 @@ from ..interface import MOST_PARALLEL_DRAFTS, Backend, BackendInfo, Owner, Repor
 from .dated_prefix import follow_date
 from .model import Model
 from .session import EmbeddedSession
+from .source import Source
 from .template import Template
 
 log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
-_ROUNDING = "Identical replies aren't promised: through transformers, rounding varies with chunks."
+_ROUNDING = "Identical replies aren't promised: on this runner, rounding varies with the chunks."
 _CACHE_ADVICE = "Check that nothing else is using the processor, and raise --kv-memory."
 
 
@@ -71,11 +72,62 @@ class EmbeddedBackend(Backend):
 
 
 def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
+    source = _open(settings)
+    template = _template(settings, source.tokenizer)
+    context_tokens = _context_tokens(source.longest_context, settings.context_tokens)
+    system_tokens = len(template.system_prefix)
+    shortest = system_tokens + len(template.turn_suffix) + 2
+    if shortest > context_tokens:
+        raise SetupError(f"The system prompt leaves no room in {context_tokens} tokens of context.")
+
+    loaded = source.load(context_tokens, system_tokens)
+    runner = loaded.runner
+    fitting = longest_that_fits(runner, system_tokens, loaded.memory, context_tokens)
+    if fitting < shortest:
+        raise SetupError("--kv-memory has no room for the system prompt and one message. Raise it.")
+    if fitting < context_tokens:
+        log.warning("--kv-memory limits a conversation to %d tokens", fitting)
+    disk_cache = _disk_cache(settings, runner, metrics)
+    sizes = PassSizes() if loaded.is_exact else measure_pass_sizes(runner, fitting)
+    log.debug("Passes have %s", sizes)
+    engine = Engine(runner, template.system_prefix, sizes, loaded.memory, metrics)
+    engine.start()
+    # Further endings are worth drafting only if their rows cost next to nothing.
+    has_branches = loaded.shares_caches and sizes.guesses_are_cheap
+    model = Model(
+        engine,
+        template,
+        LogitsPredictor(source.tokenizer, loaded.end_tokens, loaded.vocabulary),
+        disk_cache,
+        context_tokens=fitting,
+        end_tokens=loaded.end_tokens,
+        vocabulary=loaded.vocabulary,
+        sampler=loaded.sampler,
+        guess_endings=settings.guess_endings,
+        parallel_drafts=MOST_PARALLEL_DRAFTS if has_branches else 1,
+    )
+    caveats = [] if loaded.is_exact else [_ROUNDING]
+    info = BackendInfo(
+        settings.model, fitting, can_pause=True, caveats=caveats, cache_advice=_CACHE_ADVICE
+    )
+    return EmbeddedBackend(model, info)
+
+
+def _open(settings: Settings) -> Source:
+    """Each format brings in its own libraries."""
+    if not (settings.model.lower().endswith(".gguf") or os.path.isfile(settings.model)):  # noqa: PTH113
+        from .hugging_face import HuggingFaceModel
+
+        return HuggingFaceModel(settings)
+    if not find_spec("llama_cpp"):
+        raise SetupError("A GGUF file needs the extra earlyfill[gguf]: pip install '.[gguf]'")
+    from .gguf_file import GgufFile
+
+    return GgufFile(settings)
+
+
+def _template(settings: Settings, tokenizer: Any) -> Template:
     name, system = settings.model, settings.system_prompt
-    with explained(f"Can't find the model {name}. Give a Hugging Face name or a folder"):
-        config = AutoConfig.from_pretrained(name)
-    with explained(f"Can't load the tokenizer of {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(name)
     if given := settings.chat_template:
         tokenizer.chat_template = given if "{{" in given else read_text(Path(given))
     if not tokenizer.chat_template:
@@ -84,53 +136,18 @@ def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
         template = Template(tokenizer, system)
         if settings.uses_prefixes:
             template.encode(Request.asking("a", system).messages, prefix="b")
-    context_tokens = _context_tokens(config, settings.context_tokens)
-    shortest = len(template.system_prefix) + len(template.turn_suffix) + 2
-    if shortest > context_tokens:
-        raise SetupError(f"The system prompt leaves no room in {context_tokens} tokens of context.")
-
-    runner, defaults = load_runner(settings, config)
-    fitting = longest_that_fits(
-        runner, len(template.system_prefix), settings.kv_memory, context_tokens
-    )
-    if fitting < shortest:
-        raise SetupError("--kv-memory has no room for the system prompt and one message. Raise it.")
-    if fitting < context_tokens:
-        log.warning("--kv-memory limits a conversation to %d tokens", fitting)
-    disk_cache = None
-    if folder := settings.cache_dir:
-        disk_cache = DiskKVCache(
-            folder, settings.cache_dir_size, settings.retention_seconds, runner, metrics
-        )
-    on_kernels = isinstance(runner, KernelRunner)
-    sizes = PassSizes() if on_kernels else PassSizes(tile=1)
-    engine = Engine(runner, template.system_prefix, sizes, settings.kv_memory, metrics)
-    engine.start()
-    listed = defaults.eos_token_id
-    ends = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
-    model = Model(
-        engine,
-        template,
-        LogitsPredictor(tokenizer, ends, config.get_text_config().vocab_size),
-        disk_cache,
-        context_tokens=fitting,
-        end_tokens=ends,
-        temperature=(defaults.temperature or 1.0) if defaults.do_sample else 0.0,
-        top_p=defaults.top_p or 1.0,
-        guess_endings=settings.guess_endings,
-        parallel_drafts=MOST_PARALLEL_DRAFTS if on_kernels else 1,  # else no pass is shared
-    )
-    caveats = [] if on_kernels else [_ROUNDING]
-    info = BackendInfo(name, fitting, can_pause=True, caveats=caveats, cache_advice=_CACHE_ADVICE)
-    return EmbeddedBackend(model, info)
+    return template
 
 
-def _context_tokens(config: Any, asked: int | None) -> int:
-    config = config.get_text_config()
-    longest: int | None = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # beyond this its factors switch, voiding the cache
-        longest = rope["original_max_position_embeddings"]
+def _context_tokens(longest: int | None, asked: int | None) -> int:
     if asked and longest and asked > longest:
         raise SetupError(f"--context-tokens is {asked}, but this model can take only {longest}.")
     return asked or longest or _UNSTATED_CONTEXT
+
+
+def _disk_cache(settings: Settings, runner: Runner[Any], metrics: Metrics) -> DiskKVCache | None:
+    if not (folder := settings.cache_dir):
+        return None
+    if not isinstance(runner, ExportingRunner):
+        raise SetupError("--cache-dir doesn't work with a GGUF file or a recurrent model.")
+    return DiskKVCache(folder, settings.cache_dir_size, settings.retention_seconds, runner, metrics)

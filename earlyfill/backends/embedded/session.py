@@ -8,7 +8,7 @@ from datetime import date
 from functools import partial
 from typing import Any
 
-from ...core import Finish, Progress, Request, Text
+from ...core import Finish, Progress, Request
 from ...engine.jobs import Generation, Prefill
 from ...engine.requests import EngineRequest, Kind, Result, SpeculativeRequest, Submission
 from ...engine.runners.interface import Logits
@@ -17,7 +17,7 @@ from ...errors import EarlyfillError
 from ...predictors.features import Context
 from ...predictors.fitted import default_predictor
 from ...predictors.interface import Ending, Typing
-from ...text import OPEN, shared_length
+from ...text import shared_length
 from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
 from .model import Model
 
@@ -55,10 +55,7 @@ class EmbeddedSession(Session):
         return SessionState(load, is_overloaded, *costs, self._model.parallel_drafts)
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int]:
-        if not request.is_plain_text:
-            problem = "The embedded engine takes no tools, images or response format."
-            raise EarlyfillError("bad_message", problem)
-        key = request.messages, request.reply_prefix, date.today()  # templates may insert it
+        key = request.messages, request.tools, request.reply_prefix, date.today()  # for templates
         prompt = self._prompts.pop(key, None) or await self._model.encode(request, urgent)
         _remember(self._prompts, key, prompt, _PROMPTS_KEPT)
         return prompt
@@ -73,12 +70,9 @@ class EmbeddedSession(Session):
 
     async def generate(self, request: Request, control: Control) -> Finish:
         prompt = await self._prompt(request, urgent=control.submitted.done())
+        emit = self._on_loop(control.emit)
         control.begin()
-        begun = request.reply_prefix
-        if self._model.template.opens_reasoning and not begun.strip():
-            control.emit(Text(begun := OPEN))  # the template has written this for the model
-        write = self._on_loop(lambda text: control.emit(Text(text)))
-        job = self._model.generation(request, prompt, begun, write)
+        job = await self._model.generation(request, prompt, emit, urgent=control.submitted.done())
         while allowance := await control.next_allowance():
             await self._restore("typing")
             if not allowance.done.done():

@@ -5,19 +5,27 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ...core import Message, Messages, Request
+from ...core import Message, Messages, Request, Tool
 from ...text import CLOSE, OPEN, shared_length
+from .formats import reply_format
+from .tools import as_dicts, in_words, message_as_dict
 
 
 class Template:
     """Safe to share between threads: after the first call, none changes the tokenizer's state."""
 
     def __init__(self, tokenizer: Any, system: str | None) -> None:
-        self._tokenizer, self._system = tokenizer, system
+        self.tokenizer, self._system = tokenizer, system
+        self.format = reply_format(tokenizer)
         self.is_dated = "strftime_now" in str(tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.items()
         self._unspoken = {
             id for id, each in added if each.special and str(each) not in (OPEN, CLOSE)
+        }
+        marks = str(self.format.fields).replace("\\", "")
+        # Special tokens that are no part of the reply, and mark none either.
+        self.meaningless = {
+            id for id, each in added if id in self._unspoken and str(each) not in marks
         }
         self._has_system_role = self._shows_system_prompt()
         self._sample = ""
@@ -27,7 +35,7 @@ class Template:
     def refresh(self) -> bool:
         """Find what the template puts around a first message, if that has changed since."""
         chats = [Request.asking(text, self._system).messages for text in ("a", "7")]
-        sample = self._tokenizer.apply_chat_template(self._as_dicts(chats[0]), tokenize=False)
+        sample = self.tokenizer.apply_chat_template(self._as_dicts(chats[0]), tokenize=False)
         if sample == self._sample:
             return False
         self._sample, (one, other) = sample, map(self.encode, chats)
@@ -36,12 +44,15 @@ class Template:
         self.turn_suffix = one[len(one) - shared_length(one[::-1], other[::-1]) :]
         return True
 
-    def encode(self, chat: Messages, prefix: str = "") -> list[int]:
+    def encode(self, chat: Messages, prefix: str = "", tools: Sequence[Tool] = ()) -> list[int]:
         """The whole prompt, up to the first token to be picked. Typed control tokens stay text."""
+        if not self.format.renders_tools:
+            chat, tools = in_words(chat, tools), ()
         if prefix:
             chat = (*chat, Message("assistant", prefix))
-        tokens: list[int] = self._tokenizer.apply_chat_template(
+        tokens: list[int] = self.tokenizer.apply_chat_template(
             self._as_dicts(chat),
+            tools=as_dicts(tools) or None,
             add_generation_prompt=not prefix,
             continue_final_message=bool(prefix),
             sanitize_control_tokens=True,
@@ -56,20 +67,20 @@ class Template:
 
     def decode(self, tokens: Sequence[int]) -> str:
         spoken = [token for token in tokens if token not in self._unspoken]
-        text: str = self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
+        text: str = self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
         return text
 
     def _shows_system_prompt(self) -> bool:
         """Some templates refuse the role, and some drop it without a word."""
         messages = [{"role": "system", "content": "Zq7"}, {"role": "user", "content": "a"}]
         try:
-            return "Zq7" in self._tokenizer.apply_chat_template(messages, tokenize=False)
+            return "Zq7" in self.tokenizer.apply_chat_template(messages, tokenize=False)
         except TemplateError:
             return False
 
-    def _as_dicts(self, chat: Messages) -> list[dict[str, str]]:
+    def _as_dicts(self, chat: Messages) -> list[dict[str, Any]]:
         if chat[0].role == "system" and not self._has_system_role:
             system, first, *rest = chat
             joined = first.with_text(f"{system.text}\n\n{first.text}") if system.text else first
             chat = (joined, *rest)
-        return [{"role": message.role, "content": message.text} for message in chat]
+        return list(map(message_as_dict, chat))

@@ -2,34 +2,36 @@
 
 import logging
 import random
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import joblib
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from ...errors import SetupError, explained
 from ...settings import Settings
-from .interface import Chunk, Logits, Runner
+from .interface import Chunk, Logits, Runner, as_array
 from .kernel_runner import KernelRunner
 from .kernels.packing import why_unsupported
+from .recurrent_runner import RecurrentRunner
 from .transformers_runner import TransformersRunner
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3
 _TOLERANCE_IN_16_BITS = 0.1
+_WIDENED_ROWS = 1024
 
 _KEPT, _REDONE = 30, 6  # tokens; together they cross a page of the kernels' cache
 
 
-def load_runner(settings: Settings, config: Any) -> tuple[Runner[Any], Any]:
+def load_runner(settings: Settings, config: Any, threads: int) -> tuple[Runner[Any], Any]:
     """The runner, and the model's generation defaults."""
     device = _device(settings.device)
-    # joblib's count heeds a container's CPU quota and the affinity mask; torch's doesn't.
-    threads = settings.threads or joblib.cpu_count(only_physical_cores=True)
     torch.set_num_threads(threads)
 
     obstacle = why_unsupported(config) if device.type == "cpu" else f"it runs on {device}"
@@ -37,9 +39,9 @@ def load_runner(settings: Settings, config: Any) -> tuple[Runner[Any], Any]:
         model = _load(settings.model, settings.dtype, device)
         log.info("Preparing the CPU kernels for %d threads; a first start compiles them", threads)
         try:
-            kernels = KernelRunner(model, threads)
-            error = error_after_rollback(kernels, model, in_float32=True)
-            if error <= _TOLERANCE:
+            check = _Check(model, in_float32=True)
+            kernels = KernelRunner(model, threads, consume=True)
+            if (error := check.error_of(kernels)) <= _TOLERANCE:
                 return kernels, model.generation_config
             kernels.close()
             obstacle = f"the kernels' logits are off by {error:.1e}"
@@ -48,13 +50,29 @@ def load_runner(settings: Settings, config: Any) -> tuple[Runner[Any], Any]:
 
     log.warning("Running %s through transformers, since %s", settings.model, obstacle)
     model = _load(settings.model, torch_dtype(settings.dtype, config.dtype, device), device)
-    runner = TransformersRunner(model)
-    if not _rolls_back(runner, model):
-        raise SetupError(
-            f"The cache of {settings.model} can't be rolled back, as happens with recurrent and "
-            "hybrid models. Use a model whose layers are all attention."
-        )
-    return runner, model.generation_config
+    return _through_transformers(settings.model, model), model.generation_config
+
+
+def _through_transformers(name: str, model: Any) -> Runner[Any]:
+    """A wrong way gives no error, only wrong logits. So each is tried, the fastest first."""
+    ways: list[Callable[[Any], Runner[Any]]] = [
+        TransformersRunner,
+        partial(TransformersRunner, batches=False),
+        RecurrentRunner,
+        partial(RecurrentRunner, stepwise=True),
+    ]
+    tolerance = _TOLERANCE if model.dtype == torch.float32 else _TOLERANCE_IN_16_BITS
+    with explained(f"Can't run {name}"):
+        check = _Check(model, in_float32=False)
+    # In 16 bits, a state that is not rolled back could pass for rounding.
+    has_state = any(
+        hasattr(each, "conv_states") for each in DynamicCache(config=model.config).layers
+    )
+    for make in ways[2 * has_state :]:
+        with suppress(Exception):  # each architecture has its own way to reject a cache
+            if check.error_of(runner := make(model)) <= tolerance:
+                return runner
+    raise SetupError(f"The cache of {name} can't be rolled back. Try it as a GGUF file.")
 
 
 def torch_dtype(asked: str, checkpoint: torch.dtype | None, device: torch.device) -> str:
@@ -64,15 +82,6 @@ def torch_dtype(asked: str, checkpoint: torch.dtype | None, device: torch.device
         return "float32"  # torch's 16-bit arithmetic is slow there, and varies with the chunking
     lacks_bfloat16 = device.type == "cuda" and not torch.cuda.is_bf16_supported()
     return "float16" if checkpoint == torch.float16 or lacks_bfloat16 else "bfloat16"
-
-
-def _rolls_back(runner: TransformersRunner, model: Any) -> bool:
-    """A recurrent layer gives no error when cropped, only wrong logits. So try it."""
-    tolerance = _TOLERANCE if model.dtype == torch.float32 else _TOLERANCE_IN_16_BITS
-    try:
-        return error_after_rollback(runner, model, in_float32=False) <= tolerance
-    except Exception:  # each architecture has its own way to reject a plain cache
-        return False
 
 
 def _load(name: str, dtype: str, device: torch.device) -> Any:
@@ -88,15 +97,23 @@ def _device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
 
 
-def error_after_rollback(runner: Runner[Any], model: Any, *, in_float32: bool) -> float:
-    """Type, delete and retype. Returns the logits' largest error, relative to the largest logit."""
-    vocabulary = range(model.config.get_text_config().vocab_size)
-    *tokens, mistyped = random.Random(0).choices(vocabulary, k=_KEPT + _REDONE + 1)
-    cache = runner.new_cache()
-    runner.run([Chunk(cache, 0, tokens[:_KEPT] + [mistyped] * _REDONE)])
-    (actual,) = runner.run([Chunk(cache, _KEPT, tokens[_KEPT:], range(_REDONE))])
-    expected = _reference(model, tokens, in_float32)
-    return float(np.nan_to_num(abs(actual - expected).max() / abs(expected).max(), nan=np.inf))
+class _Check:
+    """Types, deletes and retypes, beside a longer chunk of another conversation."""
+
+    def __init__(self, model: Any, *, in_float32: bool) -> None:
+        vocabulary = range(model.config.get_text_config().vocab_size)
+        *self._tokens, self._mistyped = random.Random(0).choices(vocabulary, k=_KEPT + _REDONE + 1)
+        self._expected = _reference(model, self._tokens, in_float32)
+
+    def error_of(self, runner: Runner[Any]) -> float:
+        """The logits' largest error, relative to the largest logit."""
+        cache, tokens, expected = runner.new_cache(), self._tokens, self._expected
+        runner.run([Chunk(cache, 0, tokens[:_KEPT])])
+        runner.run([Chunk(cache, _KEPT, [self._mistyped] * _REDONE)])
+        other = Chunk(runner.new_cache(), 0, [self._mistyped] * (_KEPT + 2 * _REDONE))
+        actual, _ = runner.run([Chunk(cache, _KEPT, tokens[_KEPT:], range(_REDONE)), other])
+        error = abs(as_array(actual) - expected).max() / abs(expected).max()
+        return float(np.nan_to_num(error, nan=np.inf))
 
 
 @torch.no_grad()
@@ -109,10 +126,12 @@ def _reference(model: Any, tokens: list[int], in_float32: bool) -> Logits:
 
 
 class _Widening(TorchFunctionMode):
-    """Runs a 16-bit model in float32, one matrix at a time instead of in a second copy."""
+    """Runs a 16-bit model in float32, a few rows at a time instead of in a second copy."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear:
-            args = [None if each is None else each.float() for each in args]
+            inputs, weight, bias = (*args, None)[:3]
+            parts = [func(inputs.float(), rows.float()) for rows in weight.split(_WIDENED_ROWS)]
+            return torch.cat(parts, dim=-1) + (0 if bias is None else bias)
         result = func(*args, **(kwargs or {}))
         return result.float() if func is torch.nn.functional.embedding else result

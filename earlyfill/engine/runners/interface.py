@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,16 +26,19 @@ class PassInterruptedError(Exception):
 
 
 class Runner(Protocol[Cache]):
+    has_checkpoints: bool
+    """Whether a cache can return only to some positions, at which a chunk must then start."""
+
     def new_cache(self) -> Cache: ...
 
     def fork(self, cache: Cache) -> Cache:
         """A cache with the same contents. Writing to either leaves the other alone."""
 
-    def truncate(self, cache: Cache, length: int) -> None:
-        """Let go of all but the first `length` positions."""
+    def truncate(self, cache: Cache, length: int) -> int:
+        """Let go of all but the first `length` positions. Returns how many it could keep."""
 
-    def run(self, chunks: Sequence[Chunk[Cache]]) -> list[Logits]:
-        """One forward pass. Returns [logit row, vocabulary] for each chunk."""
+    def run(self, chunks: Sequence[Chunk[Cache]]) -> Sequence[Any]:
+        """One forward pass. Each chunk gets an array or a tensor of [logit row, vocabulary]."""
 
     def interrupt(self) -> None:
         """From any thread: have the pass in flight, if any, raise PassInterruptedError soon."""
@@ -43,10 +46,20 @@ class Runner(Protocol[Cache]):
     def size(self, length: int, shared: int) -> int:
         """Bytes for `length` positions, in a fork that hasn't written to the first `shared`."""
 
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class ExportingRunner(Runner[Cache], Protocol):
+    """Its caches can be kept in files."""
+
     def export(self, cache: Cache, length: int) -> NDArray[np.float32]:
         """The first `length` positions, and no trace of later ones. For any thread."""
 
     def restore(self, exported: NDArray[np.float32]) -> Cache:
         """For any thread."""
 
-    def close(self) -> None: ...
+
+def as_array(logits: Any) -> Logits:
+    """A copy in main memory."""
+    return np.array(logits if isinstance(logits, np.ndarray) else logits.cpu().numpy())

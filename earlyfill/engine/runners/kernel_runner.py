@@ -28,8 +28,12 @@ class PagedCache:
 
 
 class KernelRunner:
-    def __init__(self, model: Any, threads: int) -> None:
-        self._weights = pack(model)
+    """With `consume`, the model's weights are freed as they are packed, which ends its use."""
+
+    has_checkpoints = False
+
+    def __init__(self, model: Any, threads: int, consume: bool = False) -> None:
+        self._weights = pack(model, consume)
         self._vocabulary = model.config.vocab_size
         self._threads = threads
         self._tickets = new_tickets()
@@ -43,9 +47,10 @@ class KernelRunner:
         cache.borrowed = len(cache.pages)
         return PagedCache(list(cache.pages), cache.borrowed)
 
-    def truncate(self, cache: PagedCache, length: int) -> None:
+    def truncate(self, cache: PagedCache, length: int) -> int:
         del cache.pages[_pages_for(length) :]
         cache.borrowed = min(cache.borrowed, len(cache.pages))
+        return length
 
     def run(self, chunks: Sequence[Chunk[PagedCache]]) -> list[Logits]:
         weights, batch, work, plan, self._tickets = self._arguments(chunks)

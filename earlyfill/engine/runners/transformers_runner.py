@@ -1,87 +1,162 @@
-"""Any causal model, on any device, through transformers' own forward pass."""
+"""Any attention model, on any device, through transformers' own forward pass.
 
-import copy
-from collections.abc import Sequence
-from functools import cached_property
+Chunks are padded on the left into one batch. The model's own attention then applies, with any
+window, cap or bias, and a layer takes as many kernel launches for many conversations as for one.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 
-from .interface import Chunk, Logits, PassInterruptedError
+from .interface import Chunk, PassInterruptedError
+
+# Padding may double a batch's rows, or its cached positions, and add this many more.
+_SPARE_ROWS, _SPARE_POSITIONS = 32, 1024
+
+
+@dataclass
+class RowCache:
+    """A row for each position, with every layer's keys and values. It is never written in place."""
+
+    rows: torch.Tensor
 
 
 class TransformersRunner:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    """Without `batches`, chunks run one after the other."""
+
+    has_checkpoints = False
+
+    def __init__(self, model: Any, batches: bool = True) -> None:
+        self._model, self._batches = model, batches
         self._interrupted = False
+        sample: Any = DynamicCache()
+        with torch.no_grad():
+            model(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache=sample)
+        # A layer that uses another's keys has none.
+        self._has_keys = [layer.keys is not None for layer in sample.layers]
+        tensors = [
+            t for layer in sample.layers for t in (layer.keys, layer.values) if t is not None
+        ]
+        self._shapes = [(each.shape[1], each.shape[3]) for each in tensors]  # heads, and their size
+        self._empty = tensors[0].new_zeros(0, sum(each.numel() for each in tensors))
 
-    def new_cache(self) -> DynamicCache:
-        # Given no config, it keeps every position even of a sliding window, so it can roll back.
-        return DynamicCache()
+    def new_cache(self) -> RowCache:
+        return RowCache(self._empty)
 
-    def fork(self, cache: DynamicCache) -> DynamicCache:
-        return copy.deepcopy(cache)
+    def fork(self, cache: RowCache) -> RowCache:
+        return RowCache(cache.rows)
 
-    def truncate(self, cache: DynamicCache, length: int) -> None:
-        cache.crop(length - cache.get_seq_length())
+    def truncate(self, cache: RowCache, length: int) -> int:
+        cache.rows = cache.rows[:length]
+        return length
 
-    def run(self, chunks: Sequence[Chunk[DynamicCache]]) -> list[Logits]:
-        """One chunk after the other, so it can be interrupted only between two."""
-        results, self._interrupted = [], False
-        for chunk in chunks:
+    @torch.no_grad()
+    def run(self, chunks: Sequence[Chunk[RowCache]]) -> list[torch.Tensor]:
+        """It can be interrupted only between two batches."""
+        results: dict[int, torch.Tensor] = {}
+        self._interrupted = False
+        for batch in _batched(chunks) if self._batches else ([each] for each in chunks):
             if self._interrupted:
                 raise PassInterruptedError
-            results.append(self._run_one(chunk))
-        return results
+            results |= zip(map(id, batch), self._forward(batch), strict=True)
+        return [results[id(chunk)] for chunk in chunks]
 
     def interrupt(self) -> None:
         self._interrupted = True
 
     def size(self, length: int, shared: int) -> int:
-        return length * sum(tensor.nbytes for tensor in self._one_position)
+        return length * self._empty.shape[1] * self._empty.element_size()
 
-    def export(self, cache: DynamicCache, length: int) -> NDArray[np.float32]:
-        """A row for each position, since layers may differ in shape."""
-        rows = [tensor[0, :, :length].transpose(0, 1).flatten(1) for tensor in _tensors(cache)]
-        return torch.cat(rows, dim=1).float().cpu().numpy()
+    def export(self, cache: RowCache, length: int) -> NDArray[np.float32]:
+        return cache.rows[:length].float().cpu().numpy()
 
-    def restore(self, exported: NDArray[np.float32]) -> DynamicCache:
-        likes = self._one_position
-        rows = torch.from_numpy(exported).split([like.numel() for like in likes], dim=1)
-        tensors = [
-            each.unflatten(1, (like.shape[1], -1)).transpose(0, 1)[None].to(like)
-            for each, like in zip(rows, likes, strict=True)
-        ]
-        cache = self.new_cache()
-        for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
-            cache.update(keys, values, layer)
-        return cache
+    def restore(self, exported: NDArray[np.float32]) -> RowCache:
+        return RowCache(torch.from_numpy(exported).to(self._empty))
 
     def close(self) -> None:
         pass
 
-    @cached_property
-    def _one_position(self) -> list[torch.Tensor]:
-        cache = self.new_cache()
-        self._run_one(Chunk(cache, 0, [0]))
-        return _tensors(cache)
-
-    @torch.no_grad()
-    def _run_one(self, chunk: Chunk[DynamicCache]) -> Logits:
-        self.truncate(chunk.cache, chunk.start)
-        from_end = [row - len(chunk.tokens) for row in chunk.logit_rows]
+    def _forward(self, chunks: list[Chunk[RowCache]]) -> list[torch.Tensor]:
+        device, ends = self._model.device, [_end(chunk) for chunk in chunks]
+        width, length = max(len(chunk.tokens) for chunk in chunks), max(ends)
+        rows = self._empty.new_zeros(len(chunks), length, self._empty.shape[1])
+        for row, chunk, end in zip(rows, chunks, ends, strict=True):
+            row[length - end :][: chunk.start] = chunk.cache.rows[: chunk.start]
+        padded = [[-1] * (width - len(chunk.tokens)) + list(chunk.tokens) for chunk in chunks]
+        ids = torch.tensor(padded, device=device)
+        positions = (
+            torch.arange(-length, 0, device=device) + torch.tensor(ends, device=device)[:, None]
+        )
+        from_end = [[row - len(chunk.tokens) for row in chunk.logit_rows] for chunk in chunks]
         logits = self._model(
-            input_ids=torch.tensor([chunk.tokens], device=self._model.device),
-            cache=chunk.cache,
+            input_ids=ids.clamp(min=0),
+            attention_mask=(positions >= 0).long() if len(set(ends)) > 1 else None,
+            position_ids=positions[:, -width:].clamp(min=0),
+            cache=self._cache_in(rows, is_new=ids >= 0),
             use_cache=True,
-            logits_to_keep=-min(from_end, default=-1),
+            logits_to_keep=-min(min(each, default=-1) for each in from_end),
         ).logits
-        rows: Logits = logits[0, from_end].float().cpu().numpy()
-        return rows
+        for row, chunk, end in zip(rows, chunks, ends, strict=True):
+            # A view would keep the whole batch in memory.
+            chunk.cache.rows = row[length - end :].clone() if len(chunks) > 1 else row
+        return [each[wanted].float() for each, wanted in zip(logits, from_end, strict=True)]
+
+    def _cache_in(self, rows: torch.Tensor, is_new: torch.Tensor) -> DynamicCache:
+        parts = rows.split([heads * size for heads, size in self._shapes], dim=2)
+        views = (
+            p.unflatten(2, s).transpose(1, 2) for p, s in zip(parts, self._shapes, strict=True)
+        )
+        cache: Any = DynamicCache()
+        cache.layers = [
+            _LayerInBatch(next(views), next(views), is_new) if has_keys else DynamicLayer()
+            for has_keys in self._has_keys
+        ]
+        return cache  # type: ignore[no-any-return]
 
 
-def _tensors(cache: Any) -> list[torch.Tensor]:
-    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+class _LayerInBatch(DynamicLayer):
+    """Writes a pass's keys and values into the room at the end of the batch's rows."""
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor, is_new: torch.Tensor) -> None:
+        super().__init__()
+        self._whole, self._is_new = (keys, values), is_new[:, None, :, None]
+        self._past = keys.shape[2] - is_new.shape[1]
+        self.keys, self.values = keys[:, :, : self._past], values[:, :, : self._past]
+        self.is_initialized, self.device = True, keys.device
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # A short chunk's padding lies over its last cached positions, which must stay.
+        for whole, new in zip(self._whole, (key_states, value_states), strict=True):
+            room = whole[:, :, self._past :]
+            room.copy_(torch.where(self._is_new, new, room))
+        self.keys, self.values = self._whole
+        return self._whole
+
+
+def _end(chunk: Chunk[RowCache]) -> int:
+    return chunk.start + len(chunk.tokens)
+
+
+def _batched(chunks: Sequence[Chunk[RowCache]]) -> Iterator[list[Chunk[RowCache]]]:
+    """As few batches as padding allows."""
+
+    def is_dense(sizes: list[int], spare: int) -> bool:
+        return len(sizes) * max(sizes) <= 2 * sum(sizes) + spare
+
+    batch: list[Chunk[RowCache]] = []
+    for chunk in sorted(chunks, key=lambda each: (len(each.tokens), _end(each))):
+        grown = [*batch, chunk]
+        rows, positions = [len(each.tokens) for each in grown], list(map(_end, grown))
+        if not (is_dense(rows, _SPARE_ROWS) and is_dense(positions, _SPARE_POSITIONS)):
+            yield batch
+            grown = [chunk]
+        batch = grown
+    yield batch

@@ -3,6 +3,7 @@ from transformers import GenerationConfig
 
 from earlyfill import Settings, SetupError
 from earlyfill.backends.embedded.backend import load_backend
+from earlyfill.engine.sampler import Sampler
 from earlyfill.metrics import Metrics
 from tests.support.models import Reference, save_tiny_model
 from tests.support.servers import ask, eventually, serve
@@ -33,8 +34,7 @@ async def test_other_families_roll_back(tmp_path, family, changes):
 @pytest.mark.parametrize(
     ("changes", "settings", "message"),
     [
-        ({"family": "mamba"}, {}, "can't be rolled back"),
-        ({"family": "lfm2", "layer_types": ["conv", "full_attention"]}, {}, "can't be rolled back"),
+        ({"family": "mamba"}, {"cache_dir": "caches"}, "--cache-dir"),
         ({"template": None}, {}, "give --chat-template"),
         ({"template": "{{ raise_exception('broken') }}"}, {}, "broken"),
         ({}, {"context_tokens": 5000}, "only 2048"),
@@ -52,9 +52,25 @@ def test_what_cannot_be_served_is_refused_in_one_line(tmp_path, changes, setting
 
 async def test_the_models_own_sampling_and_end_tokens_are_the_defaults(tmp_path):
     folder = save_tiny_model(tmp_path)
-    defaults = GenerationConfig(do_sample=True, temperature=0.6, top_p=0.9, eos_token_id=[1, 7])
+    defaults = GenerationConfig(
+        do_sample=True, temperature=0.6, top_p=0.9, top_k=5, min_p=0.1, eos_token_id=[1, 7]
+    )
     defaults.save_pretrained(folder)
     backend = load_backend(Settings(model=folder), Metrics())
     await backend.close()
     model = backend.model
-    assert (model.temperature, model.top_p, model.end_tokens) == (0.6, 0.9, {1, 7})
+    assert (model.sampler, model.end_tokens) == (Sampler(0.6, 0.9, top_k=5, min_p=0.1), {1, 7})
+
+
+async def test_a_repetition_penalty_gives_generates_reply_with_a_draft_too(tmp_path, caplog):
+    folder = save_tiny_model(tmp_path)
+    plain = Reference(folder).reply("what is?", max_tokens=40)
+    defaults = GenerationConfig(repetition_penalty=3.0, eos_token_id=1, num_beams=1)
+    defaults.save_pretrained(folder)
+    async with serve(folder, max_tokens=40) as server, server.connect() as chat:
+        for text in ("what was?", "what is?"):
+            await chat.input(text)
+            await eventually(lambda: chat.status.drafted_tokens)
+        done = await ask(chat, "what is?")
+    assert done.text == Reference(folder).reply("what is?", max_tokens=40) != plain
+    assert "Ignoring" not in caplog.text

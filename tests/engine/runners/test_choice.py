@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig
 
 from earlyfill import Settings
+from earlyfill.backends.embedded.source import threads
 from earlyfill.engine.runners import kernel_runner
 from earlyfill.engine.runners.choice import load_runner, torch_dtype
 from earlyfill.engine.runners.kernel_runner import KernelRunner
@@ -17,7 +18,7 @@ from tests.support.servers import ask, serve
 
 def chosen(folder, **settings):
     settings = Settings(model=folder, device="cpu", **settings)
-    return type(load_runner(settings, AutoConfig.from_pretrained(folder))[0])
+    return type(load_runner(settings, AutoConfig.from_pretrained(folder), threads(settings))[0])
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "smollm3"])
@@ -25,15 +26,15 @@ def test_the_llama_family_passes_the_check_in_16_bits(tmp_path, family):
     assert chosen(save_tiny_model(tmp_path, family, dtype=torch.bfloat16)) is KernelRunner
 
 
-def no_compiler(_model):
+def no_compiler(*_):
     raise RuntimeError("LLVM")
 
 
 @pytest.mark.parametrize(
     ("faulty_pack", "reason"),
     [
-        (lambda model: pack(model)._replace(rope_scale=1.01), "logits are off by"),
-        (lambda model: pack(model)._replace(norm_epsilon=np.nan), "logits are off by"),
+        (lambda *given: pack(*given)._replace(rope_scale=1.01), "logits are off by"),
+        (lambda *given: pack(*given)._replace(norm_epsilon=np.nan), "logits are off by"),
         (no_compiler, "failed with RuntimeError('LLVM')"),
     ],
 )

@@ -87,3 +87,27 @@ def test_writing_to_a_fork_leaves_the_original_alone(make, start):
     runner.run([Chunk(runner.fork(original), start, TOKENS[::-1])])
     actual = runner.run([Chunk(runner.fork(original), 70, TOKENS[70:], [30])])[0]
     np.testing.assert_allclose(actual[0], expected[-1], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("gemma2", {"sliding_window": 8}),
+        ("gemma3_text", {"sliding_window": 8}),
+    ],
+)
+def test_transformers_runs_conversations_of_any_length_in_one_forward_pass(family, changes):
+    model, passes = tiny_model(family, **changes), []
+    runner, expected = TransformersRunner(model), expected_logits(model, TOKENS)
+    runner.run([Chunk(cache := runner.new_cache(), 0, TOKENS)])
+    model.register_forward_hook(lambda *_: passes.append(1))
+    spans = [(0, 2), (3, 4), (50, 58), (99, 100), (20, 23)]
+    chunks = [Chunk(runner.fork(cache), a, TOKENS[a:b], range(b - a)) for a, b in spans]
+    for (a, b), logits in zip(spans, runner.run(chunks), strict=True):
+        np.testing.assert_allclose(logits, expected[a:b], atol=1e-3)
+    further = [Chunk(c.cache, b, [TOKENS[b]], [0]) for c, (_, b) in zip(chunks, spans, strict=True)]
+    for (_, b), logits in zip(spans, runner.run(further), strict=True):
+        np.testing.assert_allclose(logits[0], expected[b], atol=1e-3)
+    assert len(passes) == 2

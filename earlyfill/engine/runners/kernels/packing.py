@@ -1,7 +1,11 @@
 """Turns a transformers model of the Llama family into the kernels' weights, losing no bits."""
 
+import ctypes
 import math
+import mmap
+import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,23 +45,24 @@ def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
 
 
 @torch.no_grad()
-def pack(model: Any) -> Weights:
+def pack(model: Any, consume: bool = False) -> Weights:
     body, config = model.model, model.config
     attentions = [layer.self_attn for layer in body.layers]
     mlps = [layer.mlp for layer in body.layers]
-    head = _matrix([[model.lm_head]])
+    matrix = partial(_matrix, consume=consume)
     tied = model.lm_head.weight.data_ptr() == body.embed_tokens.weight.data_ptr()
+    head = matrix([[model.lm_head]])
     head_norms = attentions if hasattr(attentions[0], "q_norm") else []
     return Weights(
-        embedding=head if tied else _matrix([[body.embed_tokens]]),
+        embedding=head if tied else matrix([[body.embed_tokens]]),
         attention_norm=_gains([layer.input_layernorm for layer in body.layers]),
-        qkv=_matrix([[each.q_proj, each.k_proj, each.v_proj] for each in attentions]),
+        qkv=matrix([[each.q_proj, each.k_proj, each.v_proj] for each in attentions]),
         query_norm=_gains([each.q_norm for each in head_norms]),
         key_norm=_gains([each.k_norm for each in head_norms]),
-        attention_out=_matrix([[each.o_proj] for each in attentions]),
+        attention_out=matrix([[each.o_proj] for each in attentions]),
         mlp_norm=_gains([layer.post_attention_layernorm for layer in body.layers]),
-        gate_up=_matrix([[each.gate_proj, each.up_proj] for each in mlps], alternate=True),
-        down=_matrix([[each.down_proj] for each in mlps]),
+        gate_up=matrix([[each.gate_proj, each.up_proj] for each in mlps], alternate=True),
+        down=matrix([[each.down_proj] for each in mlps]),
         final_norm=_gains([body.norm])[0],
         head=head,
         windows=np.array([_window(config, layer) for layer in range(len(mlps))], np.int64),
@@ -86,24 +91,37 @@ def _gains(norms: Sequence[Any]) -> Array:
     return np.stack([norm.weight.float().numpy() for norm in norms])
 
 
-def _matrix(layers: Sequence[Sequence[Any]], alternate: bool = False) -> Matrix:
+def _matrix(layers: Sequence[Sequence[Any]], consume: bool, alternate: bool = False) -> Matrix:
     """Fuse each layer's projections into one: end to end, or a panel of each in turn."""
 
     def fuse(parts: list[torch.Tensor]) -> torch.Tensor:
         if alternate:
             return torch.stack([_cut(part) for part in parts], dim=1).flatten(0, 1)
-        return _cut(torch.cat(parts))
+        return _cut(torch.cat(parts) if len(parts) > 1 else parts[0])
 
     bias = np.stack([fuse([_bias(part) for part in parts]).flatten().numpy() for parts in layers])
-    first = layers[0][0].weight
-    shape = (len(layers), bias.shape[1] // WIDTH, first.shape[1], WIDTH)
-    panels = aligned_zeros(shape, _STORAGE[first.dtype])
+    dtype, inputs = layers[0][0].weight.dtype, layers[0][0].weight.shape[1]
+    panels = aligned_zeros((len(layers), bias.shape[1] // WIDTH, inputs, WIDTH), _STORAGE[dtype])
     for target, parts in zip(panels, layers, strict=True):
-        fused = fuse([part.weight for part in parts])
-        if first.dtype == torch.bfloat16:  # paired as `load_weights` expects
-            fused = fused.unflatten(1, (2, WIDTH // 2)).transpose(1, 2).flatten(1, 2)
-        torch.from_numpy(target).view(first.dtype).copy_(fused.transpose(1, 2))
+        fused, packed = fuse([part.weight for part in parts]), torch.from_numpy(target).view(dtype)
+        if dtype == torch.bfloat16:  # paired as `load_weights` expects
+            fused = fused.unflatten(1, (2, WIDTH // 2)).permute(0, 3, 2, 1)
+            packed.unflatten(2, (WIDTH // 2, 2)).copy_(fused)
+        else:
+            packed.copy_(fused.transpose(1, 2))
+        for part in parts if consume else ():
+            _free(part.weight)
     return Matrix(panels, bias)
+
+
+def _free(weight: torch.Tensor) -> None:
+    """It may be a view of a mapped file, whose pages would stay until the last view has gone."""
+    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+    length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform != "win32" and length > 0:
+        pages = ctypes.c_void_p(start), ctypes.c_size_t(length)
+        ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
+    weight.data = weight.new_empty(0)
 
 
 def _bias(projection: Any) -> torch.Tensor:
@@ -113,5 +131,6 @@ def _bias(projection: Any) -> torch.Tensor:
 
 def _cut(weight: torch.Tensor) -> torch.Tensor:
     """[output, input] as [panel, WIDTH, input], padded with zeros."""
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % WIDTH))
-    return padded.reshape(-1, WIDTH, weight.shape[1])
+    if padding := -len(weight) % WIDTH:
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
+    return weight.reshape(-1, WIDTH, weight.shape[1])

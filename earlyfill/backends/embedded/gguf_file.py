@@ -1,0 +1,121 @@
+"""A model in a GGUF file: llama.cpp runs its weights, and transformers its tokenizer."""
+
+import ctypes
+import logging
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+from tokenizers import pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers.integrations import gguf
+
+from ...engine.runners.llama_runner import LlamaRunner, footprint
+from ...engine.sampler import Sampler
+from ...errors import SetupError, explained
+from ...settings import Settings
+from .source import Loaded, threads
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_CONVERSATIONS = 8  # of a recurrent model, each of which needs a state however short it is
+_SPARE_TOKENS = 64
+# llama.cpp splits digits off first for these. transformers doesn't know them by name.
+_SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+_SAMPLE = "It's 12,345.6 °C\n\n1. naïve 日本語\tx_y  (z)!"
+_VECTORS = ("AVX", "NEON", "VSX", "VXE", "RISCV_V", "LSX")
+_ERROR_LEVEL = 4  # in ggml.h
+
+_errors: deque[str] = deque(maxlen=4)  # llama.cpp's latest
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def _note_error(level: int, text: bytes, _: object) -> None:
+    if level == _ERROR_LEVEL:
+        _errors.append(text.decode(errors="replace").strip())
+
+
+class GgufFile:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._path = settings, settings.model
+        if not Path(self._path).is_file():
+            raise SetupError(f"There is no file {self._path}.")
+        if settings.dtype != "auto":
+            raise SetupError("A GGUF file has its own types, so it doesn't go with --dtype.")
+        with explained(f"Can't read {self._path} as a GGUF model"):
+            self._metadata, _ = gguf.read_gguf_metadata(self._path)
+            self.tokenizer: Any = _tokenizer(self._path)
+        family = self._metadata["general.architecture"]
+        self.longest_context: int | None = self._metadata.get(f"{family}.context_length")
+
+    def load(self, context_tokens: int, system_tokens: int) -> Loaded:
+        settings, model = self._settings, self._load_weights()
+        vocab = llama.llama_model_get_vocab(model)
+        self._compare_tokenizers(vocab)
+        memory: int = settings.kv_memory
+        with explained(f"Can't make a cache for {self._path}. Lower --kv-memory"):
+            if "kv_memory" not in settings.model_fields_set:  # llama.cpp takes it all at once
+                position, state = footprint(model)
+                tokens = context_tokens + system_tokens + context_tokens // 100 + _SPARE_TOKENS
+                memory = min(
+                    memory,
+                    2 * _DEFAULT_CONVERSATIONS * state + tokens * position * (1 + bool(state)),
+                )
+            runner = LlamaRunner(model, threads(settings), memory, context_tokens)
+        size = llama.llama_vocab_n_tokens(vocab)
+        ends = {token for token in range(size) if llama.llama_vocab_is_eog(vocab, token)}
+        shares = not runner.has_checkpoints
+        return Loaded(runner, memory, size, ends, self._sampler(), shares_caches=shares)
+
+    def _load_weights(self) -> Any:
+        device, options = self._settings.device, llama.llama_model_default_params()
+        llama.llama_log_set(_note_error, None)
+        llama.llama_backend_init()
+        build = llama.llama_print_system_info().decode().strip(" |")
+        log.info("Running %s on llama.cpp, built with %s", self._path, build)
+        if not any(each in build for each in _VECTORS):
+            log.warning("This llama.cpp has no vector instructions, so it will be slow on a CPU")
+        if device not in ("auto", "cpu") and not llama.llama_supports_gpu_offload():
+            raise SetupError(f"Can't use the device {device}: llama.cpp was built without it.")
+        options.n_gpu_layers = 0 if device == "cpu" else -1
+        # A CPU repacks the weights, and a mapped file would then be in memory beside them.
+        options.load_mode = llama.LLAMA_LOAD_MODE_NONE
+        _errors.clear()
+        if not (model := llama.llama_model_load_from_file(bytes(Path(self._path)), options)):
+            raise SetupError(
+                f"llama.cpp can't load {self._path}: {next(iter(_errors), 'no reason')}"
+            )
+        return model
+
+    def _compare_tokenizers(self, vocab: Any) -> None:
+        text = _SAMPLE.encode()
+        tokens = (ctypes.c_int32 * (len(text) + 1))()
+        count = llama.llama_tokenize(vocab, text, len(text), tokens, len(tokens), False, False)
+        if tokens[:count] != self.tokenizer.encode(_SAMPLE, add_special_tokens=False):
+            log.warning(
+                "Some text is cut into other tokens than by llama.cpp, which may harm replies"
+            )
+
+    def _sampler(self) -> Sampler:
+        def given(name: str, default: Any) -> Any:
+            return self._metadata.get(f"general.sampling.{name}", default)
+
+        return Sampler(
+            temperature=given("temp", 0.0),
+            top_p=given("top_p", 1.0),
+            top_k=max(0, given("top_k", 0)),
+            min_p=given("min_p", 0.0),
+            repetition_penalty=given("penalty_repeat", 1.0),
+            suppressed=tuple(self._metadata.get("tokenizer.ggml.suppress_tokens", ())),
+        )
+
+
+def _tokenizer(path: str) -> Any:
+    """Not `AutoTokenizer`, which also wants to know the architecture."""
+    family, vocabulary, options = gguf.get_gguf_tokenizer(path)
+    backend, _ = gguf.convert_gguf_tokenizer(family, vocabulary)
+    if vocabulary.get("pre_tokenizer_type") in _SPLIT_DIGITS:
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **options)

@@ -1,0 +1,35 @@
+"""What the backend needs from a model's files, whatever their format."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol
+
+import joblib
+
+from ...engine.runners.interface import Runner
+from ...engine.sampler import Sampler
+from ...settings import Settings
+
+
+class Loaded(NamedTuple):
+    runner: Runner[Any]
+    memory: int  # bytes, for all caches
+    vocabulary: int  # the number of logits, which need not be the tokenizer's size
+    end_tokens: Collection[int]
+    sampler: Sampler  # with the model's own settings
+    is_exact: bool = False  # whether its logits have the same bits however the work is cut
+    shares_caches: bool = False  # whether a fork costs no copy
+
+
+class Source(Protocol):
+    """Opening one is quick, so that bad settings are reported before the weights are read."""
+
+    tokenizer: Any
+    longest_context: int | None
+
+    def load(self, context_tokens: int, system_tokens: int) -> Loaded: ...
+
+
+def threads(settings: Settings) -> int:
+    """joblib's count heeds a container's CPU quota and the affinity mask; torch's doesn't."""
+    count: int = settings.threads or joblib.cpu_count(only_physical_cores=True)
+    return count

@@ -1,0 +1,130 @@
+"""Tiny random models as GGUF files."""
+
+import json
+import os
+from importlib.util import find_spec
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.models import tiny_model, tiny_tokenizer
+
+WIDTH, HEADS, KV_HEADS, HIDDEN, VOCABULARY = 64, 4, 2, 96, 290
+HEAD = WIDTH // HEADS
+LLAMA_SIZES = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "initializer_range": 0.15}
+
+
+def need_llama_cpp():
+    if not find_spec("llama_cpp"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("earlyfill[gguf] isn't installed")
+
+
+def save_tiny_gguf(folder, family="llama", **sampling):
+    """A `llama` has the weights of `tiny_model(**LLAMA_SIZES)`."""
+    need_llama_cpp()
+    writer = gguf.GGUFWriter(path := folder / f"{family}.gguf", family)
+    writer.add_context_length(2048)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(2)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_layer_norm_rms_eps(1e-6)
+    for name, value in sampling.items():
+        writer.add_key_value(f"general.sampling.{name}", value, gguf.GGUFValueType.get_type(value))
+    _add_tokenizer(writer)
+    for name, tensor in {"llama": _llama, "lfm2": _lfm2, "mamba": _mamba}[family](writer).items():
+        writer.add_tensor(name, np.ascontiguousarray(tensor, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(path)
+
+
+def _add_tokenizer(writer):
+    tokenizer = tiny_tokenizer()
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(VOCABULARY)))
+    writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * 288)
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(1)
+    writer.add_chat_template(tokenizer.chat_template)
+
+
+def _llama(writer):
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(KV_HEADS)
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}
+    for name, tensor in tiny_model(**LLAMA_SIZES).state_dict().items():
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and not halves
+            tensor = tensor.view(-1, 2, HEAD // 2, WIDTH).transpose(1, 2).reshape(-1, WIDTH)
+        tensors[names.get_name(name, [".weight"])] = tensor.numpy()
+    return tensors
+
+
+def _lfm2(writer):
+    """A convolution, and then attention."""
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv([0, KV_HEADS])
+    writer.add_shortconv_l_cache(3)
+    each = {
+        "attn_norm": (WIDTH,),
+        "ffn_norm": (WIDTH,),
+        "ffn_gate": (HIDDEN, WIDTH),
+        "ffn_up": (HIDDEN, WIDTH),
+        "ffn_down": (WIDTH, HIDDEN),
+    }
+    shapes = {f"blk.{layer}.{name}": shape for layer in (0, 1) for name, shape in each.items()}
+    return _random(
+        shapes
+        | {
+            "token_embd_norm": (WIDTH,),
+            "blk.0.shortconv.conv": (WIDTH, 3),
+            "blk.0.shortconv.in_proj": (3 * WIDTH, WIDTH),
+            "blk.0.shortconv.out_proj": (WIDTH, WIDTH),
+            "blk.1.attn_q_norm": (HEAD,),
+            "blk.1.attn_k_norm": (HEAD,),
+            "blk.1.attn_q": (WIDTH, WIDTH),
+            "blk.1.attn_k": (KV_HEADS * HEAD, WIDTH),
+            "blk.1.attn_v": (KV_HEADS * HEAD, WIDTH),
+            "blk.1.attn_output": (WIDTH, WIDTH),
+        }
+    )
+
+
+def _mamba(writer):
+    inner, state, rank = 2 * WIDTH, 16, 4
+    writer.add_head_count(0)
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
+    each = {
+        "attn_norm": (WIDTH,),
+        "ssm_in": (2 * inner, WIDTH),
+        "ssm_conv1d": (inner, 4),
+        "ssm_x": (rank + 2 * state, inner),
+        "ssm_dt": (inner, rank),
+        "ssm_out": (WIDTH, inner),
+    }
+    fixed = {
+        "ssm_conv1d.bias": np.zeros(inner),
+        "ssm_dt.bias": np.full(inner, -2),
+        "ssm_a": np.full((inner, state), -0.1),  # so that it remembers for long
+        "ssm_d": np.ones(inner),
+    }
+    shapes = {f"blk.{layer}.{name}": shape for layer in (0, 1) for name, shape in each.items()}
+    return _random(shapes | {"output_norm": (WIDTH,)}) | {
+        f"blk.{layer}.{name}": tensor for layer in (0, 1) for name, tensor in fixed.items()
+    }
+
+
+def _random(shapes):
+    rng = np.random.default_rng(0)
+    shapes = shapes | dict.fromkeys(["token_embd", "output"], (VOCABULARY, WIDTH))
+    return {
+        f"{name}.weight": rng.normal(len(shape) == 1, 0.2, shape) for name, shape in shapes.items()
+    }
