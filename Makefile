@@ -41,6 +41,7 @@ protocol: .venv/installed
 
 dist: install
 	$(BIN)/python -m build
+	$(BIN)/python -m build --wheel --outdir dist slim
 
 benchmarks: install
 	$(BIN)/python -m benchmarks $(if $(TRACES),--traces '$(TRACES)')

@@ -14,4 +14,4 @@ class FrontendHook(BuildHookInterface):
         if not npm:
             raise SystemExit("Building earlyfill's widget needs Node.js 20 or later, with npm.")
         for arguments in (["ci", "--no-audit", "--no-fund", "--include=dev"], ["run", "build"]):
-            subprocess.run([npm, *arguments], cwd=Path(self.root, "frontend"), check=True)
+            subprocess.run([npm, *arguments], cwd=Path(__file__).parent / "frontend", check=True)

@@ -41,6 +41,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "agent": agent.measure,
     "proxy": proxy.cost_of_a_miss,
     "hints": proxy.hinted_waits,
+    "hints-network": proxy.hinted_waits_behind_a_network,
     "caps": caps.measure,
     "gradio": attach.gradio,
     "open-webui": attach.open_webui,

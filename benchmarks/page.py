@@ -28,6 +28,15 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
+def tables_in(section: str) -> list[dict[str, str]]:
+    """The rows of all its tables, each by its own table's headings."""
+    rows: list[dict[str, str]] = []
+    for text in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
+        headings, _, *lines = (line[2:-2].split(" | ") for line in text.splitlines())
+        rows += (dict(zip(headings, cells, strict=True)) for cells in lines)
+    return rows
+
+
 def number(value: float) -> str:
     return f"{value:z,.1f}" if value < 20 else f"{value:,.0f}"
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import httpx
 from pydantic_core import from_json
 
+from earlyfill.bench.network import delayed
 from earlyfill.bench.summary import Percentiles
 from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import Trace
@@ -19,7 +20,7 @@ from earlyfill.text import filler
 
 from .loopback import free_port, running
 from .page import number, table, wait
-from .run import Run
+from .run import ROUND_TRIP_MS, Run
 from .service import reply_to
 
 SERVICE_SECONDS = 0.6
@@ -69,9 +70,20 @@ def typings(run: Run) -> dict[str, list[Trace]]:
 
 
 def hinted_waits(run: Run) -> str:
+    return _hinted(typings(run), round_trip_ms=0)
+
+
+def hinted_waits_behind_a_network(run: Run) -> str:
+    return _hinted({"chat": run.held_out("chat"), "click": run.held_out("click")}, ROUND_TRIP_MS)
+
+
+def _hinted(kinds: dict[str, list[Trace]], round_trip_ms: float) -> str:
     rows = []
-    for kind, traces in typings(run).items():
-        with before_a_service(SERVICE_SECONDS, "--draft-requests=3") as (_, server):
+    for kind, traces in kinds.items():
+        with (
+            before_a_service(SERVICE_SECONDS, "--draft-requests=3") as (_, near),
+            delayed(near, round_trip_ms) as server,
+        ):
             rows.append(asyncio.run(_row(server, kind, traces)))
     headings = ["typing", "without hints", "with hints", "adopted", "extra requests for a message"]
     return table([*headings, "right reply"], rows)
@@ -90,22 +102,22 @@ async def _in_turns(body: Json, bases: list[str], count: int) -> list[str]:
 async def _row(server: Target, kind: str, traces: list[Trace]) -> list[str]:
     plain: list[float] = []
     hinted: list[Answered] = []
-    right = 0
+    right, base = 0, f"http://127.0.0.1:{server.relay_port}" if server.relay_port else server.base
 
     async def typist(first: int) -> None:
         nonlocal right
         user = f"typist {first}"
-        async with httpx.AsyncClient(trust_env=False) as http:
+        async with httpx.AsyncClient(trust_env=False) as http, asyncio.TaskGroup() as hints:
             for trace in traces[first::_TYPISTS]:
                 body, started = _asking(user, *trace.history, trace.text), time.perf_counter()
                 for ms, box in trace.boxes():
                     await asyncio.sleep(started + ms / 1000 - time.perf_counter())
                     hint = _asking(user, *trace.history, box)
-                    await http.post(f"{server.base}/v1/chat/hints", json=hint)
+                    hints.create_task(http.post(f"{base}/v1/chat/hints", json=hint))
                 await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
-                hinted.append(answered := await _complete(http, server.base, body))
+                hinted.append(answered := await _complete(http, base, body))
                 right += answered.text == reply_to(body)
-                plain.append((await _complete(http, server.base, body)).first_text_ms)
+                plain.append((await _complete(http, base, body)).first_text_ms)
 
     before = await server.metric("earlyfill_extra_requests_total") or 0
     await asyncio.gather(*map(typist, range(_TYPISTS)))

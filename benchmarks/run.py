@@ -17,6 +17,7 @@ from .dataset import split
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MODEL: str = Settings.model_fields["model"].default
+ROUND_TRIP_MS = 80
 
 Kind: TypeAlias = Literal["enter", "click", "paste", "chat"]
 KINDS: tuple[Kind, ...] = ("enter", "click", "paste")

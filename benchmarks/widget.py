@@ -18,7 +18,7 @@ from earlyfill.text import filler
 from .loopback import find_program
 from .page import table, wait
 from .pages import type_trace
-from .run import SMALL_MODEL, Kind, Run
+from .run import ROUND_TRIP_MS, SMALL_MODEL, Kind, Run
 
 _FILE_TOKENS = 1500
 _QUESTION = "What is this file about?"
@@ -27,7 +27,6 @@ _LISTEN = """() => {
   addEventListener("earlyfill-status", ({ detail }) => { window.last = detail });
   addEventListener("earlyfill-turn", ({ detail }) => { window.turn = detail });
 }"""
-_ROUND_TRIP_MS = 80
 _CONNECT = """(widget, mode) => new Promise(resolve => {
   widget.setAttribute("mode", mode);
   widget.chat.on("ready", resolve);
@@ -101,8 +100,8 @@ def behind_a_network(run: Run) -> str:
     with (
         start_server(flags) as plain,
         start_server([*flags, "--send-drafts"]) as ahead,
-        delayed(plain, _ROUND_TRIP_MS) as far,
-        delayed(ahead, _ROUND_TRIP_MS) as far_ahead,
+        delayed(plain, ROUND_TRIP_MS) as far,
+        delayed(ahead, ROUND_TRIP_MS) as far_ahead,
     ):
         pages = {
             "off": (far, "off"),

@@ -25,23 +25,31 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True)
 class Text:
+    """A piece of a reply or of a message, in `text`."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """A model's thinking, which is shown apart from its reply."""
+    """A piece of a model's thinking, in `text`. It is shown apart from the reply."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A model's wish to call a tool. earlyfill never runs one."""
+    """A model's request to call a tool. earlyfill never runs one.
+
+    Attributes:
+        id: What the message with the result will give as its `tool_call_id`.
+        name: The tool's name.
+        arguments: A JSON object, as text.
+    """
 
     id: str
     name: str
-    arguments: str  # as JSON
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -54,14 +62,21 @@ Part: TypeAlias = Text | Reasoning | ToolCall | Image
 
 @dataclass(frozen=True, init=False)
 class Message:
+    """One message of a conversation.
+
+    Attributes:
+        role: `system`, `user`, `assistant` or `tool`.
+        parts: Its text, thinking, tool calls and images. A string may be given for one `Text`.
+        tool_call_id: In a tool's message, the call that it answers.
+    """
+
     role: Role
     parts: tuple[Part, ...]
-    tool_call_id: str | None  # the call that a tool's message answers
+    tool_call_id: str | None
 
     def __init__(
         self, role: Role, parts: str | Iterable[Part], tool_call_id: str | None = None
     ) -> None:
-        """A string stands for one `Text` part."""
         parts = (Text(parts),) if isinstance(parts, str) else tuple(parts)
         vars(self).update(role=role, parts=parts, tool_call_id=tool_call_id)
 
@@ -81,12 +96,19 @@ Messages: TypeAlias = tuple[Message, ...]
 
 @dataclass(frozen=True)
 class User:
+    """Someone who is signed in.
+
+    Attributes:
+        id: Names the user within their tenant. Their conversations belong to it.
+        tenant: Their organisation. Spare capacity is shared evenly between tenants.
+        system: Their system prompt, instead of the server's.
+        expires: A Unix time, after which their messages are refused.
+    """
+
     id: str
     tenant: str | None = None
     system: str | None = None
-    """This user's system prompt, instead of the server's."""
     expires: float | None = None
-    """A Unix time, after which their messages are refused."""
 
 
 @dataclass(frozen=True)
@@ -121,28 +143,34 @@ class Original:
 
 @dataclass(frozen=True)
 class Request:
-    """What a backend is asked. A draft is used only for a request equal to its own."""
+    """What a backend is asked. A draft is used only for a request equal to its own.
+
+    Attributes:
+        messages: The system prompt if there is one, the earlier turns, and the new message.
+        sampling: `max_tokens`, `temperature`, `top_p`, `seed` and `stop`.
+        tools: The tools that the model may call, each with a name, a description and a schema.
+        response_format: A JSON schema that the reply must follow, as text.
+        reply_prefix: The reply starts with this. A backend writes only what follows it.
+        user: Who is asking, or None without authentication.
+        conversation: The conversation's public id, as hooks and logs have it.
+        original: For earlyfill's own use. It is set for a request that came through `--api`.
+    """
 
     messages: Messages
     sampling: Sampling = Sampling()
     tools: tuple[Tool, ...] = ()
     response_format: str | None = None
-    """A JSON schema that the reply must follow."""
     reply_prefix: str = ""
-    """The reply starts with this. A backend writes only what follows it."""
     user: User | None = None
-    """None without authentication."""
     conversation: str | None = None
-    """The conversation's public id, as hooks and logs have it."""
     original: Original | None = field(default=None, repr=False)
-    """For earlyfill's own use. It is set for a request that came through `--api`."""
     _wait_for_submit: Callable[[], Awaitable[None]] | None = field(
         default=None, compare=False, repr=False
     )
 
     @classmethod
     def asking(cls, text: str, system: str | None = None, **fields: Any) -> "Request":
-        """For the first message of a conversation."""
+        """A first message with this `text`, after any `system` prompt, and with other `fields`."""
         start = () if system is None else (Message("system", system),)
         return cls((*start, Message("user", text)), **fields)
 
@@ -169,6 +197,7 @@ class Request:
         return sum(len(message.text.encode()) / 3.5 + 5 for message in self.messages)
 
     def with_last_text(self, text: str) -> "Request":
+        """The same request, with `text` as the text of its last message."""
         return replace(self, messages=(*self.messages[:-1], self.messages[-1].with_text(text)))
 
 
@@ -184,7 +213,16 @@ class Progress:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a reply cost. None stands for a figure that wasn't measured."""
+    """What a reply cost. None stands for a figure that wasn't measured.
+
+    A function backend may give the three figures below. earlyfill fills in the others, which
+    docs/protocol.md explains.
+
+    Attributes:
+        prompt_tokens: The whole prompt, with the system prompt and the history.
+        reused_tokens: The prompt tokens that came from a cache.
+        output_tokens: The tokens of the reply and of its thinking.
+    """
 
     prompt_tokens: int | None = None
     reused_tokens: int | None = None
@@ -201,7 +239,12 @@ class Usage:
 
 @dataclass(frozen=True)
 class Finish:
-    """A reply's last event."""
+    """A reply's last event.
+
+    Attributes:
+        reason: Why it ended: `stop`, `length` or `tool_calls`. earlyfill also uses `cancelled`.
+        usage: What it cost.
+    """
 
     reason: FinishReason = "stop"
     usage: Usage = Usage()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class SetupError(Exception):
-    """Something can't start. The message is one line, and says what to change."""
+    """The service or a command can't start. The message is one line that says what to change."""
 
 
 @contextmanager
@@ -19,7 +19,13 @@ def explained(problem: str) -> Iterator[None]:
 
 
 class EarlyfillError(Exception):
-    """An `error` message of the protocol. It never quotes a user's text."""
+    """An `error` message of the protocol.
+
+    Attributes:
+        code: The kind of error, such as `too_long`. docs/protocol.md lists them.
+        message: A sentence for a person. It never quotes a user's text.
+        id: The submit that failed, or None if the error is about the connection.
+    """
 
     def __init__(self, code: str, message: str, id: str | None = None) -> None:
         super().__init__(message)

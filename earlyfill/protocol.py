@@ -24,6 +24,19 @@ class _Message(BaseModel):
 
 
 class Options(_Message):
+    """How the replies on a connection are sampled. None leaves a choice to the server.
+
+    Attributes:
+        max_tokens: The longest reply. The server lowers it to its own limit.
+        temperature: From 0, which is greedy, to 100.
+        top_p: Only the likeliest tokens, with this much probability together, may be picked.
+        seed: Makes sampling repeatable.
+        stop: A string, or up to 16, before the first of which the reply ends.
+
+    Raises:
+        pydantic.ValidationError: A value is out of its range.
+    """
+
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None

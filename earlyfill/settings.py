@@ -247,6 +247,15 @@ class Settings(
     _SignIn,
     _Limits,
 ):
+    """Every setting of the service, as keyword arguments.
+
+    Each flag of `earlyfill serve --help` is one, so --max-tokens is `max_tokens`. A setting that
+    is left out comes from its EARLYFILL_ variable, or else has its default.
+
+    Raises:
+        pydantic.ValidationError: A value is unknown or out of range, or two don't go together.
+    """
+
     model_config = SettingsConfigDict(
         env_prefix="EARLYFILL_",
         env_ignore_empty=True,

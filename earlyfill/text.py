@@ -1,6 +1,7 @@
 """Small operations on text."""
 
-import codecs
+import io
+import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,10 +34,8 @@ def read_text(path: Path) -> str:
     """The file's text with plain newlines: UTF-8, or UTF-16 if it starts with that BOM."""
     try:
         data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise SetupError(f"Can't read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise SetupError(f"Can't read {path}: save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

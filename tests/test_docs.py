@@ -1,5 +1,6 @@
 """Keeps the references in step with the code."""
 
+import inspect
 import re
 from pathlib import Path
 from typing import get_args
@@ -9,6 +10,7 @@ import pytest
 import earlyfill
 from earlyfill import Settings, protocol
 from earlyfill.cli import main
+from earlyfill.client.connection import Client
 from earlyfill.metrics import Metrics
 from frontend.generate_protocol import typescript
 
@@ -41,13 +43,13 @@ def test_the_files_that_a_keystroke_passes_exist():
     sources = [
         str(path) for folder in ("earlyfill", "frontend/src") for path in (ROOT / folder).rglob("*")
     ]
-    for name in re.findall(r"`([\w/]+\.(?:py|ts))`", page("keystroke.md")):
+    for name in re.findall(r"`([\w/]+\.(?:py|ts))`", page("../CONTRIBUTING.md")):
         assert any(source.endswith(f"/{name}") for source in sources), name
 
 
 def test_every_flag_of_bench_is_listed():
     for option in main.commands["bench"].params:
-        assert f"`{option.opts[0]}" in page("measuring.md")
+        assert f"`{option.opts[0]}" in page("benchmarks.md")
 
 
 def test_every_message_is_listed_with_its_fields():
@@ -90,6 +92,17 @@ def test_the_typescript_types_are_those_of_the_python_ones():
     generated = (ROOT / "frontend/src/client/messages.ts").read_text()
     assert generated == typescript(), "Run make protocol."
     assert "reply_prefix?: string" in generated
+
+
+@pytest.mark.parametrize(
+    "public",
+    [getattr(earlyfill, name) for name in earlyfill.__all__ if name not in ("Settings", "Usage")]
+    + [Client.input, Client.submit, Client.cancel],
+)
+def test_a_docstring_names_every_argument(public):
+    arguments = inspect.signature(public).parameters if public is not earlyfill.SetupError else ()
+    for name in set(arguments) - {"self", "_wait_for_submit"}:
+        assert f"{name}:" in public.__doc__ or f"`{name}`" in public.__doc__, name
 
 
 def test_every_export_is_listed():

@@ -47,10 +47,27 @@ def create_app(
     predictor: Predictor | None = None,
     demo: bool = False,
 ) -> Starlette:
-    """Load the model and return the app. Raises SetupError if the settings can't be served.
+    """Load the model, and return the service as an ASGI app that can be run or mounted.
 
-    `backend` is an async generator function that answers a `Request`, in place of a model.
-    `predictor` tells how a message may end, in place of the fitted one and the model's logits.
+    Every hook is an async function. Only `backend`, `context` and `predictor` see unsent text.
+
+    Args:
+        settings: The service's settings. By default they come from EARLYFILL_ variables.
+        backend: An async generator function that answers a `Request`, in place of a model.
+        authenticate: Takes the WebSocket and the client's token, and returns a `User`, or None
+            to refuse the connection. It replaces the check of JWTs.
+        system_prompt: Takes the `User` or None, and returns the connection's system prompt, or
+            None for the default one.
+        context: Takes an event with the message and its history, and returns text to put before
+            the message. It is also called during typing, so it must have no side effects.
+        check_submit: Takes the same event at a submit, and returns None, or a reason to refuse.
+        on_turn: Takes an event with each finished turn.
+        predictor: Takes a `Request` and a `Typing`, and returns the message's likely `Ending`s.
+            It replaces the default predictor.
+        demo: Whether to serve the demo at `/` instead of the plain chat page.
+
+    Raises:
+        SetupError: The model or the store can't be opened, or the arguments don't go together.
     """
     settings = settings or Settings()
     if backend is not None:

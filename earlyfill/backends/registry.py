@@ -1,5 +1,8 @@
 """Starts the backend that the settings name, or wraps the host's own function as one."""
 
+from importlib.util import find_spec
+
+from ..errors import SetupError
 from ..metrics import Metrics
 from ..settings import Settings
 from .function.backend import FunctionBackend
@@ -15,6 +18,11 @@ def start_backend(
         return FunctionBackend(function, settings, metrics)
     if settings.backend != "local":
         return RemoteBackend(settings, metrics)
+    if not all(map(find_spec, ("llguidance", "numba", "torch", "transformers"))):
+        raise SetupError(
+            "The embedded engine isn't part of earlyfill-slim. Install earlyfill in its place, "
+            "or name another engine with --backend and --backend-url."
+        )
     from .embedded.backend import load_backend  # brings in torch, which takes seconds
 
     return load_backend(settings, metrics)

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import quantiles
 from typing import TypeVar, get_args
-
-import numpy as np
 
 from ..protocol import Adoption
 from .replay import Measurement
@@ -20,7 +19,9 @@ class Percentiles:
 
     @classmethod
     def of(cls, values: Iterable[float]) -> "Percentiles":
-        return cls(*np.percentile(list(values), [50, 90, 95]).round(2).tolist())
+        known = list(values)
+        cuts = quantiles(known, n=100, method="inclusive") if len(known) > 1 else known * 99
+        return cls(*(round(float(cuts[percent - 1]), 2) for percent in (50, 90, 95)))
 
 
 @dataclass(frozen=True)

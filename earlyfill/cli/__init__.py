@@ -9,6 +9,7 @@ import click
 from ..errors import SetupError
 from .bench import bench
 from .chat import chat
+from .conversations import conversations
 from .serve import demo, doctor, serve
 
 
@@ -22,7 +23,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, demo, chat, bench, doctor],
+    commands=[serve, demo, chat, bench, doctor, conversations],
     context_settings={
         "show_default": True,
         "help_option_names": ["-h", "--help"],

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
@@ -102,6 +103,8 @@ def bench(
             "A running server has its own settings: --url doesn't go with "
             "--model, --budgets, --compare-guessing or --send-drafts."
         )
+    if html_file and not find_spec("matplotlib"):
+        raise click.UsageError("--html needs matplotlib: pip install matplotlib")
     messages = Console(stderr=True)
     if traces:
         typing = read_traces(traces)[:limit]

@@ -55,7 +55,16 @@ class Client:
         self._failure: Exception = ConnectionError("The connection to earlyfill has closed.")
 
     async def input(self, text: str, *, replaces: str | None = None) -> None:
-        """Tell the server that the box now holds `text`. Only what changed is sent."""
+        """Tell the server what has been typed so far. In mode `off`, nothing is sent.
+
+        Args:
+            text: All the text in the box. Only what has changed is sent.
+            replaces: The id of the earlier turn that this text is an edit of.
+
+        Raises:
+            EarlyfillError: The server has ended the connection with this error.
+            ConnectionError: The connection has closed for another reason.
+        """
         if self.ready.mode == "off" or len(text) > self.ready.limits.message_chars:
             return
         if not text:
@@ -75,7 +84,23 @@ class Client:
         replaces: str | None = None,
         reply_prefix: str | None = None,
     ) -> Reply:
-        """Send a message. With a known `id` and the same text, get that reply again."""
+        """Send a message, and return its `Reply` without waiting for it.
+
+        If the server refuses the message, it is the reply that raises the error.
+
+        Args:
+            text: The whole message.
+            id: The turn's id, by default a random one. Sending an earlier id with the same text
+                gets that reply again, and adds no turn.
+            replaces: The id of an earlier turn. The new turn replaces it and all later ones.
+            reply_prefix: Text that the reply must start with. The server accepts it only with
+                --allow-client-prefix.
+
+        Raises:
+            ValueError: The id is malformed, or its reply is still arriving.
+            EarlyfillError: The server has ended the connection with this error.
+            ConnectionError: The connection has closed for another reason.
+        """
         submit = Submit(
             id=uuid.uuid4().hex if id is None else id,
             text=text,
@@ -92,11 +117,21 @@ class Client:
         return reply
 
     async def cancel(self, id: str) -> None:
-        """Stop a reply. It still ends with its `done`."""
+        """Stop the reply with this `id`. Its text so far is stored, and its `done()` returns.
+
+        Raises:
+            EarlyfillError: The server has ended the connection with this error.
+            ConnectionError: The connection has closed for another reason.
+        """
         await self._send(Cancel(id=id))
 
     async def delete(self) -> None:
-        """Erase the conversation, and go on in a new one."""
+        """Erase the conversation, and go on in a new one. A running reply fails as `deleted`.
+
+        Raises:
+            EarlyfillError: The server couldn't erase it, and has ended the connection.
+            ConnectionError: The connection has closed.
+        """
         await self._begin(Delete())
 
     async def _input_after_pause(self) -> None:
@@ -198,9 +233,22 @@ async def connect(
     drafts: bool = False,
     **socket_options: Any,
 ) -> AsyncIterator[Client]:
-    """Open a conversation, or resume `session`. Other arguments go to `websockets.connect`.
+    """Open a conversation. Use it with `async with`, which gives a `Client`.
 
-    With `drafts`, a server that has --send-drafts supplies each reply's start before the submit.
+    Args:
+        url: The server's WebSocket.
+        session: The `ready.session` of an earlier connection, to resume that conversation.
+        token: The user's token, for a server with sign-in.
+        mode: `off`, `prefill` or `draft`. The server lowers it to its own, which is the default.
+        options: The sampling options for every reply.
+        drafts: Whether to ask for each reply's start before the submit. Only a server with
+            --send-drafts supplies it.
+        **socket_options: Arguments for `websockets.connect`.
+
+    Raises:
+        EarlyfillError: The server refused, as with the code `unauthorized` or `overloaded`.
+        OSError: The server can't be reached, or closed the connection.
+        websockets.WebSocketException: The address isn't a WebSocket, or refused the handshake.
     """
     socket_options.setdefault("max_size", None)  # `ready` carries the whole history
     async with websockets.connect(url, **socket_options) as socket:

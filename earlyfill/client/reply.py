@@ -41,7 +41,12 @@ class Reply:
         await self.done()
 
     async def done(self) -> Done:
-        """Raises EarlyfillError if the server refused, and ConnectionError if it went away."""
+        """Wait until the turn is stored, and return its `text`, `reason` and `stats`.
+
+        Raises:
+            EarlyfillError: The server refused the message, or couldn't answer it.
+            ConnectionError: The connection closed first. The server still stores the reply.
+        """
         while self._end is None:
             await self._news.wait()
         if isinstance(self._end, Exception):

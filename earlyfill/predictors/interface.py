@@ -14,12 +14,19 @@ _WORD_CHARS, _TWO_WORDS_CHARS = 20, 5  # the most, and the least
 
 
 class Typing(NamedTuple):
-    """The text in the box, which ends the request's last message, and how it was typed."""
+    """What a predictor is told about the typing.
+
+    Attributes:
+        text: The text in the box. The request's last message ends with it.
+        last_key: The time of the last key, on the event loop's clock.
+        gap: This typist's median time between keys, in seconds.
+        by_words: Whether the last edit added a whole word, as a phone's keyboard does.
+    """
 
     text: str
-    last_key: float  # on the event loop's clock
-    gap: float = USUAL_GAP_SECONDS  # this typist's median time between keys
-    by_words: bool = False  # whether the last edit added a whole word, as a phone's keyboard does
+    last_key: float
+    gap: float = USUAL_GAP_SECONDS
+    by_words: bool = False
 
     @property
     def is_sent(self) -> bool:
@@ -28,9 +35,14 @@ class Typing(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """The chance that the final message is what was typed, followed by `rest`."""
+    """One way in which a message may end.
 
-    rest: str  # empty for "sent as it stands"
+    Attributes:
+        rest: What is still to be typed. It is empty if the text is sent as it stands.
+        chance: The chance, from 0 to 1, that the text is sent with exactly this ending.
+    """
+
+    rest: str
     chance: float
 
 

@@ -2,8 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
-
-import numpy as np
+from heapq import nlargest
 
 _AFTER_WORD, _SAID = 0.45, 0.12  # the shares of the pairs, and of this conversation's words
 _UNLISTED, _UNLISTED_DECAY = 0.004, 0.2  # the share of unlisted words with a prefix, by its length
@@ -17,7 +16,6 @@ class Vocabulary:
     ) -> None:
         self._share_of, self._following = shares, following
         self._words = sorted(shares)
-        self._shares = np.array([shares[word] for word in self._words])
 
     def __contains__(self, word: str) -> bool:
         return word in self._share_of
@@ -25,15 +23,15 @@ class Vocabulary:
     def completions(self, letters: str, before: str, said: Collection[str]) -> dict[str, float]:
         """The chance that the word is `letters`, and the chances of the likeliest longer ones."""
         start, end = (bisect_left(self._words, letters + each) for each in ("", "\U0010ffff"))
-        shares, rest = self._shares[start:end], 1 - _AFTER_WORD - _SAID
+        listed, rest = self._words[start:end], 1 - _AFTER_WORD - _SAID
         unlisted = _UNLISTED * _UNLISTED_DECAY ** min(len(letters), 6)
         whole = unlisted * _UNLISTED_IS_WHOLE * min(1, len(letters) / 5) ** 2
         boosts = {word: _SAID / max(len(said), 30) for word in said if word.startswith(letters)}
         for word, share in self._following.get(before, {}).items():
             if word.startswith(letters):
                 boosts[word] = boosts.get(word, 0) + _AFTER_WORD * share
-        total = rest * float(shares.sum()) + sum(boosts.values()) + unlisted
-        common = (self._words[start + at] for at in np.argsort(shares)[-_COMPLETIONS:])
+        total = rest * sum(map(self._share_of.__getitem__, listed)) + sum(boosts.values()) + unlisted
+        common = nlargest(_COMPLETIONS, listed, key=self._share_of.__getitem__)
         chances = {
             word: (rest * self._share_of.get(word, 0) + boosts.get(word, 0)) / total
             for word in (letters, *common, *boosts)

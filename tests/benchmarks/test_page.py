@@ -4,6 +4,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
+from benchmarks import readme
 from benchmarks.__main__ import SECTIONS, main
 from benchmarks.page import BLOCK, PAGE
 from benchmarks.run import KINDS, Run
@@ -15,6 +16,10 @@ def test_the_page_has_figures_for_every_section():
     blocks = list(BLOCK.finditer(PAGE.read_text()))
     assert [block[1] for block in blocks] == list(SECTIONS)
     assert all("| --- |" in block[0] for block in blocks)
+
+
+def test_the_readme_has_the_pages_figures():
+    assert readme.headline(PAGE.read_text()) in readme.README.read_text(), "Run benchmarks.readme."
 
 
 @pytest.mark.parametrize("kind", KINDS)

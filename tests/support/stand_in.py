@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import zlib
 from contextlib import asynccontextmanager
 from os.path import commonprefix
@@ -13,7 +14,17 @@ from tests.support.servers import site
 
 
 def _render(body):
-    return "".join(f"<{each['role'][0]}>{each['content']}." for each in body["messages"]) + "<a>"
+    """A control token in a message is parsed into one token, as a real engine does."""
+    turns = "".join(f"<{each['role'][0]}>{each['content']}." for each in body["messages"])
+    prompt = turns[:-1] if body.get("continue_final_message") else f"{turns}<a>"
+    return re.sub(r"<\|\w+\|>", "\0", prompt)
+
+
+def _first_word(prompt):
+    """It knows one fact, and gives it only as the answer to that question, or to end a sentence."""
+    if prompt.endswith("capital of France be"):
+        return " Paris"
+    return "Paris" if prompt.endswith("capital of France?.<a>") else "Reply"
 
 
 class StandIn:
@@ -50,7 +61,8 @@ class StandIn:
         salt, fault = body.get("cache_salt"), self.fault
         reused = self._reuse(prompt, salt)
         seed = body.get("seed") if body.get("temperature") else 0
-        whole = f"Paris \u2028is number {zlib.crc32(f'{prompt}{seed}'.encode())}" + " and on" * 9
+        number = zlib.crc32(f"{prompt}{seed}".encode())
+        whole = f"{_first_word(prompt)} \u2028is number {number}" + " and on" * 9
         stopped = min([whole.split(stop)[0] for stop in body.get("stop", [])] or [whole], key=len)
         reply = stopped[: body["max_tokens"]]
         self.in_flight += 1

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import partial
-from typing import Any
+
+from cachetools import LRUCache
 
 from ...core import Finish, Progress, Request
 from ...engine.jobs import Generation, Prefill
@@ -41,8 +42,8 @@ class EmbeddedSession(Session):
         self._forgetting: asyncio.TimerHandle | None = None
         self._drafting: list[asyncio.Future[Result]] = []  # the allowances being worked on
         # These come from unsent text, and `_drop_speculation` clears them.
-        self._prompts: dict[object, list[int]] = {}  # the last used last
-        self._probed: dict[tuple[int, ...], Logits] = {}
+        self._prompts: LRUCache[object, list[int]] = LRUCache(_PROMPTS_KEPT)
+        self._probed: LRUCache[tuple[int, ...], Logits] = LRUCache(_PROBES_KEPT)
         self._guess_sources: list[Generation] = []  # recent drafts, the newest first
         self._typed: tuple[int, list[int]] = 0, []  # the text's length, and the prompt to its end
 
@@ -56,8 +57,8 @@ class EmbeddedSession(Session):
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int]:
         key = request.messages, request.tools, request.reply_prefix, date.today()  # for templates
-        prompt = self._prompts.pop(key, None) or await self._model.encode(request, urgent)
-        _remember(self._prompts, key, prompt, _PROMPTS_KEPT)
+        prompt = self._prompts.get(key) or await self._model.encode(request, urgent)
+        self._prompts[key] = prompt
         return prompt
 
     async def prefill(self, request: Request, until: PrefillUntil) -> None:
@@ -120,7 +121,7 @@ class EmbeddedSession(Session):
         return await fitted(request, typing) if endings is None else endings
 
     async def _probe(self, tokens: list[int]) -> Logits:
-        logits = self._probed.pop(tuple(tokens), None)
+        logits = self._probed.get(tuple(tokens))
         if logits is None:
             probe, done = Prefill(tokens, needs_logits=True), self._loop.create_future()
             self._speculate(probe, done)
@@ -128,7 +129,7 @@ class EmbeddedSession(Session):
                 raise error
             logits = probe.logits
             assert logits is not None
-        _remember(self._probed, tuple(tokens), logits, _PROBES_KEPT)
+            self._probed[tuple(tokens)] = logits
         if self._forgetting:
             self._forgetting.cancel()
         self._forgetting = self._loop.call_later(_PROBE_SECONDS, self._probed.clear)
@@ -195,14 +196,8 @@ class EmbeddedSession(Session):
         return self._on_loop(lambda result: None if done.done() else done.set_result(result))
 
     def _on_loop(self, callback: Callable[..., None]) -> Callable[..., None]:
-        def relay(*values: Any) -> None:
+        def relay(*values: object) -> None:
             with suppress(RuntimeError):  # the loop has closed, and nobody is listening
                 self._loop.call_soon_threadsafe(callback, *values)
 
         return relay
-
-
-def _remember(recent: dict[Any, Any], key: object, value: object, limit: int) -> None:
-    recent[key] = value
-    if len(recent) > limit:
-        del recent[next(iter(recent))]

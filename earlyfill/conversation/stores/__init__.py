@@ -11,8 +11,10 @@ from .memory import MemoryStore
 from .sqlite import SqliteStore
 
 
-def open_store(settings: Settings) -> Store:
+def open_store(settings: Settings, read_only: bool = False) -> Store:
     place, retention = settings.store, settings.retention_seconds
+    if place == "memory" and read_only:
+        raise SetupError("Only its own server can read the store `memory`. Give --store.")
     if place == "memory":
         return MemoryStore(retention)
     if place and place.startswith(("redis://", "rediss://", "unix://")):
@@ -22,4 +24,4 @@ def open_store(settings: Settings) -> Store:
     if place and "://" in place:
         raise SetupError("--store takes a file path, memory, or a redis:// address.")
     default = user_data_path("earlyfill", appauthor=False) / "conversations.db"
-    return SqliteStore(Path(place).expanduser() if place else default, retention)
+    return SqliteStore(Path(place).expanduser() if place else default, retention, read_only)

@@ -72,6 +72,9 @@ class Store(Protocol):
     async def list_conversations(self, owner: str, count: int) -> list[Listed]:
         """A signed-in user's conversations that haven't expired, the last saved first."""
 
+    async def saved_times(self) -> dict[str, float | None]:
+        """Every conversation's id, with the Unix time of its last save where that is known."""
+
     async def delete(self, conversation: str) -> None:
         """May raise NotErasedError."""
 

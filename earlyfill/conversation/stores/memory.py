@@ -30,6 +30,9 @@ class MemoryStore:
         ]
         return sorted(found, key=lambda each: self._saved[each.id], reverse=True)[:count]
 
+    async def saved_times(self) -> dict[str, float | None]:
+        return dict(self._saved)
+
     async def delete(self, conversation: str) -> None:
         self._records.pop(conversation, None)
         self._saved.pop(conversation, None)

@@ -98,6 +98,14 @@ class RedisStore:
         parse = StoredTurn.model_validate_json
         return [Listed(id, parse(turn).title, at or None) for id, turn, at in found]
 
+    async def saved_times(self) -> dict[str, float | None]:
+        keys = [key async for key in self._redis.scan_iter(f"{_PREFIX}*", 1000, "hash")]
+        ids = [key.removeprefix(_PREFIX) for key in keys]
+        async with self._redis.pipeline(transaction=False) as batch:
+            for id, owner in zip(ids, await self._field("owner", keys), strict=True):
+                batch.zscore(_index(owner), id)
+            return {id: at or None for id, at in zip(ids, await batch.execute(), strict=True)}
+
     async def delete(self, conversation: str) -> None:
         async with asyncio.timeout(_SECONDS):
             await self._redis.delete(_PREFIX + conversation)

@@ -51,12 +51,17 @@ PRAGMA secure_delete = ON;
 class SqliteStore:
     """One thread does all its work. It never waits for a lock, which would hold up everyone."""
 
-    def __init__(self, path: Path, retention: float) -> None:
+    def __init__(self, path: Path, retention: float, read_only: bool = False) -> None:
         self._retention = retention
         self._is_log_stale = False
         self._erasing: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="earlyfill-store")
         with explained(f"Can't open the store {path}"):
+            if read_only:
+                address = f"{path.resolve().as_uri()}?mode=ro"
+                self._db = sqlite3.connect(address, uri=True, check_same_thread=False)
+                self._check_format()
+                return
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(mode=0o600)
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
@@ -75,6 +80,11 @@ class SqliteStore:
 
     async def list_conversations(self, owner: str, count: int) -> list[Listed]:
         return await self._run(self._list, owner, count)
+
+    async def saved_times(self) -> dict[str, float | None]:
+        return await self._run(
+            lambda: dict(self._db.execute("SELECT id, saved FROM conversations"))
+        )
 
     async def delete(self, conversation: str) -> None:
         if await self._run(self._delete, "id = ?", conversation):

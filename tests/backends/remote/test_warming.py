@@ -178,7 +178,7 @@ async def test_an_engines_reasoning_is_drafted_and_kept_apart(engine):
         done = await reply.done()
     assert (reply.reasoning, done.text[:5], done.stats.adoption) == (
         "Let me think",
-        "Paris",
+        "Reply",
         "whole",
     )
 
@@ -187,7 +187,7 @@ async def test_old_turns_leave_when_the_engine_refuses_the_prompt(engine):
     async with in_front_of(engine, system="Stay.") as server, server.connect(mode="off") as chat:
         dropped = [(await ask(chat, str(n) * 150)).stats.dropped_turns for n in range(6)]
     assert dropped == [0, 0, 0, 0, 2, 2]
-    assert [each["content"][0] for each in engine.requests[-1]["messages"]] == list("S2P3P4P5")
+    assert [each["content"][0] for each in engine.requests[-1]["messages"]] == list("S2R3R4R5")
 
 
 async def test_a_finished_draft_outlasts_the_loss_of_its_slot(engine):
