@@ -50,7 +50,8 @@ def measure(run: Run) -> str:
         [
             table(engines, speeds),
             table([*headings, "same reply as `off`"], waits),
-            f"On the kernels at 16 bits, the model takes {resident:,.0f} MB, and {peak:,.0f} MB while it loads.",
+            f"On the kernels at 16 bits, the model takes {resident:,.0f} MB, "
+            f"and {peak:,.0f} MB while it loads.",
         ]
     )
 

@@ -40,7 +40,7 @@ def headline(page: str) -> str:
 
 
 def _change(before: str, after: str) -> list[str]:
-    """From two cells such as `2.2 / 478 (306×)`."""
+    """From two cells such as `2.2 / 478`, with or without a factor."""
     olds, news = (cell.partition(" (")[0].split(" / ") for cell in (before, after))
     return [f"{old} → {new} ms" for old, new in zip(olds, news, strict=True)]
 

@@ -28,6 +28,8 @@ class _Schema(GenerateJsonSchema):
     def model_schema(self, schema: Any) -> dict[str, Any]:
         """A field that may be absent is never null as well."""
         model = super().model_schema(schema)
+        if "description" in model:  # its further paragraphs are about Python
+            model["description"] = model["description"].partition("\n\n")[0]
         for name in model["properties"].keys() - model.get("required", ()):
             choices = model["properties"][name].get("anyOf", [])
             choices[:] = [each for each in choices if each != {"type": "null"}]

@@ -40,9 +40,8 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_the_files_that_a_keystroke_passes_exist():
-    sources = [
-        str(path) for folder in ("earlyfill", "frontend/src") for path in (ROOT / folder).rglob("*")
-    ]
+    folders = ("earlyfill", "frontend/src", "tests")
+    sources = [str(path) for folder in folders for path in (ROOT / folder).rglob("*")]
     for name in re.findall(r"`([\w/]+\.(?:py|ts))`", page("../CONTRIBUTING.md")):
         assert any(source.endswith(f"/{name}") for source in sources), name
 

@@ -30,7 +30,9 @@ class Vocabulary:
         for word, share in self._following.get(before, {}).items():
             if word.startswith(letters):
                 boosts[word] = boosts.get(word, 0) + _AFTER_WORD * share
-        total = rest * sum(map(self._share_of.__getitem__, listed)) + sum(boosts.values()) + unlisted
+        total = (
+            rest * sum(map(self._share_of.__getitem__, listed)) + sum(boosts.values()) + unlisted
+        )
         common = nlargest(_COMPLETIONS, listed, key=self._share_of.__getitem__)
         chances = {
             word: (rest * self._share_of.get(word, 0) + boosts.get(word, 0)) / total

@@ -27,9 +27,9 @@ def _tagged(**call: Any) -> dict[str, Any]:
     return {"content": {}, "tool_calls": {"repeats": True, **call}}
 
 
-_JSON_CALLS = _tagged(open_pattern=r"\s*<tool_call>", close="</tool_call>", content="json")
+_JSON_CALLS = _tagged(open_pattern=r"\n*<tool_call>", close="</tool_call>", content="json")
 _XML_CALLS = _tagged(
-    open_pattern=r"\s*<tool_call>\s*<function=(?P<name>[^>]+)>",
+    open_pattern=r"\n*<tool_call>\s*<function=(?P<name>[^>]+)>",
     close_pattern=r"</function>\s*</tool_call>",
     content="xml-inline",
     content_args={"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},

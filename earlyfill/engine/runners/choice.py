@@ -130,7 +130,7 @@ class _Widening(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear:
-            inputs, weight, bias = (*args, None)[:3]
+            inputs, weight, bias = [*args, None][:3]
             parts = [func(inputs.float(), rows.float()) for rows in weight.split(_WIDENED_ROWS)]
             return torch.cat(parts, dim=-1) + (0 if bias is None else bias)
         result = func(*args, **(kwargs or {}))

@@ -171,8 +171,9 @@ def _is_recurrent(model: Any) -> bool:
 
 def _new_context(model: Any, cells: int, sequences: int, threads: int) -> Any:
     options = llama.llama_context_default_params()
-    options.n_ctx, options.n_seq_max = cells, sequences
-    options.n_batch = options.n_ubatch = min(cells, MOST_ROWS)
+    # llama.cpp ends the process if a batch has fewer rows than there are sequences.
+    options.n_ctx, options.n_seq_max = max(cells, sequences), sequences
+    options.n_batch = options.n_ubatch = min(options.n_ctx, MOST_ROWS)
     options.n_threads = options.n_threads_batch = threads
     options.kv_unified = True  # else each sequence has a fixed part of the cells
     options.swa_full = True  # else a sliding window drops what a rollback needs

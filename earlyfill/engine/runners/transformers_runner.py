@@ -71,7 +71,7 @@ class TransformersRunner:
         self._interrupted = True
 
     def size(self, length: int, shared: int) -> int:
-        return length * self._empty.shape[1] * self._empty.element_size()
+        return int(length * self._empty.shape[1] * self._empty.element_size())
 
     def export(self, cache: RowCache, length: int) -> NDArray[np.float32]:
         return cache.rows[:length].float().cpu().numpy()
@@ -124,7 +124,7 @@ class _LayerInBatch(DynamicLayer):
     """Writes a pass's keys and values into the room at the end of the batch's rows."""
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, is_new: torch.Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._whole, self._is_new = (keys, values), is_new[:, None, :, None]
         self._past = keys.shape[2] - is_new.shape[1]
         self.keys, self.values = keys[:, :, : self._past], values[:, :, : self._past]

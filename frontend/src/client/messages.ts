@@ -17,6 +17,9 @@ export interface Hello {
   options?: Options;
   drafts?: boolean;
 }
+/**
+ * How the replies on a connection are sampled. None leaves a choice to the server.
+ */
 export interface Options {
   max_tokens?: number;
   temperature?: number;
