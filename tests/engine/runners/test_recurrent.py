@@ -46,7 +46,9 @@ def test_replies_equal_generate_after_any_edits(folder, seed):
     assert all(user.history for user in rig.users)
 
 
-async def test_an_edit_keeps_most_of_a_paste_and_another_system_prompt_starts_anew(folder, monkeypatch):
+async def test_an_edit_keeps_most_of_a_paste_and_another_system_prompt_starts_anew(
+    folder, monkeypatch
+):
     # Checkpoints lie between passes, whose size would otherwise depend on the machine.
     monkeypatch.setattr(backend, "measure_pass_sizes", lambda *_: PassSizes(guessing=0, tile=1))
     paste, reference = "what is the university " * 40, Reference(folder)
