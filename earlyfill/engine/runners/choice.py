@@ -130,7 +130,8 @@ class _Widening(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear:
-            inputs, weight, bias = [*args, None][:3]
+            inputs, weight = args[:2]
+            bias = args[2] if len(args) > 2 else None
             parts = [func(inputs.float(), rows.float()) for rows in weight.split(_WIDENED_ROWS)]
             return torch.cat(parts, dim=-1) + (0 if bias is None else bias)
         result = func(*args, **(kwargs or {}))
