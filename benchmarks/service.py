@@ -26,7 +26,7 @@ def reply_to(body: Json) -> str:
 class Service:
     def __init__(self, first_text_seconds: float = 0) -> None:
         self.requests: list[Json] = []
-        self.in_flight = 0
+        self.begun = self.in_flight = 0  # of the streams
         self.flowing = asyncio.Event()  # clear it to hold back every reply
         self.flowing.set()
         self._seconds = first_text_seconds
@@ -72,6 +72,7 @@ class Service:
             choice = {"index": 0, "delta": delta, "finish_reason": reason}
             return as_event(fields | {"choices": [choice]})
 
+        self.begun += 1
         self.in_flight += 1
         try:
             yield event(role="assistant", content="")

@@ -4,14 +4,31 @@ import threading
 from contextlib import suppress
 
 import pytest
+import torch
+from filelock import FileLock
 
 from earlyfill import Finish, Text
 from earlyfill.backends.embedded.session import EmbeddedSession
+from earlyfill.engine.runners import kernel_runner
 from earlyfill.engine.runners.kernel_runner import KernelRunner
 from tests.support.application import in_front_of_a_service
 from tests.support.models import Reference, save_tiny_model
 from tests.support.programs import redis_server
 from tests.support.servers import serve
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_the_cores(tmp_path_factory, worker_id):
+    """Threads that spin while they wait for each other take several times as long when crowded."""
+    with pytest.MonkeyPatch.context() as patch:
+        if worker_id != "master":
+            for name in ("LOKY_MAX_CPU_COUNT", "OMP_NUM_THREADS"):
+                patch.setenv(name, "1")
+            torch.set_num_threads(1)
+            # One worker compiles the kernels, and the others load them.
+            lock = FileLock(tmp_path_factory.getbasetemp().parent / "compiling.lock")
+            patch.setattr(kernel_runner, "prepare_forward", lock(kernel_runner.prepare_forward))
+        yield
 
 
 @pytest.fixture(autouse=True)

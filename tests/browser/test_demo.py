@@ -73,6 +73,25 @@ async def test_the_demo_shows_the_work_both_waits_and_a_race(page):
             assert await page.evaluate(COLLISIONS) == []
 
 
+async def test_waits_of_over_a_second_fit_a_narrow_screen(page):
+    async def slow(request):
+        await request.submitted()
+        await asyncio.sleep(1)
+        yield "Because"
+        await asyncio.sleep(0.1)
+        yield " it is."
+
+    await page.set_viewport_size({"width": 320, "height": 900})
+    async with demo_of(slow) as server:
+        widget = await Widget(page).open(server.http)
+        await widget.turn("why?")
+        await compared(page)
+        await widget.button("What you just typed").click()
+        await expect(page.get_by_role("status")).to_contain_text("Every mode gave the same reply")
+        assert await page.evaluate("document.documentElement.scrollWidth") == 320
+        assert await page.evaluate(COLLISIONS) == []
+
+
 @pytest.mark.parametrize(("width", "height"), [(1280, 800), (360, 640), (360, 340)])
 async def test_one_message_puts_both_waits_on_the_screen(page, width, height):
     await page.set_viewport_size({"width": width, "height": height})

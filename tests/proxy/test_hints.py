@@ -87,7 +87,7 @@ async def test_a_hint_replaces_only_that_of_its_channel_and_user(app):
         await app.drafted(text)
     await app.hint(asking("4?", user="ann"), "a")
     await app.drafted("4?")
-    await eventually(lambda: app.service.in_flight == 3)
+    await eventually(lambda: (app.service.begun, app.service.in_flight) == (4, 3))
     app.service.flowing.set()
     sent = [("1?", "ann"), ("2?", "ann"), ("3?", "bob"), ("4?", "ann")]
     outcomes = [await outcome(app, asking(text, user=user)) for text, user in sent]

@@ -119,7 +119,7 @@ async def test_a_cache_file_of_format_1_is_used(tmp_path, database, family, runn
     (logits,) = runner.run([Chunk(runner.new_cache(), 0, range(8), [7])])
     label = {
         "earlyfill": "1",
-        "model": hashlib.sha256(logits.tobytes()).hexdigest(),
+        "model": hashlib.sha256(np.asarray(logits).tobytes()).hexdigest(),
         "conversation": CONVERSATION,
         "crc32": str(zlib.crc32(tensors["cache"], zlib.crc32(tensors["tokens"]))),
     }

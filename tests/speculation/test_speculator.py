@@ -76,8 +76,8 @@ async def test_another_predictor_can_guess_an_ending_for_any_backend():
 
 
 async def test_the_embedded_engine_refuses_what_it_cannot_do(server):
-    with speculator_on(server) as speculator, pytest.raises(EarlyfillError, match="no tools"):
-        await adoption(speculator, replace(ASKED, tools=(Tool("refund"),)))
+    with speculator_on(server) as speculator, pytest.raises(EarlyfillError, match="no images"):
+        await adoption(speculator, replace(ASKED, messages=(Message("user", [Image("a")]),)))
 
 
 async def test_closing_at_any_step_of_a_commit_leaves_no_cache(server):

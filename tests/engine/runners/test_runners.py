@@ -41,7 +41,7 @@ def expected_logits(model, tokens):
     [
         ("llama", {}),
         ("llama", {"dtype": torch.bfloat16, "tie_word_embeddings": True}),
-        ("llama", {"dtype": torch.float16}),
+        pytest.param("llama", {"dtype": torch.float16}, id="ieee-half"),
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
         ("llama", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 1}),
         ("llama", {"head_dim": 70, "rope_parameters": LLAMA3_ROPE}),
