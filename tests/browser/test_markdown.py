@@ -73,6 +73,9 @@ async def test_what_the_model_wrote_does_not_change_on_screen(widget, puppet):
     changed = {
         r"3 &times; 4, \*plain\*, **bold**, 这是**重点**。": "3 \u00d7 4, *plain*, bold, 这是重点。"
     }
+    puppet.say(r"$x \le 5$")  # until the typesetter has loaded, everything stays as written
+    await widget.turn("first")
+    await expect(widget.replies.locator("math")).to_have_count(1)
     for written, shown in ({each: each for each in AS_WRITTEN} | changed).items():
         puppet.say(written)
         await widget.turn("why")

@@ -15,6 +15,8 @@ const BLOCK = /^ {0,3}(?:\$\$((?:(?!\$\$)[^`])+)\$\$|\\\[((?:(?!\\\])[^`])+)\\\]
 const DISPLAY = /^(?:\$\$([^$`]+)\$\$|\\\[(?![\w ,]*\\\])([^`]+?)\\\])/;
 // Prices and shell variables have a space before the second $, or a letter or digit after it.
 const INLINE = /^(?:\\\(([^`]+?)\\\)|\$([^\s$`](?:[^$`\n]*[^\s$`\\])?)\$(?![\w${(]))/;
+// Or they end in a word and an amount, as in "$USER, or 5$".
+const PRICE = /^\$[^$]*[ ,][a-z]{2,} \d[\d.,]*\$/i;
 const MOST_CACHED = 500;
 
 export const FORMULAS: TokenizerExtension[] = [
@@ -30,7 +32,7 @@ export const FORMULAS: TokenizerExtension[] = [
     start: (source) => source.match(/\$|\\[([]/)?.index,
     tokenizer(source, before) {
       const endsAWord = source.startsWith("$") && /\w$/.test(before.at(-1)?.raw.slice(-1) ?? "");
-      if (endsAWord) return undefined;
+      if (endsAWord || PRICE.test(source)) return undefined;
       return formula(DISPLAY.exec(source), true) ?? formula(INLINE.exec(source), false);
     },
   },
