@@ -140,7 +140,8 @@ class Warmer:
         while (target := self._target) and (not target.draft or target.draft.is_held):
             if refusal := self._refusal(target.request):
                 self._metrics.dropped_speculation.labels(refusal).inc()
-                if not (retries := retries - 1):
+                is_starting = not (self.replica.info or self.replica.down)  # or loading its model
+                if not is_starting and not (retries := retries - 1):
                     self._drop_target()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue

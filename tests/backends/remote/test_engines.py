@@ -70,6 +70,16 @@ async def test_neither_an_edit_nor_the_timeout_aborts_the_loading_of_a_model(
     assert not any("shift" in each for each in ollama.chats)
 
 
+async def test_text_that_is_typed_during_a_slow_start_is_warmed_after_it(service, monkeypatch):
+    monkeypatch.setattr("earlyfill.backends.remote.warmer._RETRY_SECONDS", 0.001)
+    ollama = SlowLoading(service)
+    async with service.serve("ollama") as server, server.connect(mode="prefill") as chat:
+        await chat.input("why?")
+        await eventually(lambda: server.metric("shed_total", reason="fault") > 20)
+        ollama.may_load.set()
+        await eventually(lambda: "why?" in json.dumps(ollama.chats))
+
+
 async def test_llama_server_as_a_router(gguf):
     with start_llama_server(
         None, "--models-dir", str(gguf.parent), "-c", "2048", "-t", "1"
