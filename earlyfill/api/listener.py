@@ -17,6 +17,9 @@ from ..text import JSON_BYTES_PER_CHAR
 # Far above the longest message, so that an overlong one gets `too_long` and keeps its connection.
 _FRAME_BYTES = 4 * 2**20
 _CLOSING_SECONDS = 2
+# Clients keep an idle connection for 5 seconds, and load balancers for 60. If we closed it first,
+# a request after a pause in the typing could be lost on its way.
+_IDLE_SECONDS = 75
 
 
 class _AbortingProtocol(WebSocketsSansIOProtocol):
@@ -70,6 +73,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
         ws=_AbortingProtocol,
         ws_max_size=max(_FRAME_BYTES, 2 * JSON_BYTES_PER_CHAR * settings.message_chars),
         ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content
+        timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=max(5, math.ceil(settings.shutdown_seconds)),  # for /v1
     )
 

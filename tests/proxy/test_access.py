@@ -2,6 +2,7 @@
 
 import asyncio
 
+import httpx
 import pytest
 import websockets
 from pydantic import ValidationError
@@ -148,3 +149,12 @@ async def test_typing_sockets_are_limited_and_leave_the_chat_its_connections():
 async def test_a_hint_needs_messages_but_not_too_many(app):
     for messages in (None, [], [7], asking(*"a" * 1001)["messages"]):
         assert (await app.hint({"messages": messages})).status_code == 400
+
+
+async def test_an_idle_connection_outlasts_the_time_for_which_clients_keep_one(app):
+    limits = httpx.Limits(keepalive_expiry=None)
+    async with httpx.AsyncClient(base_url=app.server.http, limits=limits, trust_env=False) as http:
+        first = await http.get("/v1/models")
+        await asyncio.sleep(httpx.Limits().keepalive_expiry + 0.5)
+        second = await http.get("/v1/models")
+    assert first.extensions["network_stream"] is second.extensions["network_stream"]
