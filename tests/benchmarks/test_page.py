@@ -9,7 +9,6 @@ from benchmarks.__main__ import SECTIONS, main
 from benchmarks.page import BLOCK, PAGE
 from benchmarks.run import KINDS, Run
 from earlyfill.bench.traces import Trace
-from tests.support.programs import find_program
 
 
 def test_the_page_has_figures_for_every_section():
@@ -28,20 +27,16 @@ def test_generated_typing_adds_up_to_its_text(kind, tmp_path):
         assert Trace.model_validate_json(trace.model_dump_json()) == trace
 
 
-def test_the_command_writes_a_page_with_only_its_own_figures(tmp_path, monkeypatch):
-    find_program("ollama")
-    monkeypatch.setattr("benchmarks.waits.KINDS", ["enter"])
-    monkeypatch.setattr("benchmarks.sizing.KINDS", ["enter"])
+def test_the_command_writes_a_page_with_only_its_own_figures(tmp_path):
     text = "What is the capital of France?"
-    trace = {"events": [[0, 0, 0, text]], "submit_ms": 500, "text": text}
-    (tmp_path / "enter.jsonl").write_text(json.dumps(trace))
+    for kind in ("enter", "click"):
+        trace = {"events": [[0, 0, 0, text]], "submit_ms": 500, "text": text}
+        (tmp_path / f"{kind}.jsonl").write_text(json.dumps(trace))
     flags = [f"--traces={tmp_path}", f"--output={tmp_path}"]
-    result = CliRunner().invoke(main, ["waits-135m", "sizing", *flags], catch_exceptions=False)
+    result = CliRunner().invoke(main, ["agent", *flags], catch_exceptions=False)
     assert result.exit_code == 0
     blocks = {each[1]: each[0] for each in BLOCK.finditer((tmp_path / PAGE.name).read_text())}
-    agreeing = re.findall(r"\| enter \| (\S+) .* 1 of 1 \|", blocks["waits-135m"])
-    assert agreeing == ["`generate`", "Ollama", "prefill", "draft"]
-    assert "| enter | draft |" in blocks["sizing"]
+    assert re.findall(r"\| 1 of (\w+) .* 1 of 1 \|", blocks["agent"]) == ["enter", "click"]
     assert "Not measured." in blocks["remote"]
 
 

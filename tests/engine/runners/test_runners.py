@@ -40,8 +40,10 @@ def expected_logits(model, tokens):
     ("family", "changes"),
     [
         ("llama", {}),
-        ("llama", {"dtype": torch.bfloat16, "tie_word_embeddings": True}),
-        pytest.param("llama", {"dtype": torch.float16}, id="ieee-half"),
+        pytest.param(
+            "llama", {"dtype": torch.bfloat16, "tie_word_embeddings": True}, id="bfloat16"
+        ),
+        pytest.param("llama", {"dtype": torch.float16}, id="float16"),
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
         ("llama", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 1}),
         ("llama", {"head_dim": 70, "rope_parameters": LLAMA3_ROPE}),

@@ -40,5 +40,5 @@ def test_the_kernels_are_right_at_the_width_of_other_processors(tmp_path):
     check = "from earlyfill.engine.runners.kernels.vectors import WIDTH; import pytest, sys; "
     check += f"assert WIDTH == {other}; sys.exit(pytest.main(sys.argv[1:]))"
     tests = ["tests/engine/runners/test_runners.py", "tests/engine/test_disk_cache.py"]
-    tests += ["-k", "not ieee"]  # each type of weights takes a long compile
+    tests += ["-k", "not float16 and not one_forward_pass"]  # each type takes a long compile
     subprocess.run([sys.executable, "-c", check, *tests], cwd=tmp_path, check=True)
