@@ -30,7 +30,7 @@ lint: install
 
 test: lint
 	npm --prefix frontend test --silent
-	$(BIN)/pytest --numprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-install: install
 	$(BIN)/pytest --numprocesses 2 -m install tests/test_install.py
