@@ -1,8 +1,10 @@
 """The embedded backend: loads a model and its tokenizer, and starts the engine."""
 
 import asyncio
+import ctypes
 import logging
 import os
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ from .template import Template
 log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
+_OMP_PAUSE_SOFT = 1  # in omp.h
 _ROUNDING = "Identical replies aren't promised: on this runner, rounding varies with the chunks."
 _CACHE_ADVICE = "Check that nothing else is using the processor, and raise --kv-memory."
 
@@ -91,6 +94,7 @@ def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
     sizes = PassSizes() if loaded.is_exact else measure_pass_sizes(runner, fitting)
     log.debug("Passes have %s", sizes)
     engine = Engine(runner, template.system_prefix, sizes, loaded.memory, metrics)
+    _end_openmp_workers()
     engine.start()
     # Further endings are worth drafting only if their rows cost next to nothing.
     has_branches = loaded.shares_caches and sizes.guesses_are_cheap
@@ -124,6 +128,15 @@ def _open(settings: Settings) -> Source:
     from .gguf_file import GgufFile
 
     return GgufFile(settings)
+
+
+def _end_openmp_workers() -> None:
+    """Those that this thread has started, as the engine's thread gets its own.
+
+    With more workers than cores, GNU OpenMP sleeps at every barrier, which doubles a token's time.
+    """
+    with suppress(OSError, AttributeError):  # another OpenMP, or an old one
+        ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _template(settings: Settings, tokenizer: Any) -> Template:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import sys
 import threading
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from earlyfill.engine.sampler import Sampler
 from earlyfill.engine.scheduler import PassSizes
 from earlyfill.metrics import Metrics
 from tests.support.gguf_files import LLAMA_SIZES, need_llama_cpp, save_tiny_gguf
-from tests.support.models import REAL_MODEL, Reference, tiny_model
+from tests.support.models import REAL_MODEL, Reference, save_tiny_model, tiny_model
 from tests.support.rig import Rig, User, converse
 from tests.support.servers import ask, eventually, serve
 
@@ -157,3 +158,20 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(backend, "find_spec", lambda _: None)
     with pytest.raises(SetupError, match=r"earlyfill\[gguf\]"):
         backend.load_backend(Settings(model="any.gguf"), Metrics())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    "save", [save_tiny_gguf, lambda folder: save_tiny_model(folder, "gpt2")], ids=["gguf", "torch"]
+)
+def test_loading_leaves_no_openmp_workers_to_slow_the_engines_own(tmp_path, save):
+    path, tasks, ours = save(tmp_path), Path("/proc/self/task"), torch.get_num_threads()
+    counts = []
+    for threads in (1, 12):  # the first also starts the tokenizer's threads
+        loaded = backend.load_backend(
+            Settings(model=path, device="cpu", threads=threads), Metrics()
+        )
+        counts.append(len(list(tasks.iterdir())))
+        loaded.model.close()
+    torch.set_num_threads(ours)
+    assert counts[1] - counts[0] < 6
