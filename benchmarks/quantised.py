@@ -59,8 +59,8 @@ def measure(run: Run) -> str:
 def _speeds(rivals: dict[str, Rival], tokenizer: Any, rounds: int) -> list[list[str]]:
     ask_in_turn(rivals, "Hello")  # loads the model, and caches the system prompt
     short, long = (
-        [ask_in_turn(rivals, message_of(length, tokenizer, length + n)) for n in range(rounds)]
-        for length in (64, _COLD_PROMPT)
+        [ask_in_turn(rivals, message_of(length, tokenizer, length + n)) for n in range(count)]
+        for length, count in ((64, 2 * rounds + 1), (_COLD_PROMPT, rounds))
     )
     return [
         [
