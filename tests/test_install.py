@@ -88,6 +88,8 @@ async def test_the_slim_one_is_small_and_drafts_in_front_of_an_engine(programs):
     assert "version" in run(programs / "earlyfill", "--version")
     with pytest.raises(AssertionError, match="Install earlyfill in its place"):
         run(programs / "earlyfill", "serve", "--port=0")
+    with pytest.raises(AssertionError, match="pip install prompt-toolkit"):
+        run(programs / "earlyfill", "chat")
     body, command = asking("What is the capital of France?"), [programs / "earlyfill", "serve"]
     body |= {"max_tokens": 5, "stream": True}
     async with (

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from contextlib import nullcontext
+from importlib.util import find_spec
 
 import click
 
@@ -20,6 +21,8 @@ def chat(url: str | None, model: str | None, mode: Mode | None) -> None:
 
     A server that it starts takes its other settings from EARLYFILL_ variables.
     """
+    if not find_spec("prompt_toolkit"):
+        raise SetupError("earlyfill chat needs prompt-toolkit: pip install prompt-toolkit")
     from ..terminal import chat_in_terminal  # `serve` has no use for its 10 MB
 
     if url and model:
