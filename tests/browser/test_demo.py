@@ -252,6 +252,20 @@ async def test_a_run_of_backspaces_shows_as_one_rollback(page, tiny):
         await expect(page.locator("#last-edit del")).to_have_text("cats sleep so much?")
 
 
+async def test_backspaces_in_text_that_is_no_longer_cached_join_the_rollback(page, tiny):
+    async with serve(tiny, demo=True, mode="prefill") as server:
+        widget = await Widget(page).open(server.http)
+        await widget.box.fill("why cats")
+        await expect(page.locator("#mirror mark")).to_have_text("why cats")
+        await widget.box.press("Backspace")
+        await widget.element.evaluate("""widget => {
+            const detail = {prefilled_chars: "why".length};
+            widget.dispatchEvent(new CustomEvent("earlyfill-status", {detail}));
+            for (const _ of "cat") document.execCommand("delete");
+        }""")
+        await expect(page.locator("#last-edit del")).to_have_text("cats", timeout=5000)
+
+
 async def test_a_change_of_mode_during_a_reply_keeps_its_wait(page):
     may_end = asyncio.Event()
 

@@ -26,11 +26,10 @@ export function showLive(widget: Widget): () => void {
     if (box.length > length) beforeEdit = undefined;
     length = box.length;
     const kept = commonPrefix(cached, box);
-    if (kept !== cached) {
-      beforeEdit ??= cached;
-      rolledBack = beforeEdit.slice(commonPrefix(beforeEdit, box).length);
-      cached = kept;
-    }
+    if (kept !== cached) beforeEdit ??= cached;
+    cached = kept;
+    // A later backspace may come before the server has cached the text again.
+    if (beforeEdit) rolledBack = beforeEdit.slice(commonPrefix(beforeEdit, box).length);
     element("mirror").replaceChildren(html("span", {}, ...mirror(box, cached)));
     element("last-edit").replaceChildren(
       ...(rolledBack ? ["The last edit rolled back ", html("del", {}, rolledBack)] : []),
