@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WIDGET := earlyfill/api/static/earlyfill.js
 
-.PHONY: benchmarks demo dist install lint protocol test test-install
+.PHONY: benchmarks demo dist install lint protocol test test-frontend test-install test-python
 
 demo: install
 	$(BIN)/earlyfill demo
@@ -28,12 +28,17 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 	npm --prefix frontend run --silent lint
 
-test: lint
+test: lint test-frontend test-python
+
+test-frontend: install
 	npm --prefix frontend test --silent
+
+test-python: install
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
+# ONLY=slim or ONLY=full tests one distribution.
 test-install: install
-	$(BIN)/pytest --numprocesses 2 -m install tests/test_install.py
+	$(BIN)/pytest --numprocesses 2 -m install tests/test_install.py -k '$(ONLY)'
 
 # After a change to earlyfill/protocol.py. A test fails until this has been run.
 protocol: .venv/installed

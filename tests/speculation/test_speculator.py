@@ -95,18 +95,19 @@ async def test_closing_at_any_step_of_a_commit_leaves_no_cache(server):
         await eventually(lambda: server.metric("cache_bytes") == empty)
 
 
-def strings_holding(*halves):
+def any_string_holds(*halves):
     """In the whole process. The word comes in halves, so that this test's own code lacks it."""
     gc.collect()
-    found, seen, left = 0, set(), gc.get_objects()
+    seen, left = set(), gc.get_objects()
     while left:
         for each in gc.get_referents(left.pop()):
             if type(each) is str:
-                found += halves[0] in each and "".join(halves) in each
+                if halves[0] in each and "".join(halves) in each:
+                    return True
             elif type(each) in (dict, tuple) and not gc.is_tracked(each) and id(each) not in seen:
                 seen.add(id(each))
                 left.append(each)
-    return found
+    return False
 
 
 @pytest.mark.parametrize("ending", ["emptied", "emptied in overload", "left", "other text"])
@@ -132,7 +133,7 @@ async def test_unsent_text_leaves_the_servers_memory(tiny, backend, ending, monk
         await chat.join(None)
         chat.edit(Input(text="".join(secret) + "?"))
         await eventually(lambda: type(received[-1]) is Status and received[-1].drafted_tokens)
-        assert strings_holding(*secret)
+        assert any_string_holds(*secret)
 
         if ending == "emptied in overload":
             monkeypatch.setattr("earlyfill.speculation.speculator.Speculator.declines", bool)
@@ -146,7 +147,7 @@ async def test_unsent_text_leaves_the_servers_memory(tiny, backend, ending, monk
         await asyncio.sleep(0.2)
         await eventually(lambda: not engine.in_flight)
         engine.requests, engine.cached = [], []
-        assert not strings_holding(*secret)
+        assert not any_string_holds(*secret)
 
 
 async def test_a_commit_ends_if_its_speculator_is_closed_before_the_backend_has_begun():

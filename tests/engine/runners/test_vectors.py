@@ -40,5 +40,6 @@ def test_the_kernels_are_right_at_the_width_of_other_processors(tmp_path):
     check = "from earlyfill.engine.runners.kernels.vectors import WIDTH; import pytest, sys; "
     check += f"assert WIDTH == {other}; sys.exit(pytest.main(sys.argv[1:]))"
     tests = ["tests/engine/runners/test_runners.py", "tests/engine/test_disk_cache.py"]
-    tests += ["-k", "not float16 and not one_forward_pass"]  # each type takes a long compile
+    # Each type takes a long compile, and float16 has the layout of bfloat16.
+    tests += ["-k", "(bfloat16 or not float16) and not one_forward_pass"]
     subprocess.run([sys.executable, "-c", check, *tests], cwd=tmp_path, check=True)
