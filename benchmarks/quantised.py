@@ -25,7 +25,9 @@ from .run import Run
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 _CONTEXT = 4096  # Ollama's default
-_REPLY_TOKENS, _COLD_PROMPT = 32, 500
+_REPLY_TOKENS = 32
+_SHORT_PROMPTS, _SHORT_TOKENS = 7, 64
+_COLD_PROMPTS, _COLD_TOKENS = 3, 500
 _REPLIES = Options(temperature=0, max_tokens=_REPLY_TOKENS)
 
 
@@ -37,7 +39,7 @@ def measure(run: Run) -> str:
         with start_server(flags) as server:
             theirs = partial(ask_ollama, ollama.url, "rival", tokenizer, tokens=_REPLY_TOKENS)
             ours = partial(ask_earlyfill, server, tokens=_REPLY_TOKENS)
-            speeds = _speeds({"earlyfill": ours, "Ollama": theirs}, tokenizer, run.capped(3))
+            speeds = _speeds({"earlyfill": ours, "Ollama": theirs}, tokenizer, run)
             waits = list(_waits(run, server, partial(theirs, chars=60)))
             for row, word in zip(speeds, (flags[0], ollama.program), strict=True):
                 row.append(f"{_resident_mb(word):,.0f} MB")
@@ -56,11 +58,14 @@ def measure(run: Run) -> str:
     )
 
 
-def _speeds(rivals: dict[str, Rival], tokenizer: Any, rounds: int) -> list[list[str]]:
+def _speeds(rivals: dict[str, Rival], tokenizer: Any, run: Run) -> list[list[str]]:
     ask_in_turn(rivals, "Hello")  # loads the model, and caches the system prompt
     short, long = (
         [ask_in_turn(rivals, message_of(length, tokenizer, length + n)) for n in range(count)]
-        for length, count in ((64, 2 * rounds + 1), (_COLD_PROMPT, rounds))
+        for length, count in (
+            (_SHORT_TOKENS, run.capped(_SHORT_PROMPTS)),
+            (_COLD_TOKENS, run.capped(_COLD_PROMPTS)),
+        )
     )
     return [
         [
