@@ -13,8 +13,8 @@ _INSTRUCTIONS = """You can call functions. These are the functions, as JSON sche
 
 If the request needs one or more of them, answer with nothing but the calls, in exactly this format:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
-Each result then comes back in <tool_response> tags. When you have the results, \
-or no function fits, answer in plain words."""
+When you have their results, or no function fits, answer in plain words."""
+_AFTER_RESULTS = "Now answer in plain words, unless you need another call."
 
 
 def as_dicts(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -43,12 +43,18 @@ def in_words(chat: Messages, tools: Sequence[Tool]) -> Messages:
 
 
 def _plain(chat: Messages) -> Iterator[Message]:
+    """Results get no tags, as a small model would put its calls and its answers in those."""
+    names: dict[str | None, str] = {}
     for are_results, messages in groupby(chat, lambda message: message.role == "tool"):
         if are_results:
-            results = (f"<tool_response>{each.text}</tool_response>" for each in messages)
-            yield Message("user", "\n".join(results))
+            results = (
+                f"Result of {names.get(each.tool_call_id, 'the call')}: {each.text}"
+                for each in messages
+            )
+            yield Message("user", "\n\n".join([*results, _AFTER_RESULTS]))
             continue
         for message in messages:
+            names |= {call.id: call.name for call in _calls_in(message)}
             calls = list(map(_call_as_dict, _calls_in(message)))
             tagged = f"<tool_call>{_dumped(calls)}</tool_call>" if calls else ""
             yield Message(message.role, message.text + tagged)

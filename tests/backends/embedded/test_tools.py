@@ -1,6 +1,7 @@
 """Tools, schemas and thinking on the embedded engine, through the OpenAI route."""
 
 import json
+import re
 from contextlib import asynccontextmanager
 
 import pytest
@@ -143,7 +144,8 @@ async def test_a_template_without_tools_gets_them_in_words(tmp_path, monkeypatch
     system, asked, called, result, _ = app.prompts[0].split("<|im_end|>")
     assert json.dumps(PARAMETERS) in system
     assert '<tool_call>[{"name": "forecast"' in called
-    assert result.endswith("user\n<tool_response>Sunny</tool_response>")
+    assert "user\nResult of forecast: Sunny\n" in result
+    assert set(re.findall(r"<(\w+)>", app.prompts[0])) == {"tools", "tool_call"}
     assert asked.endswith("why?")
 
 
