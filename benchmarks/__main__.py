@@ -34,7 +34,7 @@ from .run import DEFAULT_MODEL, SMALL_MODEL, Run
 SECTIONS: dict[str, Callable[[Run], str]] = {
     "machine": machine.describe,
     "messages": waits.on_held_out_messages,
-    "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=30),
+    "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=20),
     "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
     "file": widget.attached_file,
     "network": widget.behind_a_network,
