@@ -45,11 +45,15 @@ class TokenReader:
             raise EarlyfillError("unauthorized", "Send a token in hello.")
         try:
             key, algorithm = await self._key(jwt.get_unverified_header(token))
+            # Amazon Cognito's access tokens name their client in place of an audience.
+            unchecked = jwt.decode(token, options={"verify_signature": False})
+            audience = self._settings.auth_audience
+            is_for_client = "aud" not in unchecked and unchecked.get("client_id") == audience
             fields = jwt.decode(
                 token,
                 key,
                 algorithms=[algorithm],
-                audience=self._settings.auth_audience,
+                audience=None if is_for_client else audience,
                 issuer=self._settings.auth_issuer,
                 leeway=_CLOCK_SECONDS,
                 options={"verify_iat": False, "verify_sub": False},  # user ids may be numbers
@@ -76,7 +80,7 @@ class TokenReader:
 def _advice(error: Exception) -> str:
     missing = error.claim if isinstance(error, jwt.MissingRequiredClaimError) else None
     if isinstance(error, jwt.InvalidAudienceError) or missing == "aud":
-        return "The token's aud must be this server's --auth-audience."
+        return "The token's aud, or else its client_id, must be this server's --auth-audience."
     if isinstance(error, jwt.InvalidIssuerError) or missing == "iss":
         return "The token's iss must be this server's --auth-issuer."
     if isinstance(error, jwt.ImmatureSignatureError):

@@ -61,7 +61,7 @@ class Services:
     async def _can_write(self) -> bool:
         try:
             async with asyncio.timeout(_STORE_SECONDS):
-                await self.store.delete("health")  # a write that changes nothing
+                await self.store.check()
         except Exception:
             return False
         return True

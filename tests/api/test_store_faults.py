@@ -2,14 +2,17 @@
 
 import asyncio
 import sqlite3
+import sys
 from contextlib import AsyncExitStack, closing
 
 import httpx
+import psutil
 import pytest
 import redis
 
 from earlyfill import EarlyfillError
-from tests.support.servers import ask, eventually, serve, serve_function
+from tests.support.servers import ask, eventually, serve, serve_function, serve_in_process
+from tests.support.stand_in import stand_in
 
 SECOND = 1 / 86_400  # in days
 
@@ -55,6 +58,28 @@ async def test_healthz_follows_redis(redis_url):
             assert await health(server) == 503
             admin.client_unpause()
         assert await health(server) == 200
+
+
+async def test_healthz_notices_a_redis_that_is_full(redis_url):
+    async with serve_function(echo, store=redis_url) as server:
+        with redis.from_url(redis_url) as admin:
+            for limit, status in ((1, 503), (0, 200)):
+                admin.config_set("maxmemory", limit)
+                assert await health(server) == status
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's files")
+async def test_healthz_notices_a_disk_that_is_full(database):
+    async with stand_in() as engine:
+        flags = "--backend=sglang", f"--backend-url={engine.url}", f"--store={database}"
+        async with serve_in_process(*flags) as server, server.connect() as chat:
+            await ask(chat, "kept")
+            process, unlimited = psutil.Process(server.process.pid), psutil.RLIM_INFINITY
+            size = database.with_name("chats.db-wal").stat().st_size
+            for limit, status in ((size, 503), (unlimited, 200)):
+                process.rlimit(psutil.RLIMIT_FSIZE, (limit, unlimited))
+                assert await health(server) == status
+            assert await history(server, chat) == ["kept"]
 
 
 @pytest.mark.parametrize("place", ["memory", "file", "redis"])

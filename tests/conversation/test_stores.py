@@ -3,6 +3,7 @@ import time
 from contextlib import closing
 
 import pytest
+import redis
 
 from benchmarks.loopback import free_port
 from earlyfill import Settings, SetupError, Usage
@@ -63,7 +64,7 @@ async def test_a_stale_save_changes_nothing(store):
 async def test_redis_is_told_when_to_expire_a_conversation(redis_url):
     store = open_store(Settings(store=redis_url, retention_days=1))
     await store.save("id", record(1, "a"))
-    assert 86_000 < await store._redis.ttl("earlyfill:v1:id") <= 86_400
+    assert 86_000 < redis.from_url(redis_url).ttl("earlyfill:v1:id") <= 86_400
     await store.close()
 
 

@@ -41,9 +41,11 @@ def running(command, port, **options):
 
 
 @contextmanager
-def redis_server(folder):
+def redis_server(folder, *flags):
     port = free_port()
-    flags = ["--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder), "--save", ""]
+    (folder := folder / f"redis-{port}").mkdir()
+    flags = [*flags, "--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder)]
+    flags += [] if "--sentinel" in flags else ["--save", "", "--repl-diskless-sync-delay", "0"]
     with running([find_program("redis-server"), *flags], port):
         yield f"redis://127.0.0.1:{port}"
 

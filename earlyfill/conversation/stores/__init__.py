@@ -17,7 +17,7 @@ def open_store(settings: Settings, read_only: bool = False) -> Store:
         raise SetupError("Only its own server can read the store `memory`. Give --store.")
     if place == "memory":
         return MemoryStore(retention)
-    if place and place.startswith(("redis://", "rediss://", "unix://")):
+    if place and place.startswith(("redis://", "rediss://", "redis+sentinel://", "unix://")):
         from .redis import RedisStore  # most servers have no use for its import
 
         return RedisStore(place, retention)

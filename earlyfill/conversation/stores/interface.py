@@ -81,4 +81,7 @@ class Store(Protocol):
     async def expire(self) -> None:
         """Delete the conversations whose last turn is older than the retention."""
 
+    async def check(self) -> None:
+        """Make a write that leaves no trace. It raises whatever a save would raise now."""
+
     async def close(self) -> None: ...

@@ -41,5 +41,8 @@ class MemoryStore:
         for id in [id for id, each in self._records.items() if each.is_expired]:
             await self.delete(id)
 
+    async def check(self) -> None:
+        """Memory always takes a write."""
+
     async def close(self) -> None:
         self._records.clear()

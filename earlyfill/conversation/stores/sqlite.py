@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 _LOCK_SECONDS = 5  # how long each operation waits for another program's lock
 _ERASE_SECONDS = 2  # how long a delete waits for another program to stop reading
 _POLL_SECONDS = 0.05
+_PROBE_BYTES = 16_384  # about as much as a long turn
 
 _APPLICATION = int.from_bytes(b"eFil")
 _VERSION = 1
@@ -55,6 +56,7 @@ class SqliteStore:
         self._retention = retention
         self._is_log_stale = False
         self._erasing: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="earlyfill-store")
         with explained(f"Can't open the store {path}"):
             if read_only:
@@ -96,9 +98,15 @@ class SqliteStore:
         if await self._run(self._expire) or self._is_log_stale:
             await asyncio.wait([self._erase()], timeout=_ERASE_SECONDS)
 
+    async def check(self) -> None:
+        if not self._checking or self._checking.done():  # so that saves queue behind just one
+            self._checking = asyncio.create_task(self._run(self._write_probe))
+            self._checking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.shield(self._checking)
+
     async def close(self) -> None:
-        if self._erasing:
-            self._erasing.cancel()
+        for task in filter(None, (self._erasing, self._checking)):
+            task.cancel()
         await self._run(self._db.close)
         self._thread.shutdown()
 
@@ -175,6 +183,13 @@ class SqliteStore:
             )
             run("DELETE FROM turns WHERE conversation = ? AND position >= ?", place)
             run("INSERT INTO turns VALUES (?, ?, ?)", [*place, record.turns[-1].model_dump_json()])
+
+    def _write_probe(self) -> None:
+        """Only a write that changes pages reaches the disk, and so finds out that it is full."""
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            self._db.execute("INSERT INTO conversations VALUES ('', ?, 0, 0)", ["." * _PROBE_BYTES])
+            self._db.execute("DELETE FROM conversations WHERE id = ''")
 
     def _expire(self) -> bool:
         return self._delete("saved < ?", time.time() - self._retention)
