@@ -28,6 +28,10 @@ def has_key(headers: Headers, key: SecretStr) -> bool:
     return secrets.compare_digest(given, f"Bearer {key.get_secret_value()}".encode())
 
 
+def _is_key(token: str | None, key: SecretStr) -> bool:
+    return secrets.compare_digest((token or "").encode(), key.get_secret_value().encode())
+
+
 class ConnectionLimit:
     """Connections, by a key such as their user."""
 
@@ -83,8 +87,13 @@ class Admission:
         return user, next((each for each in choices if each is not None), None)
 
     async def _user(self, socket: WebSocket, token: str | None) -> User | None:
-        if not self._authenticate:
-            return await self._tokens.read(token) if self.settings.needs_token else None
-        if not isinstance(user := await self._authenticate(socket, token), User):
-            raise EarlyfillError("unauthorized", "Sign in, and then reconnect.")
-        return user
+        if self._authenticate:
+            if not isinstance(user := await self._authenticate(socket, token), User):
+                raise EarlyfillError("unauthorized", "Sign in, and then reconnect.")
+            return user
+        if self.settings.needs_token:
+            return await self._tokens.read(token)
+        key = self.settings.api_key
+        if key and not (_is_key(token, key) or has_key(socket.headers, key)):
+            raise EarlyfillError("unauthorized", "Send EARLYFILL_API_KEY as the token in hello.")
+        return None

@@ -78,7 +78,7 @@ def create_app(
         raise SetupError("--send-drafts would show replies that check_submit may refuse. Drop one.")
     if demo and backend:
         log.warning("The demo sends each message twice, so the function's side effects run twice.")
-    if not (settings.needs_token or authenticate or is_loopback(settings.host)):
+    if not (settings.needs_token or settings.api_key or authenticate or is_loopback(settings.host)):
         log.warning(
             "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
             settings.host,

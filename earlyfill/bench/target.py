@@ -78,7 +78,7 @@ def start_server(flags: Sequence[str]) -> Iterator[Target]:
         "--shutdown-seconds=0",
         *flags,
     ]
-    environment = {**os.environ, "EARLYFILL_AUTH_SECRET": ""}  # we have no token for it
+    environment = {**os.environ, "EARLYFILL_AUTH_SECRET": "", "EARLYFILL_API_KEY": ""}  # no token
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             assert server.stdout

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from earlyfill import Settings, SetupError, create_app
 from tests.support.application import application, asking, in_front_of_a_service
-from tests.support.servers import SECRET, eventually, serve
+from tests.support.servers import SECRET, ask, eventually, serve
 
 ROUTES = [
     ("GET", "/v1/models"),
@@ -158,3 +158,14 @@ async def test_an_idle_connection_outlasts_the_time_for_which_clients_keep_one(a
         await asyncio.sleep(httpx.Limits().keepalive_expiry + 0.5)
         second = await http.get("/v1/models")
     assert first.extensions["network_stream"] is second.extensions["network_stream"]
+
+
+async def test_the_key_guards_the_websocket_chat_too():
+    async with in_front_of_a_service(api_key="key", model="small") as app:
+        for given in (None, "", "ke", "kéy"):
+            async with app.server.raw(token=given) as wire:
+                assert wire.ready["code"] == "unauthorized"
+        assert not app.service.requests
+        for way in ({"token": "key"}, {"additional_headers": {"Authorization": "Bearer key"}}):
+            async with app.server.connect(**way) as chat:
+                assert (await ask(chat, "why")).text

@@ -77,6 +77,6 @@ async def in_front_of_a_service(service=None, **settings):
     service = service or Service()
     async with site(*service.routes()) as url:
         settings = {"backend": "openai", "backend_url": [url], "mode": "draft", **settings}
-        async with application(serve(None, api=True, **settings)) as app:
+        async with application(serve(settings.pop("model", None), api=True, **settings)) as app:
             app.service, app.service_url = service, url
             yield app
