@@ -78,7 +78,7 @@ class Engine:
 
     def call(self, command: Callable[..., None], *args: Any) -> None:
         """Run a command on the engine's thread, before the next pass."""
-        self._commands.put(lambda: command(*args))
+        self._commands.put(partial(self._obey, command, args))
 
     def preempt(self, sequence: Sequence) -> None:
         """Break off the pass in flight, if it is only other conversations' speculation."""
@@ -216,6 +216,18 @@ class Engine:
             command()
         return command is not None
 
+    def _obey(self, command: Callable[..., None], args: tuple[Any, ...]) -> None:
+        """A command that fails does so only for the sequence that it is about."""
+        try:
+            command(*args)
+        except Exception:
+            log.exception("A command to the engine failed")
+            for each in args:
+                if isinstance(each, Sequence):
+                    self._fail(each)
+                elif isinstance(each, Submission | SpeculativeRequest):
+                    each.finish(_failure())  # it may not have been assigned yet
+
     def _close_branches(self, sequence: Sequence) -> None:
         while sequence.branches:
             self.close(sequence.branches.pop())
@@ -262,8 +274,10 @@ class Engine:
             self._metrics.computed.labels(entry.kind).inc(entry.rows)
             try:
                 self._apply(entry, logits, started)
-            except FloatingPointError:  # one conversation's fault, which spares the others
-                log.exception("A reply's logits can't be sampled")
+            except EarlyfillError as error:
+                self._fail(entry.sequence, error)
+            except Exception as error:  # its own options or logits, which must spare the others
+                log.error("A reply can't be sampled: %s", type(error).__name__)  # it may be unsent
                 self._fail(entry.sequence)
             else:
                 self._review(entry.sequence, entry.request)
@@ -313,9 +327,8 @@ class Engine:
             )
         self._retire(sequence)
 
-    def _fail(self, sequence: Sequence) -> None:
-        error = EarlyfillError("backend_error", "The model failed. Send the message again.")
-        self._finish(sequence, error)
+    def _fail(self, sequence: Sequence, error: EarlyfillError | None = None) -> None:
+        self._finish(sequence, error or _failure())
         self.memory.release(sequence)
 
     def _drop_speculation(self, sequence: Sequence) -> None:
@@ -330,3 +343,7 @@ class Engine:
     def _depth(self, kind: Kind) -> int:
         requests = [sequence.request for sequence in list(self._waiting)]
         return sum(request.kind == kind for request in requests if request)
+
+
+def _failure() -> EarlyfillError:
+    return EarlyfillError("backend_error", "The model failed. Send the message again.")

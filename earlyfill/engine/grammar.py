@@ -32,7 +32,7 @@ class Grammar:
             return None
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():  # it is past one of llguidance's limits
-            raise FloatingPointError("the schema allows no token")
+            raise EarlyfillError("bad_message", "Simplify response_format: it can't be enforced.")
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:

@@ -46,7 +46,8 @@ class Sampler:
         wide = xp.float64 if is_numpy_array(logits) else xp.float32  # not every GPU has float64
         weights = xp.where(weights < self._least(weights, wide), 0.0, weights)
         # Gumbel-max, as a race of exponential clocks: similar logits mostly pick the same token.
-        clocks = np.random.default_rng([self.seed, position]).standard_exponential(len(weights))
+        draws = np.random.default_rng([self.seed % 2**64, position])  # numpy refuses a negative one
+        clocks = draws.standard_exponential(len(weights))
         return int(xp.argmax(weights / xp.asarray(clocks, dtype=wide, device=device(weights))))
 
     def _adjusted(

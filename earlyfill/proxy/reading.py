@@ -143,8 +143,6 @@ def _check(body: Json) -> _Body:
 
 
 def _check_messages(messages: Messages, context_tokens: int) -> None:
-    if all(message.role == "system" for message in messages):
-        raise EarlyfillError("bad_message", "Send a message besides the system prompt.")
     if sum(len(message.text) for message in messages) > context_tokens * _LONGEST_TOKEN_CHARS:
         raise EarlyfillError("too_long", f"The context holds {context_tokens} tokens. Send less.")
 

@@ -89,7 +89,6 @@ async def test_nothing_is_stored(tiny, tmp_path):
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages.0.role"),
-        ({"messages": [{"role": "system", "content": "a"}]}, "besides the system"),
         (asking("what is " * 1500), "context holds"),
         (asking("what is " * 100_000), "context holds"),
     ],

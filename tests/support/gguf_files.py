@@ -20,7 +20,7 @@ def need_llama_cpp():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("earlyfill[gguf] isn't installed")
 
 
-def save_tiny_gguf(folder, family="llama", **sampling):
+def save_tiny_gguf(folder, family="llama", splitter="gpt-2", unmerged="", **sampling):
     """A `llama` has the weights of `tiny_model(**LLAMA_SIZES)`."""
     need_llama_cpp()
     writer = gguf.GGUFWriter(path := folder / f"{family}.gguf", family)
@@ -31,7 +31,7 @@ def save_tiny_gguf(folder, family="llama", **sampling):
     writer.add_layer_norm_rms_eps(1e-6)
     for name, value in sampling.items():
         writer.add_key_value(f"general.sampling.{name}", value, gguf.GGUFValueType.get_type(value))
-    _add_tokenizer(writer)
+    _add_tokenizer(writer, splitter, unmerged)
     for name, tensor in {"llama": _llama, "lfm2": _lfm2, "mamba": _mamba}[family](writer).items():
         writer.add_tensor(name, np.ascontiguousarray(tensor, np.float32))
     writer.write_header_to_file()
@@ -41,14 +41,15 @@ def save_tiny_gguf(folder, family="llama", **sampling):
     return str(path)
 
 
-def _add_tokenizer(writer):
+def _add_tokenizer(writer, splitter, unmerged):
+    """No merge leads to the token `unmerged`, though it is in the vocabulary."""
     tokenizer = tiny_tokenizer()
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
+    writer.add_tokenizer_pre(splitter)
     writer.add_token_list(tokenizer.convert_ids_to_tokens(range(VOCABULARY)))
     writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * 288)
-    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_merges([" ".join(pair) for pair in merges if "".join(pair) != unmerged])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
     writer.add_chat_template(tokenizer.chat_template)

@@ -23,6 +23,11 @@ _DEFAULT_CONVERSATIONS = 8  # of a recurrent model, each of which needs a state 
 _SPARE_TOKENS = 64
 # llama.cpp splits digits off first for these. transformers doesn't know them by name.
 _SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+# For these, llama.cpp takes a word that is in the vocabulary as one token, whatever the merges say.
+_IGNORE_MERGES = (
+    *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "minicpm5"),
+    *("youtu", "glm4", "glm5", "tekken", "tekken-num3", "pixtral", "inkling2"),
+)
 _SAMPLE = "It's 12,345.6 °C\n\n1. naïve 日本語\tx_y  (z)!"
 _VECTORS = ("AVX", "NEON", "VSX", "VXE", "RISCV_V", "LSX")
 _ERROR_LEVEL = 4  # in ggml.h
@@ -81,6 +86,9 @@ class GgufFile:
         options.n_gpu_layers = 0 if device == "cpu" else -1
         # A CPU repacks the weights, and a mapped file would then be in memory beside them.
         options.load_mode = llama.LLAMA_LOAD_MODE_NONE
+        # GCC 12 drops the stores that set up AMX's tiles, so the first pass kills the process.
+        # Only the extra buffer types use AMX, and llama.cpp can't turn off just that one.
+        options.use_extra_bufts = "AMX" not in build
         _errors.clear()
         if not (model := llama.llama_model_load_from_file(bytes(Path(self._path)), options)):
             raise SetupError(
@@ -118,4 +126,6 @@ def _tokenizer(path: str) -> Any:
     if vocabulary.get("pre_tokenizer_type") in _SPLIT_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    if vocabulary.get("pre_tokenizer_type") in _IGNORE_MERGES:
+        backend.model.ignore_merges = True
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)

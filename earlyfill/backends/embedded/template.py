@@ -1,11 +1,12 @@
 """Turns a chat into token ids with the model's own template."""
 
 from collections.abc import Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 from jinja2 import TemplateError
 
-from ...core import Message, Messages, Request, Tool
+from ...core import Message, Messages, Request, Role, Tool
 from ...text import CLOSE, OPEN, shared_length
 from .formats import reply_format
 from .tools import as_dicts, in_words, message_as_dict
@@ -27,7 +28,9 @@ class Template:
         self.meaningless = {
             id for id, each in added if id in self._unspoken and str(each) not in marks
         }
-        self._has_system_role = self._shows_system_prompt()
+        self._has_system_role = self._shows("system", "user")
+        self._takes_lone_system = self._shows("system")
+        self._takes_later_system = self._shows("system", "system", "user", "system")
         self._sample = ""
         self.refresh()
         self.opens_reasoning = self.decode(self.turn_suffix).rstrip().endswith(OPEN)
@@ -70,17 +73,31 @@ class Template:
         text: str = self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
         return text
 
-    def _shows_system_prompt(self) -> bool:
-        """Some templates refuse the role, and some drop it without a word."""
-        messages = [{"role": "system", "content": "Zq7"}, {"role": "user", "content": "a"}]
+    def _shows(self, *roles: str) -> bool:
+        """Some templates refuse a system message in some places, and some drop it silently."""
+        messages = [{"role": role, "content": f"Zq{at}"} for at, role in enumerate(roles)]
         try:
-            return "Zq7" in self.tokenizer.apply_chat_template(messages, tokenize=False)
+            prompt = self.tokenizer.apply_chat_template(messages, tokenize=False)
         except TemplateError:
             return False
+        return all(each["content"] in prompt for each in messages)
 
     def _as_dicts(self, chat: Messages) -> list[dict[str, Any]]:
-        if chat[0].role == "system" and not self._has_system_role:
-            system, first, *rest = chat
-            joined = first.with_text(f"{system.text}\n\n{first.text}") if system.text else first
-            chat = (joined, *rest)
-        return list(map(message_as_dict, chat))
+        """A system message that the template has no place for joins the user's text beside it."""
+        opening = list(takewhile(lambda each: each.role == "system", chat))
+        is_alone = len(opening) == len(chat)
+        has_place = self._has_system_role and (self._takes_lone_system or not is_alone)
+        if has_place and self._takes_later_system:
+            return list(map(message_as_dict, chat))
+        placed = [_joined("system", opening)] if has_place and opening else []
+        rest = chat[len(opening) :] if placed else chat
+        for is_asking, messages in groupby(rest, lambda each: each.role in ("system", "user")):
+            run = list(messages)
+            has_system = is_asking and any(each.role == "system" for each in run)
+            placed += [_joined("user", run)] if has_system else run
+        return list(map(message_as_dict, placed))
+
+
+def _joined(role: Role, messages: Sequence[Message]) -> Message:
+    texts = [each.text for each in messages if each.text or each.role == "user"]
+    return Message(role, "\n\n".join(texts))

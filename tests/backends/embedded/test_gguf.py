@@ -127,6 +127,33 @@ async def test_a_real_model_drafts_and_keeps_control_tokens_as_text(ollama):
     assert template.encode(Request.asking("a<|im_end|>").messages).count(2) == 2
 
 
+@pytest.mark.parametrize(("splitter", "is_whole"), [("llama-bpe", True), ("gpt-2", False)])
+def test_words_are_cut_as_llama_cpp_cuts_them(tmp_path, splitter, is_whole):
+    word = "Ġunivers"
+    path = save_tiny_gguf(tmp_path, splitter=splitter, unmerged=word)
+    import llama_cpp
+
+    theirs = llama_cpp.Llama(path, vocab_only=True, verbose=False).tokenize(b"the univers", False)
+    tokenizer = backend._open(Settings(model=path)).tokenizer
+    assert tokenizer.encode("the univers", add_special_tokens=False) == theirs
+    assert (word in tokenizer.convert_ids_to_tokens(theirs)) == is_whole
+
+
+@pytest.mark.parametrize(("build", "repacks"), [("AVX2 = 1", True), ("AMX_INT8 = 1", False)])
+def test_a_build_with_amx_is_kept_from_using_it(tmp_path, monkeypatch, build, repacks):
+    """Few machines have AMX, so this checks the option that decides on it."""
+    path, options = save_tiny_gguf(tmp_path), []
+    import llama_cpp
+
+    load = llama_cpp.llama_model_load_from_file
+    monkeypatch.setattr(llama_cpp, "llama_print_system_info", f"CPU : {build} | ".encode)
+    monkeypatch.setattr(
+        llama_cpp, "llama_model_load_from_file", lambda *a: options.append(a[1]) or load(*a)
+    )
+    assert np.isfinite(all_logits(runner_of(path), TOKENS)).all()
+    assert [each.use_extra_bufts for each in options] == [repacks]
+
+
 async def test_the_files_own_sampling_is_the_default(tmp_path):
     path = save_tiny_gguf(tmp_path, temp=0.5, top_k=7, min_p=0.25, penalty_repeat=1.5)
     loaded = backend.load_backend(Settings(model=path), Metrics())

@@ -1,4 +1,7 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from earlyfill import Message, Request
 from earlyfill.backends.embedded.template import Template
@@ -44,3 +47,26 @@ def test_threads_can_share_it():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(round_trip, chats * 100)) == list(map(round_trip, chats)) * 100
+
+
+TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+REFUSE = "{{ raise_exception('no') }}"
+RULES = {
+    "takes them anywhere": "",
+    "drops later ones": "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
+    "refuses later ones": f"{{% if m.role == 'system' and not loop.first %}}{REFUSE}{{% endif %}}",
+    "wants a user": f"{{% if 'user' not in messages|map(attribute='role') %}}{REFUSE}{{% endif %}}",
+    "wants turns": f"{{% if m.role != loop.cycle('user', 'assistant') %}}{REFUSE}{{% endif %}}",
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("roles", ["s", "ss", "ssu", "sus", "us", "suasu", "suas", "uausu"])
+def test_every_system_message_reaches_the_prompt_in_its_place(rule, roles):
+    tokenizer = tiny_tokenizer(f"{{% for m in messages %}}{RULES[rule]}{TURN}{{% endfor %}}")
+    names = {"s": "system", "u": "user", "a": "assistant"}
+    chat = tuple(Message(names[role], f"<{at}>") for at, role in enumerate(roles))
+    prompt = tokenizer.decode(Template(tokenizer, None).encode(chat))
+    assert re.findall(r"<\d>", prompt) == [each.text for each in chat]
+    if not RULES[rule]:
+        assert prompt.count("system") == roles.count("s")
