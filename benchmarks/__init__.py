@@ -1,1 +1,1 @@
-"""The measurements behind docs/benchmarks.md. `python -m benchmarks` makes them all."""
+"""This package measures the figures in docs/benchmarks.md. `python -m benchmarks` runs it."""

@@ -1,4 +1,4 @@
-"""The wait in other people's chat pages with the tag, from the click to the text on the page."""
+"""This module times third-party chat pages with our script tag, from the click to the text."""
 
 import asyncio
 import json
@@ -76,7 +76,7 @@ def _open_webui_settings(server: Target, folder: str, static: Path) -> dict[str,
 
 
 async def _measure(origin: str, parts: ChatPage, server: Target, traces: list[Trace]) -> str:
-    """Each chat is typed twice: with the notice's switch off, and with it on."""
+    """Type each chat twice: once with the notice's switch off, and once with it on."""
     waits: dict[bool, list[float]] = {False: [], True: []}
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=find_program("chromium"))

@@ -1,4 +1,4 @@
-"""An event loop on a fake clock: sleeping takes no real time."""
+"""This module runs an event loop on a fake clock, so that sleeping takes no real time."""
 
 import asyncio
 import selectors

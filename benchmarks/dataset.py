@@ -1,4 +1,4 @@
-"""Splits recorded typing into a part for fitting and tuning, and a part that is only reported."""
+"""This module splits recorded typing into a part for fitting and tuning, and a held-out part."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +35,6 @@ def history_of(trace: Trace) -> Messages:
 
 
 def turns_of(trace: Trace) -> Iterator[tuple[Messages, Message]]:
-    """Each turn up to the trace's own, with those before it."""
+    """Yield each turn up to the trace's own, paired with the turns before it."""
     turns = (*history_of(trace), Message("user", trace.text))
     return ((turns[:at], turn) for at, turn in enumerate(turns))

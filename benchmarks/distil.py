@@ -1,4 +1,4 @@
-"""Has a language model write more chat, and tell at each word how likely a closing mark is there.
+"""This module has a model write more chat, and rate the chance of a closing mark at each word.
 
 A thousand real messages are too few to learn which words end a sentence.
 """
@@ -17,7 +17,7 @@ _TEMPERATURE, _TOP_TOKENS = 0.9, 200
 
 
 class Labelled(NamedTuple):
-    """Model-labelled: a text that ends with a whole word, and the chances of `.`, `?` and `!`."""
+    """A model gave these chances that `.`, `?` or `!` follows a text ending in a whole word."""
 
     text: str
     chances: list[float]

@@ -1,4 +1,4 @@
-"""The embedded engine against Ollama and `generate`, on the same weights, by turns."""
+"""This module times the embedded engine, Ollama and `generate` in turn, on the same weights."""
 
 import random
 import time
@@ -56,7 +56,7 @@ def measure(run: Run, name: str) -> str:
 
 
 def message_of(length: int, tokenizer: Any, seed: int) -> str:
-    """One whose prompt has `length` tokens."""
+    """Return the shortest filler message whose prompt has at least `length` tokens."""
     messages = (filler(words, random.Random(seed)) + _REQUEST for words in range(length))
     return next(
         each for each in messages if len(tokenizer.tokenize(rendered(tokenizer, each))) >= length
@@ -86,7 +86,7 @@ def _milliseconds(work: Callable[[], Any]) -> float:
 
 
 def _time_passes(name: str, reference: Any) -> dict[str, str]:
-    """With logits for every token, as when guesses are checked, and no socket in between."""
+    """Time passes without a socket, and with logits for every token as when checking guesses."""
     model = AutoModelForCausalLM.from_pretrained(name)
     runner = KernelRunner(model, torch.get_num_threads())
     tokens = random.Random(0).choices(range(model.config.vocab_size), k=max(_CONTEXTS))

@@ -65,7 +65,10 @@ def fit(traces: Sequence[Trace], written: Iterable[Labelled]) -> dict[str, Any]:
 
 
 def _examples_in(turn: Message, before: Messages) -> Iterator[Example]:
-    """At the end of each word, and after each other character; with its history, and without."""
+    """Yield examples at the end of each word, and after each character that is outside a word.
+
+    A user's turn gives each example twice: with its history, and without.
+    """
     text, context, is_typed = turn.text, Context.of(before), turn.role == "user"
     for end in range(1, len(text) + 1):
         typed, rest = text[:end], text[end:]
@@ -83,7 +86,7 @@ def _examples_in(turn: Message, before: Messages) -> Iterator[Example]:
 
 
 def _example_of(written: Labelled) -> Example:
-    """The model always closes a sentence, and doesn't say whether its message ends there."""
+    """Make an example. The model closes each sentence, but doesn't say if its message ends."""
     total, (unmarked, marked, inner) = sum(written.chances), _CLOSINGS
     closed = [unmarked * total, *(marked * each for each in written.chances), inner * total]
     found = features(written.text, Context()) | {"written": 3}
@@ -91,14 +94,14 @@ def _example_of(written: Labelled) -> Example:
 
 
 def _outcome(rest: str) -> int:
-    """A sentence that ends inside a message also shows which words end one."""
+    """Classify what follows a word. Ends inside a message also show which words end a sentence."""
     if rest in ENDINGS:
         return 1 + ENDINGS.index(rest)
     return (1 + len(ENDINGS)) * bool(closing_mark(rest[0]))
 
 
 def _listed_words(counts: Counter[str]) -> tuple[dict[str, float], torch.Tensor]:
-    """Each word's share of text, and its embedding. A token's rank stands in for its count."""
+    """Return each word's share of text and its embedding. Token ranks stand in for counts."""
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     tokens = sorted(tokenizer.get_vocab().items(), key=lambda each: each[1])
     ranked = [token[1:] for token, _ in tokens if re.fullmatch("Ġ[a-z]{3,}", token)]
@@ -130,7 +133,7 @@ def _following(texts: Iterable[list[str]]) -> dict[str, dict[str, float]]:
 def _regress(
     examples: Sequence[Example], words: list[str], vectors: torch.Tensor
 ) -> tuple[dict[str, list[float]], list[list[float]]]:
-    """Multinomial logistic regression. Embeddings let an unseen word borrow from similar ones."""
+    """Fit a multinomial logistic regression. Embeddings let unseen words borrow from others."""
     counts = Counter(name for name, _ in {(name, x.text) for x in examples for name in x.features})
     names = sorted(name for name, count in counts.items() if count >= _LEAST_COUNT)
     column, row_of = ({key: at for at, key in enumerate(keys)} for keys in (names, words))
@@ -177,7 +180,7 @@ def _regress(
 
 
 def _describe_rhythm(traces: Sequence[Trace]) -> str:
-    """The figures behind the constants in `speculation/policy.py` and `shared.py`."""
+    """Describe the figures behind the constants in `speculation/policy.py` and `shared.py`."""
     gaps = [[b.ms - a.ms for a, b in pairwise(trace.events)] for trace in traces]
     ratios = [gap / median(each) for each in gaps if len(each) > 9 for gap in each]
     longer = {n: sum(ratio > n for ratio in ratios) / len(ratios) for n in (2, 4, 8, 16)}

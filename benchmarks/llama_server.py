@@ -1,4 +1,4 @@
-"""A llama-server of our own, on loopback."""
+"""This module starts a llama-server of our own on loopback."""
 
 import subprocess
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class LlamaServer(NamedTuple):
 def start_llama_server(
     gguf: Path | None, *flags: str, ram_cache: bool = False
 ) -> Iterator[LlamaServer]:
-    """Without a model, it is a router."""
+    """Run llama-server on a GGUF file, or as a router if no file is given."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [find_program("llama-server"), *(["--model", str(gguf)] if gguf else []), *flags]
@@ -30,7 +30,7 @@ def start_llama_server(
 
 
 def widen(gguf: Path, target: Path) -> Path:
-    """To float32, which a build without vector instructions runs far faster."""
+    """Convert a GGUF file to float32, which is far faster without vector instructions."""
     command = [find_program("llama-quantize"), str(gguf), str(target), "f32"]
     subprocess.run(command, check=True, capture_output=True)
     return target

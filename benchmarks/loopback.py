@@ -1,4 +1,4 @@
-"""Runs other people's servers on loopback."""
+"""This module runs third-party servers on loopback."""
 
 import shutil
 import socket
@@ -30,7 +30,7 @@ def free_port() -> int:
 def running(
     command: Sequence[str | Path], ready_url: str, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """From when that address answers with success."""
+    """Run a command for the length of the block, which starts once `ready_url` reports success."""
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdout=quiet, stderr=quiet, **options) as process:
         try:

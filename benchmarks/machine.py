@@ -1,4 +1,4 @@
-"""The hardware and the versions that the figures belong to."""
+"""This module describes the hardware and the versions that the figures were measured on."""
 
 import platform
 import re

@@ -1,4 +1,4 @@
-"""An Ollama server of our own, on loopback, with a Hugging Face model's weights."""
+"""This module starts an Ollama of our own on loopback, with a Hugging Face model's weights."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ class Ollama:
         return {**os.environ, **private, "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
 
     def create(self, name: str, model: str, dtype: str, quantize: str = "") -> None:
-        """Ollama converts the weights itself, and keeps their type unless it quantises."""
+        """Add a model to Ollama, which converts it and keeps its type unless it quantises."""
         source = Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
         with TemporaryDirectory(dir=self.folder) as copy:
             for path in source.glob("*.json"):
@@ -44,7 +44,7 @@ class Ollama:
             subprocess.run(command, cwd=copy, env=self.environment, check=True, capture_output=True)
 
     def gguf(self, name: str) -> Path:
-        """The converted file, which llama-server can run too."""
+        """Return the path of the converted model, which llama-server can run too."""
         shown = httpx.post(f"{self.url}/api/show", json={"model": name}, trust_env=False).json()
         lines = shown["modelfile"].splitlines()
         return Path(next(line for line in lines if line.startswith("FROM ")).removeprefix("FROM "))

@@ -1,4 +1,4 @@
-"""Puts measured sections into the benchmark page."""
+"""This module puts measured sections into the benchmark page."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def write_page(folder: Path) -> Path:
-    """A copy of the page with the folder's sections, and none of the published figures."""
+    """Write a copy of the page with the folder's sections in place of all published figures."""
 
     def measured(block: re.Match[str]) -> str:
         section = folder / f"{block[1]}.md"
@@ -29,7 +29,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def tables_in(section: str) -> list[dict[str, str]]:
-    """The rows of all its tables, each by its own table's headings."""
+    """Return the rows of all tables in a section, each keyed by its own table's headings."""
     rows: list[dict[str, str]] = []
     for text in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
         headings, _, *lines = (line[2:-2].split(" | ") for line in text.splitlines())
@@ -42,6 +42,6 @@ def number(value: float) -> str:
 
 
 def wait(waits: Percentiles, baseline: Percentiles | None = None, tail: str = "p90") -> str:
-    """The median and the tail, and how many times shorter the median is than the baseline's."""
+    """Format the median and the tail, and how many times shorter the median is than `baseline`."""
     factor = f" ({number(baseline.p50 / waits.p50)}×)" if baseline and baseline != waits else ""
     return f"{number(waits.p50)} / {number(getattr(waits, tail))}{factor}"

@@ -1,4 +1,4 @@
-"""Types traces into somebody else's chat page in Chromium, and times what the page shows."""
+"""This module types traces into a third-party chat page in Chromium, and times what it shows."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ _TIME_THE_REPLY = """selector => {
 
 
 class ChatPage(NamedTuple):
-    """The selectors of an application's page."""
+    """These selectors find the parts of an application's chat page."""
 
     box: str
     send: str
@@ -42,7 +42,7 @@ OPEN_WEBUI = ChatPage(
 
 
 async def send_trace(page: Page, parts: ChatPage, trace: Trace) -> float:
-    """Returns the wait for the reply's first text in ms, once the whole reply is there."""
+    """Send a trace, await the whole reply, and return the wait for its first text in ms."""
     submit_at = await type_trace(page, page.locator(parts.box), trace)
     await page.evaluate(_TIME_THE_REPLY, parts.reply)
     await asyncio.sleep(submit_at - time.perf_counter())
@@ -53,7 +53,7 @@ async def send_trace(page: Page, parts: ChatPage, trace: Trace) -> float:
 
 
 async def type_trace(page: Page, field: Locator, trace: Trace) -> float:
-    """Returns when it should be sent, on the clock of `time.perf_counter`."""
+    """Type a trace into the field, and return the `time.perf_counter` time at which to send it."""
     await field.focus()
     started, before = time.perf_counter(), ""
     for ms, box in trace.boxes():

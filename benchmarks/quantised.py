@@ -1,4 +1,4 @@
-"""A 4-bit GGUF file on the embedded engine, beside Ollama on the same file."""
+"""This module compares the embedded engine with Ollama on the same 4-bit GGUF file."""
 
 import asyncio
 from collections.abc import Iterator
@@ -106,12 +106,12 @@ def _process(word: str) -> psutil.Process:
 
 
 def _resident_mb(word: str) -> float:
-    """With its children, since Ollama runs a model in another process."""
+    """Return the memory of a process and its children, since Ollama runs a model in a child."""
     process = _process(word)
     return sum(each.memory_info().rss for each in (process, *process.children(True))) / 1e6
 
 
 def _peak_mb(word: str) -> float:
-    """On Linux."""
+    """Return the peak resident memory of a process. This works only on Linux."""
     status = Path(f"/proc/{_process(word).pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

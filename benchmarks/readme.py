@@ -1,4 +1,4 @@
-"""Rewrites the README's table from the measurements on the benchmark page."""
+"""This module rewrites the README's table from the measurements on the benchmark page."""
 
 from .page import BLOCK, PAGE, table, tables_in
 
@@ -40,7 +40,7 @@ def headline(page: str) -> str:
 
 
 def _change(before: str, after: str) -> list[str]:
-    """From two cells such as `2.2 / 478`, with or without a factor."""
+    """Show the change between two cells such as `2.2 / 478`, ignoring any factor after them."""
     olds, news = (cell.partition(" (")[0].split(" / ") for cell in (before, after))
     return [f"{old} → {new} ms" for old, new in zip(olds, news, strict=True)]
 

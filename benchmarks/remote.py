@@ -1,4 +1,4 @@
-"""earlyfill in front of llama-server and Ollama, which share the machine with it."""
+"""This module measures earlyfill in front of llama-server and Ollama, all on one machine."""
 
 import asyncio
 import json

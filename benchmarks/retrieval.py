@@ -1,4 +1,4 @@
-"""The wait with a context hook: a slow one whose answer never changes, and BM25 over the docs."""
+"""This module times two context hooks: a slow one with a fixed answer, and BM25 over the docs."""
 
 import asyncio
 import json

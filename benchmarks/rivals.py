@@ -1,4 +1,4 @@
-"""Three ways to answer one message greedily, each timed at the caller."""
+"""This module answers a message greedily in three ways, and times each at the caller."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ class _EnoughError(Exception):
 
 @dataclass
 class Timed:
-    """A reply as it arrives. It is broken off at `chars` characters, if that is given."""
+    """This times a reply as it arrives, and breaks it off at `chars` characters if that is set."""
 
     chars: int | None = None
     reply: str = ""
@@ -39,7 +39,7 @@ class Timed:
 
     @property
     def token_ms(self) -> float:
-        """For each token after the first."""
+        """Return the mean time for each token after the first."""
         return (self.last_text_ms - self.first_text_ms) / max(1, self.tokens - 1)
 
 
@@ -89,7 +89,7 @@ def ask_generate(
     inputs = tokenizer(rendered(tokenizer, text), add_special_tokens=False, return_tensors="pt")
 
     def watch(sequences: torch.Tensor, _scores: Any) -> torch.Tensor:
-        """A stopping criterion, since `generate` calls those after each token."""
+        """Record the reply so far. `generate` calls this stopping criterion after each token."""
         written = sequences[0, inputs["input_ids"].shape[1] :]
         timed.tokens = len(written)
         timed.has_become(tokenizer.decode(written, skip_special_tokens=True))

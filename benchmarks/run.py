@@ -1,4 +1,4 @@
-"""What one run of the benchmarks reads, and where it keeps its measurements."""
+"""This module says what a run of the benchmarks reads, and where it keeps its measurements."""
 
 import random
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _GENERATED = 100
 
 
 def size_of(model: str) -> str:
-    """Such as 135m."""
+    """Return the size in a model's name, such as `135m`."""
     return model.split("-")[1].lower()
 
 
@@ -48,7 +48,7 @@ class Run:
         return [_as_kind(trace, kind) for trace in generate_traces(self.capped(count))]
 
     def held_out(self, kind: Kind, count: int = 200) -> list[Trace]:
-        """Traces that played no part in fitting the predictor or in tuning the policy."""
+        """Return traces that played no part in fitting the predictor or in tuning the policy."""
         if self.folder:
             return split(self.folder, kind).held_out[: self.capped(count)]
         return self.traces(kind, min(count, _GENERATED))
@@ -64,7 +64,7 @@ class Run:
 
 
 def _as_kind(trace: Trace, kind: Kind) -> Trace:
-    """Generated typing ends with Enter."""
+    """Turn generated typing, which ends with Enter, into the given kind of typing."""
     if kind == "click":
         return trace.model_copy(update={"submit_ms": trace.submit_ms + _REACH_FOR_MOUSE_MS})
     if kind == "paste":

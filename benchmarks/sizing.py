@@ -1,4 +1,4 @@
-"""What the measured token counts would mean with an 8B model. It measures nothing itself."""
+"""This module projects the measured token counts onto an 8B model. It measures nothing itself."""
 
 from collections.abc import Sequence
 from statistics import mean, median
@@ -59,7 +59,7 @@ def tokens_computed(turn: Measurement) -> int:
 def wait_ms(
     machine: Machine, turn: Measurement, off: Measurement, trace: Trace, tokens: int
 ) -> float:
-    """Until the reply has so many tokens."""
+    """Estimate the wait on this machine until the reply has `tokens` tokens."""
     cold = machine.ms_for(tokens_left(off))
     if turn.mode == "off":
         return cold + (tokens - 1) * machine.pass_ms

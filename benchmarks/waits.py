@@ -1,4 +1,4 @@
-"""The wait after a submit, on the embedded engine: by mode, by budget and by crowd."""
+"""This module times the wait after a submit on the embedded engine, by mode, budget and crowd."""
 
 import asyncio
 from collections.abc import Sequence
@@ -127,7 +127,7 @@ def in_crowds(run: Run) -> str:
 
 
 def _in_both_orders(contenders: Sequence[Contender], traces: Sequence[Trace], users: int) -> Report:
-    """Near saturation, a machine that slows by a tenth over the run would decide the result."""
+    """Replay in both orders. Near saturation, a 10% slowdown in mid-run would pick the winner."""
     forth, back = (
         asyncio.run(replay_all(order, traces, SHORT_REPLIES, users=users))
         for order in (contenders, contenders[::-1])

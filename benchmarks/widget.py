@@ -1,4 +1,4 @@
-"""The wait in the widget, in Chromium, on the browser's clock."""
+"""This module measures the wait in the widget, in Chromium and on the browser's clock."""
 
 import asyncio
 import random
@@ -154,7 +154,7 @@ async def _on_each_page(
 
 
 async def _send(page: Page, mode: str, trace: Trace, kind: Kind) -> _Seen:
-    """As the first message of a page that has just loaded."""
+    """Send a trace as the first message of a page that has just loaded."""
     widget = page.locator("earlyfill-chat")
     await widget.evaluate(_CONNECT, mode)
     await widget.evaluate(_TIME_THE_DOM)

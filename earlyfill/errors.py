@@ -1,4 +1,4 @@
-"""Failures that are explained to a person instead of raised as a crash."""
+"""These failures are explained to a person instead of being shown as a crash."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ class SetupError(Exception):
 
 @contextmanager
 def explained(problem: str) -> Iterator[None]:
-    """Hubs, files and templates fail in too many ways to list. Keep the first line of the cause."""
+    """Turn any error into a SetupError with its first line. The causes are too many to list."""
     try:
         yield
     except Exception as error:
@@ -19,7 +19,7 @@ def explained(problem: str) -> Iterator[None]:
 
 
 class EarlyfillError(Exception):
-    """An `error` message of the protocol.
+    """This exception carries an `error` message of the protocol.
 
     Attributes:
         code: The kind of error, such as `too_long`. docs/protocol.md lists them.
@@ -35,4 +35,4 @@ class EarlyfillError(Exception):
 
 
 class ClosingError(EarlyfillError):
-    """One that ends the connection, though its code usually doesn't."""
+    """This error ends the connection, even though its code usually doesn't."""

@@ -1,4 +1,4 @@
-"""Ends a streamed reply before a stop string."""
+"""This module ends a streamed reply before a stop string."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,7 +7,7 @@ from .text import CLOSE, OPEN
 
 
 class StopFilter:
-    """Holds back any ending that may grow into a stop string. Thinking is passed as it is."""
+    """This holds back any ending that may grow into a stop string. Thinking passes as it is."""
 
     def __init__(self, stop: Sequence[str], begun: str = "") -> None:
         """`begun` is what the reply starts with already, which may open the thinking."""
@@ -26,7 +26,7 @@ class StopFilter:
         return thinking + (self._cut() if self._state == "replying" else "")
 
     def note_reasoning(self) -> None:
-        """The thinking comes apart from the text, so only the space after it is left to pass."""
+        """Note that the thinking arrives separately, so only the space after it is left to pass."""
         if self._state != "replying":
             self._state = "thought"
 
@@ -36,7 +36,7 @@ class StopFilter:
         return text + held
 
     def _pass_thinking(self, text: str) -> tuple[str, str]:
-        """What belongs to the thinking and its tags, and the rest."""
+        """Split text into the part that belongs to the thinking and its tags, and the rest."""
         at = 0
         if self._state == "start":
             if text.lstrip().startswith(OPEN):

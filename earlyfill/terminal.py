@@ -1,4 +1,4 @@
-"""The chat in a terminal: streams keys, and prints replies. It is an ordinary client."""
+"""This terminal chat is an ordinary client, which streams keystrokes and prints replies."""
 
 import asyncio
 import re
@@ -170,7 +170,7 @@ def _wait(wait_ms: float | None, stats: Stats) -> str:
 
 @contextmanager
 def catching_interrupts(keyboard: Input) -> Iterator[asyncio.Event]:
-    """Ctrl-C sets the event, and signals no process. Other keys wait for the next prompt."""
+    """Yield an event that Ctrl-C sets, sending no signal. Other keys wait for the next prompt."""
     interrupted = asyncio.Event()
 
     def read() -> None:

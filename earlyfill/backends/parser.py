@@ -1,4 +1,4 @@
-"""Turns what a model wrote into a reply: adds the prefix, and reads `<think>` tags."""
+"""This module makes a reply of what a model wrote: it adds the prefix and reads `<think>` tags."""
 
 import re
 from typing import Literal
@@ -10,7 +10,7 @@ _CLOSING_LINE = re.compile(rf"^{CLOSE}$", re.MULTILINE)
 
 
 def split_prefix(prefix: str) -> tuple[str, str]:
-    """Its thinking, and what it has of the reply."""
+    """Split a reply prefix into its thinking and the start of the reply itself."""
     if not prefix.lstrip().startswith(OPEN):
         return "", prefix
     thought, _, reply = prefix.lstrip().removeprefix(OPEN).partition(CLOSE)
@@ -18,7 +18,7 @@ def split_prefix(prefix: str) -> tuple[str, str]:
 
 
 def split_unopened(text: str) -> tuple[str, str]:
-    """The thinking and the reply in a whole text, whose `<think>` a template may have written.
+    """Split a whole text into thinking and reply, where a template may have written `<think>`.
 
     The sign is a closing tag on a line of its own, with no tag before it and outside a code block.
     """
@@ -29,7 +29,7 @@ def split_unopened(text: str) -> tuple[str, str]:
 
 
 class ReplyParser:
-    """Thinking counts only at the very start. Elsewhere the tags are ordinary text."""
+    """The parser finds thinking only at a reply's very start. Later tags are ordinary text."""
 
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix  # goes out with the first text
@@ -55,7 +55,7 @@ class ReplyParser:
         return [piece]
 
     def flush(self) -> list[Piece]:
-        """All that is still held back, now that the reply has ended."""
+        """Return all that is still held back, now that the reply has ended."""
         pieces = self.push(Text(""))
         held, self._held = self._held, ""
         return pieces + _piece(Reasoning if self._state == "thinking" else Text, held)

@@ -1,1 +1,1 @@
-"""Replays typing against a server, as any client would, and reports the waits."""
+"""This package replays typing against a server, as any client would, and reports the waits."""

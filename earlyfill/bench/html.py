@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no other file."""
+"""This module renders a report as one HTML page that needs no other file."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ tr > :first-child { text-align: left }
 
 
 def page(reports: Sequence[Report]) -> str:
-    """One report for each number of typists, the fewest first."""
+    """Render the page from one report for each number of typists, given with the fewest first."""
     crowds = f"""<h2>The wait against the number of typists</h2>
 <p>Solid lines are medians, and dashed ones the 95th percentile.
 {_chart(partial(_plot_crowds, reports))}"""

@@ -1,4 +1,4 @@
-"""Stands in for a network: a relay on loopback that delays the bytes in both directions."""
+"""This module imitates a network with a loopback relay that delays bytes in both directions."""
 
 import asyncio
 import threading
@@ -14,7 +14,7 @@ from .target import Target
 
 @contextmanager
 def delayed(target: Target, round_trip_ms: float) -> Iterator[Target]:
-    """The same server, so much further away. The relay has a thread of its own."""
+    """Yield the same server behind a relay that adds a round trip. It runs on its own thread."""
     if not round_trip_ms:
         yield target
         return

@@ -1,4 +1,4 @@
-"""Types a trace into a server in real time, and times the reply."""
+"""This module types a trace into a server in real time, and times the reply."""
 
 import asyncio
 import random
@@ -36,7 +36,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Contender:
-    """A column of the report: a mode, on a server with certain settings."""
+    """A contender is one column of the report: a mode, on a server with certain settings."""
 
     name: str
     mode: Mode
@@ -79,7 +79,7 @@ async def replay(
     advance: Callable[[], None] = lambda: None,
     users: int = 1,
 ) -> list[Measurement]:
-    """Turns start on a fixed schedule, so that the same submits collide in every mode."""
+    """Replay the traces on a fixed schedule, so that the same submits collide in every mode."""
     turns: dict[int, Measurement] = {}
     rng, began = random.Random(0), time.perf_counter()
     spread = statistics.median(trace.submit_ms for trace in traces) / 1000 if users > 1 else 0
@@ -106,7 +106,7 @@ async def replay(
 
 
 async def _turn(contender: Contender, trace: Trace, options: Options) -> Measurement:
-    """Each is a conversation of its own, so none finds another's cache."""
+    """Replay one trace in a conversation of its own, so that it finds no other turn's cache."""
     mode, target = contender.mode, contender.target
     try:
         with reaching(target):
@@ -144,7 +144,7 @@ async def _measure(client: Client, trace: Trace) -> Measurement:
 
 
 async def _arrivals(reply: Reply, submitted: float) -> list[tuple[int, float]]:
-    """Its length at each piece, with the time. A draft that is withdrawn doesn't count."""
+    """Return the reply's length and the time at each piece. A withdrawn draft doesn't count."""
     arrivals, length = [], 0
     try:
         async for piece in reply:

@@ -1,4 +1,4 @@
-"""Boils measurements down to the figures that are reported."""
+"""This module reduces measurements to the figures that are reported."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

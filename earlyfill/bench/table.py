@@ -1,4 +1,4 @@
-"""A report as a table for the terminal."""
+"""This module renders a report as a table for the terminal."""
 
 from rich import box
 from rich.table import Table
@@ -8,7 +8,7 @@ from .summary import Report, Summary
 
 
 def rows(report: Report) -> list[list[str]]:
-    """A figure to a row and a mode to a column, after a row of headings."""
+    """Return a row of headings and then a row for each figure, with a column for each mode."""
     name, baseline = next(iter(report.modes.items()))
     columns = [_figures(summary, baseline, name) for summary in report.modes.values()]
     body = [[label, *(column[label] for column in columns)] for label in columns[0]]

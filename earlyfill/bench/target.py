@@ -1,4 +1,4 @@
-"""The server under test: one that is already running, or one started for the run."""
+"""This module reaches the server under test, which is already running or started for the run."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ class Target:
 
     @classmethod
     def at(cls, url: str) -> "Target":
-        """From the server's address, or that of its WebSocket."""
+        """Make a target from the server's address, or from that of its WebSocket."""
         scheme, _, rest = url.rpartition("://")
         secure = scheme in ("https", "wss")
         return cls(f"{'https' if secure else 'http'}://{rest.rstrip('/').removesuffix('/ws')}")
@@ -44,7 +44,7 @@ class Target:
         )
 
     async def metric(self, name: str, **labels: str) -> float | None:
-        """Summed over its other labels. None if the server doesn't tell us."""
+        """Return a metric summed over its other labels, or None if the server doesn't give it."""
         key = os.environ.get("EARLYFILL_METRICS_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
@@ -60,7 +60,7 @@ class Target:
 
 @contextmanager
 def reaching(target: Target) -> Iterator[None]:
-    """Explains a failed or lost connection."""
+    """Turn a failed or lost connection into a SetupError that explains it."""
     try:
         yield
     except (OSError, websockets.WebSocketException) as error:

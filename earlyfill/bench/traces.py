@@ -1,4 +1,4 @@
-"""Typing traces: reading them from a file, recording them, and making them up."""
+"""This module reads typing traces from a file, records them, and generates them."""
 
 import random
 import time
@@ -40,7 +40,7 @@ class Trace(BaseModel):
     history: list[str] = []  # the turns before it, the user's first
 
     def boxes(self) -> Iterator[tuple[float, str]]:
-        """What the box holds after each event, and when."""
+        """Yield the time of each event, and what the text box holds after it."""
         box = ""
         for ms, start, deleted, inserted in self.events:
             box = box[:start] + inserted + box[start + deleted :]
@@ -76,7 +76,7 @@ def read_traces(path: Path) -> list[Trace]:
 
 
 class Recorder:
-    """Makes a trace of a text box's changes. Long pauses are cut short, for a quicker replay."""
+    """A recorder makes a trace of a box's edits. It shortens long pauses, for a quicker replay."""
 
     def __init__(self) -> None:
         self._events: list[Event] = []
@@ -89,7 +89,7 @@ class Recorder:
         self._box = box
 
     def submit(self, text: str) -> Trace | None:
-        """None if the text wasn't seen being typed."""
+        """Return the finished trace, or None if the recorder didn't see this text being typed."""
         if text != self._box:
             return None
         return Trace(id="typed", events=self._events, submit_ms=self._now(), text=text)
@@ -115,7 +115,7 @@ _MESSAGES = (
 
 
 def generate_traces(count: int = len(_MESSAGES), seed: int = 0) -> list[Trace]:
-    """Made-up typing: keys about 160 ms apart, some typos, and Enter after about 300 ms."""
+    """Make up typing, with keys about 160 ms apart, some typos, and Enter after about 300 ms."""
     rng = random.Random(seed)
     return [_type_out(f"generated-{i}", _MESSAGES[i % len(_MESSAGES)], rng) for i in range(count)]
 

@@ -1,4 +1,4 @@
-"""The `earlyfill` command."""
+"""This package is the `earlyfill` command."""
 
 import signal
 from contextlib import suppress

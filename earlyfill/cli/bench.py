@@ -1,4 +1,4 @@
-"""`earlyfill bench`."""
+"""This module defines `earlyfill bench`."""
 
 import asyncio
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""`earlyfill chat`."""
+"""This module defines `earlyfill chat`."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""Makes a flag of each setting."""
+"""This module makes a command-line flag of each setting."""
 
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -50,7 +50,7 @@ def _flag(name: str) -> str:
 
 
 def _option(name: str, field: FieldInfo) -> click.Option:
-    """It has no default of its own, so that leaving it out leaves room for the variable."""
+    """Make a setting's flag. It has no default, which would hide the environment variable."""
     default = "" if field.default in (None, (), {}) else f"  [default: {field.default}]"
     may_stand_alone: dict[str, Any] = {"is_flag": False, "flag_value": "true"}
     return click.Option(

@@ -1,4 +1,4 @@
-"""The server's log: lines for a person at a terminal, and JSON for anything else."""
+"""This module sets up the server's log, as text on a terminal and as JSON anywhere else."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""`earlyfill serve`, `demo` and `doctor`: the commands that take the server's settings."""
+"""This module defines `serve`, `demo` and `doctor`, the commands that take server settings."""
 
 import asyncio
 import ctypes

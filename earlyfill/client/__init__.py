@@ -1,4 +1,4 @@
-"""An async client for the WebSocket protocol."""
+"""This package is an async client for the WebSocket protocol."""
 
 from .connection import Client, connect
 from .reply import Reply

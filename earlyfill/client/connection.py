@@ -1,4 +1,4 @@
-"""One conversation over a WebSocket."""
+"""This module holds one conversation over a WebSocket."""
 
 import asyncio
 import time
@@ -37,14 +37,14 @@ from .reply import Reply
 
 
 class Client:
-    """One conversation. Get one from `connect`."""
+    """A client holds one conversation. Get one from `connect`."""
 
     ready: Ready
-    """The session, mode, limits and history, as they were on connecting."""
+    """This holds the session, mode, limits and history, as they were on connecting."""
 
     def __init__(self, socket: websockets.ClientConnection) -> None:
         self.status = Status()
-        """The latest progress of the server's speculation."""
+        """This holds the latest progress of the server's speculation."""
         self._socket = socket
         self._box = ""
         self._waiting_input: asyncio.Task[None] | None = None
@@ -135,7 +135,7 @@ class Client:
         await self._begin(Delete())
 
     async def _input_after_pause(self) -> None:
-        """One task for a whole burst of keys, as a load test runs hundreds of clients."""
+        """Send the input once keys pause. One task serves a burst, to keep load tests cheap."""
         while True:
             text, replaces, typed = self._last_input
             if (left := typed + self.status.debounce_ms / 1000 - time.monotonic()) <= 0:

@@ -1,4 +1,4 @@
-"""The drafts that a server with --send-drafts has sent ahead, until a submit matches one."""
+"""This module keeps the drafts that --send-drafts sends ahead, until a submit matches one."""
 
 from ..protocol import Done, Draft, Error, Submit
 from .reply import Reply
@@ -17,7 +17,7 @@ class Drafts:
         self._show()
 
     def submit(self, submit: Submit, reply: Reply, *, is_busy: bool) -> str | None:
-        """Returns what the reply begins with. A known id gets its stored reply instead."""
+        """Show and return the draft that matches a submit. A known id gets its stored reply."""
         self._waiting = None if is_busy or submit.id in self._turns else (submit, reply)
         return self._show()
 

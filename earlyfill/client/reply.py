@@ -1,4 +1,4 @@
-"""A reply as it arrives, joined to the start that a draft supplied."""
+"""This module collects a reply as it arrives, and joins it to the start that a draft supplied."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,7 +9,7 @@ from ..text import shared_length
 
 
 class Reply:
-    """A reply on its way. Iterate over it for the pieces, or await `done()` for the whole.
+    """A reply arrives in pieces. Iterate over it for those, or await `done()` for the whole.
 
     If its first piece was a draft that the server then didn't use, the iteration raises
     EarlyfillError with the code `withdrawn`. Iterate again for the real reply, from its start.
@@ -18,7 +18,7 @@ class Reply:
     def __init__(self, id: str) -> None:
         self.id = id
         self.reasoning = ""
-        """A reasoning model's thinking so far."""
+        """This holds a reasoning model's thinking so far."""
         self._pieces: list[str] = []  # a new list if a draft is withdrawn
         self._streamed: list[str] = []
         self._ahead = ""  # what a draft has given, and the stream has yet to reach
@@ -69,7 +69,7 @@ class Reply:
         self._tell()
 
     def _show(self, draft: str) -> None:
-        """Begin with a draft, or with more of it."""
+        """Begin the reply with a draft, or extend the draft that it began with."""
         if not self._streamed and draft.startswith(self._ahead) and draft != self._ahead:
             self._pieces.append(draft[len(self._ahead) :])
             self._ahead = draft

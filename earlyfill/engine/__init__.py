@@ -1,1 +1,1 @@
-"""The embedded engine, which knows only tokens. Start reading at `engine.py`."""
+"""This package is the embedded engine, which knows only tokens. Start reading at `engine.py`."""

@@ -1,4 +1,4 @@
-"""Times a few passes at start-up, since the best sizes depend on the model and the device."""
+"""This module times a few passes at start-up, as the best sizes depend on the model and device."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _NEARLY_FREE, _BRIEF = 1.5, 3
 
 
 def measure_pass_sizes(runner: Runner[Any], longest: int) -> PassSizes:
-    """`longest` is the most tokens that a cache may hold."""
+    """Time the runner to choose pass sizes. `longest` is the most tokens that a cache may hold."""
     cache = runner.new_cache()
 
     def seconds(rows: int) -> float:
@@ -28,7 +28,7 @@ def measure_pass_sizes(runner: Runner[Any], longest: int) -> PassSizes:
 
 
 def pass_sizes(seconds: Callable[[int], float], longest: int, can_guess: bool) -> PassSizes:
-    """A wrong guess is rolled back, which is too dear where that takes a checkpoint."""
+    """Choose pass sizes from timings. Guessing is off where a rollback needs a checkpoint."""
     times, rows = {1: min(seconds(1) for _ in range(3))}, 2
     while (rows := 2 * rows) <= min(longest, _MOST_ROWS):
         times[rows] = min(seconds(rows), seconds(rows))  # the first may have to allocate

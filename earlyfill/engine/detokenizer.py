@@ -1,4 +1,4 @@
-"""Turns a reply's tokens into pieces of text that are safe to send."""
+"""This module turns a reply's tokens into pieces of text that are safe to send."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -8,13 +8,13 @@ from ..stop_filter import StopFilter
 
 class Decoder(Protocol):
     calls: int
-    """How many calls to tools it has found."""
+    """This counts the calls to tools that the decoder has found."""
     chars_apart: int
-    """What the model has written of those and of its thinking, if it doesn't return that."""
+    """This counts the characters of tool calls and thinking that were not returned as text."""
 
     @property
     def stopped(self) -> bool:
-        """Whether it has met a stop string."""
+        """Tell whether the reply has reached a stop string."""
 
     def push(self, token: int) -> str: ...
 
@@ -22,7 +22,7 @@ class Decoder(Protocol):
 
 
 class Detokenizer:
-    """Holds back half a character, and any ending that may grow into a stop string."""
+    """This decoder holds back half a character, and any ending that may grow into a stop string."""
 
     calls = chars_apart = 0
 
@@ -51,7 +51,7 @@ class Detokenizer:
         return self._filter.push(text)
 
     def flush(self) -> str:
-        """All that is still held back, now that the reply has ended."""
+        """Return all that is still held back, now that the reply has ended."""
         text = self._filter.push(self._pending_text()) + self._filter.flush()
         self._pending = []
         return text

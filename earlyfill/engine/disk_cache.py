@@ -1,4 +1,4 @@
-"""Keeps the caches of submitted text in files, so that they outlast an eviction or a restart."""
+"""This module saves the caches of submitted text in files, to outlast an eviction or a restart."""
 
 import asyncio
 import hashlib
@@ -29,7 +29,7 @@ _MOST_WAITING = 16  # snapshots; each may keep an evicted cache in memory until 
 
 
 class DiskKVCache:
-    """One file for each conversation. A file only saves time, so no fault is raised."""
+    """Each conversation has one file. A file only saves time, so its faults are never raised."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class DiskKVCache:
         return snapshot
 
     def _prune(self, needed: int, replacing: Path | None = None) -> None:
-        """Keep the last used files that leave room for `needed` bytes."""
+        """Delete expired files, and the least recently used until `needed` more bytes fit."""
         ours = (path for path in self._folder.iterdir() if _OUR_NAMES.fullmatch(path.name))
         files = {path: path.stat() for path in ours if path != replacing}
         for path in sorted(

@@ -1,4 +1,4 @@
-"""The engine's thread: take commands, plan a pass, run it, apply the result."""
+"""The engine's thread takes commands, plans a pass, runs it and applies the result."""
 
 import logging
 import queue
@@ -26,7 +26,7 @@ _PASS_SMOOTHING = 0.1
 
 
 class Engine:
-    """`open`, `preempt` and `shut_down` are for any thread; the rest goes through `call`."""
+    """Any thread may call `open`, `preempt` and `shut_down`. Other methods go through `call`."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Engine:
     def begin(
         self, sequence: Sequence, request: EngineRequest, drafts: tuple[Generation, ...] = ()
     ) -> None:
-        """Replace whatever the sequence was doing."""
+        """Start a request, in place of whatever the sequence was doing."""
         if isinstance(request, SpeculativeRequest) and request.complete:
             request.finish(None)  # a draft that is long enough already: leave the cache alone
             return
@@ -109,7 +109,7 @@ class Engine:
         self._review(sequence, request)
 
     def begin_beside(self, sequence: Sequence, request: SpeculativeRequest) -> None:
-        """Draft for another ending of its message, in the same passes and on the same prefix."""
+        """Draft for another ending of the message, sharing the sequence's passes and prefix."""
         job = request.job
         assert isinstance(job, Generation)
         length = min(shared_length(sequence.cached, job.tokens), job.prompt_length - 1)
@@ -131,7 +131,7 @@ class Engine:
             self.memory.release(member)
 
     def replace_system_prefix(self, tokens: list[int], finish: Callable[[], object]) -> None:
-        """It is computed as typing is, so no reply waits for it."""
+        """Compute a new system prompt's cache at the priority of typing, so no reply waits."""
         sequence = self.open(lambda *_: None, Meter(), Meter())
 
         def replace() -> None:
@@ -211,13 +211,13 @@ class Engine:
                     self._fail(sequence)
 
     def _execute(self, command: Callable[[], None] | None) -> bool:
-        """A function of its own, so that an idle engine holds no reference to the last text."""
+        """Run a command in its own frame, so that an idle engine doesn't hold the last text."""
         if command:
             command()
         return command is not None
 
     def _obey(self, command: Callable[..., None], args: tuple[Any, ...]) -> None:
-        """A command that fails does so only for the sequence that it is about."""
+        """Run a command. If it raises, fail only the sequence that it is about."""
         try:
             command(*args)
         except Exception:
@@ -238,7 +238,7 @@ class Engine:
             sequence.roll_back(0)  # the system prompt's state is of use only as a whole
 
     def _is_behind(self, sequence: Sequence, wanted: list[int]) -> bool:
-        """Whether the system prompt's cache, which may have been replaced, is the better start."""
+        """Tell whether the system prompt's cache, which may be newer, is the better start."""
         prefix = self.memory.system_prefix
         if sequence.cache is None:
             return sequence.cached != prefix[: len(sequence.cached)]

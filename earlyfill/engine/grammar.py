@@ -1,4 +1,4 @@
-"""Holds a reply to a JSON schema, with llguidance."""
+"""This module makes a reply follow a JSON schema, with llguidance."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 
 
 class Grammar:
-    """For one reply. It follows only the tokens that are picked, so guesses can't upset it."""
+    """A grammar serves one reply. It follows only picked tokens, so guesses can't upset it."""
 
     def __init__(
         self, tokenizer: LLTokenizer, size: int, schema: str, after: Sequence[int] = ()

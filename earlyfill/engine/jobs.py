@@ -1,4 +1,4 @@
-"""The kinds of work that the engine does. Each says which tokens it wants in the cache."""
+"""This module defines the engine's jobs. Each job says which tokens it wants in the cache."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _FEW_GUESSES, _MANY_GUESSES = 3, 7  # with the token before them, one tile of ro
 
 @dataclass(eq=False)
 class Prefill:
-    """Unsent text: worth caching, and maybe asking what the model expects after it."""
+    """A prefill caches unsent text, and may also ask what the model expects after it."""
 
     tokens: list[int]
     needs_logits: bool = False
@@ -25,7 +25,7 @@ class Prefill:
 
 @dataclass(eq=False)
 class Generation:
-    """A prompt, and the reply that grows on its end. Until it is submitted, it is a draft."""
+    """A generation is a prompt and the reply that grows on it. Until the submit, it is a draft."""
 
     needs_logits: ClassVar[bool] = True
     tokens: list[int]
@@ -62,7 +62,7 @@ class Generation:
         return propose(self.tokens, stale, count)
 
     def advance(self, logits: Logits, guessed: NgramProposal) -> int:
-        """Pick from row after row, while the picks are those guessed. Returns how many were."""
+        """Pick a token from each row while picks match the guesses. Return how many matched."""
         held = 0
         for row in logits:
             token = self._pick(row)
@@ -82,7 +82,7 @@ class Generation:
             self.reason = "tool_calls"
 
     def _continued_by(self, drafts: Sequence["Generation"]) -> list[int]:
-        """The rest of a draft that began as this reply has."""
+        """Return the rest of the longest draft that began as this reply has."""
         written = self.tokens[self.prompt_length :]
         replies = (each.tokens[each.prompt_length :] for each in drafts if each is not self)
         alike = (each for each in replies if written and each[: len(written)] == written)

@@ -1,4 +1,4 @@
-"""Keeps all caches together under a limit."""
+"""This module keeps the total size of all caches under a limit."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,7 +14,7 @@ _TYPING_SECONDS = 10  # for this long after a key, a conversation isn't idle
 
 
 class CacheMemory:
-    """`used` is the system prompt's cache plus every sequence's own, and never passes `limit`."""
+    """This counts the system prompt's cache and each sequence's in `used`, never above `limit`."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class CacheMemory:
         self._reserved: dict[Sequence, int] = {}
 
     def admit(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
-        """Leave out replies that might not fit at their longest. So a started one always can."""
+        """Leave out replies that might not fit at full length, so a started one can finish."""
         replies = {each: each.request for each in waiting if isinstance(each.request, Submission)}
         self._reserved = {each: size for each, size in self._reserved.items() if each in replies}
         queued = (each for each in replies if each not in self._reserved)
@@ -53,7 +53,7 @@ class CacheMemory:
     def grow(
         self, sequence: Sequence, size: int, kind: Kind, spared: Collection[Sequence], now: float
     ) -> bool:
-        """Make room for a cache of `size` bytes. False if this work may not evict enough."""
+        """Make room for a cache of `size` bytes. Return False if `kind` may not evict enough."""
 
         def fits() -> bool:
             return self.used - self._held.get(sequence, 0) + size <= self._limit
@@ -72,7 +72,7 @@ class CacheMemory:
         return True
 
     def trim(self, sequence: Sequence) -> None:
-        """Let go of what lies beyond the tokens that are cached, or their last checkpoint."""
+        """Free the part of a cache beyond the sequence's tokens, or their last checkpoint."""
         if sequence.cache is not None:
             sequence.roll_back(self._runner.truncate(sequence.cache, len(sequence.cached)))
             self._hold(sequence, self._runner.size(len(sequence.cached), sequence.shared))
@@ -87,7 +87,7 @@ class CacheMemory:
         sequence.restart(self.system_prefix)
 
     def replace_system_prefix(self, tokens: list[int], waiting: Iterable[Sequence]) -> None:
-        """Caches that share the old one's changed part would keep it in memory, and are no use."""
+        """Switch the system prompt, and free the useless caches that keep the old one alive."""
         common = shared_length(self.system_prefix, tokens)
         self.used += self._runner.size(len(tokens), 0)
         self.used -= self._runner.size(len(self.system_prefix), 0)
@@ -106,7 +106,7 @@ class CacheMemory:
     def _evictions(
         self, others: set[Sequence], kind: Kind, now: float
     ) -> Iterator[tuple[Callable[[Sequence], None], Sequence]]:
-        """Drafts, then idle conversations; only a reply takes the cache of someone at work."""
+        """Yield drafts to evict, then idle caches. Only a reply may evict a cache in use."""
 
         def is_idle(sequence: Sequence) -> bool:
             rested = now - sequence.touched > _TYPING_SECONDS
@@ -130,6 +130,6 @@ class CacheMemory:
 
 
 def longest_that_fits(runner: Runner[Any], system_prefix: int, limit: int, at_most: int) -> int:
-    """The most tokens that one conversation can have, beside the system prompt's cache."""
+    """Return the most tokens that one conversation can have beside the system prompt's cache."""
     room = limit - runner.size(system_prefix, 0)
     return bisect_right(range(1, at_most + 1), room, key=lambda length: runner.size(length, 0))

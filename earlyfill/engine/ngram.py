@@ -1,4 +1,4 @@
-"""Guesses a reply's next tokens from text that is at hand. A wrong guess costs a row, no more."""
+"""This module guesses a reply's next tokens from text at hand. A wrong guess costs only a row."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ NO_PROPOSAL = NgramProposal([], from_draft=False)
 
 
 def propose(tokens: Sequence[int], drafts: Sequence[Sequence[int]], count: int) -> NgramProposal:
-    """What followed the longest repeat of the last tokens: in a stale draft, else in `tokens`."""
+    """Guess what followed the longest repeat of the last tokens, in a draft or else in `tokens`."""
     # One character to a token, to borrow the speed of `str.rfind`.
     sources = ["".join(map(chr, source)) for source in (*drafts, tokens)]
     for length in _MATCH_LENGTHS:

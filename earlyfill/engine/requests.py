@@ -1,4 +1,4 @@
-"""Why a job is being done, and who is told when it ends. Times are on the engine's clock."""
+"""A request says why a job runs and who is told when it ends. Times are on the engine's clock."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Result: TypeAlias = Finish | EarlyfillError | None
 
 @dataclass(eq=False)
 class SpeculativeRequest:
-    """Speculative work. A draft goes on until it has `chars` characters or has used its passes."""
+    """This asks for speculation. A draft runs until it has `chars` characters or no passes left."""
 
     job: Job
     finish: Callable[[Result], None] = lambda _: None
@@ -23,7 +23,7 @@ class SpeculativeRequest:
 
     @property
     def kind(self) -> Kind:
-        """Up to its first token, a draft is only the prefill of what was typed."""
+        """Return the kind of work. Until its first token, a draft only prefills what was typed."""
         return "draft" if isinstance(self.job, Generation) and self.job.output_length else "typing"
 
     @property
@@ -36,7 +36,7 @@ class SpeculativeRequest:
 
 @dataclass(eq=False)
 class Submission:
-    """A user waiting for a reply."""
+    """A submission is a request for a reply that a user is waiting for."""
 
     kind: ClassVar[Kind] = "reply"
     job: Generation

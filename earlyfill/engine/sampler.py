@@ -1,4 +1,4 @@
-"""Picks a reply's next token, on the device that has the logits."""
+"""This module picks a reply's next token, on the device that has the logits."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _COLDEST = 1e-5  # below this, sampling is greedy in all but rare ties, and divi
 
 @dataclass(frozen=True)
 class Sampler:
-    """Has no state: a draw depends on the seed and the tokens alone, not on when it is made.
+    """A sampler has no state: a draw depends on the seed and the tokens, not on when it is made.
 
     The settings mean what they do in transformers, and apply in the same order.
     """
@@ -34,7 +34,7 @@ class Sampler:
         earlier: Sequence[int] = (),
         allowed: NDArray[np.bool_] | None = None,
     ) -> int:
-        """`earlier` has the prompt and the reply so far. `allowed` is a grammar's mask."""
+        """Pick a token. `earlier` is the prompt and reply so far; `allowed` is a grammar's mask."""
         xp = array_namespace(logits)
         logits = self._adjusted(logits, earlier, allowed)
         best = int(xp.argmax(logits))
@@ -70,7 +70,7 @@ class Sampler:
         return logits
 
     def _least(self, weights: Any, wide: Any) -> float:
-        """The smallest weight that may be picked. The largest is 1."""
+        """Return the smallest weight that may be picked, where the largest weight is 1."""
         if self.top_p >= 1 and not self.top_k:
             return self.min_p
         xp = array_namespace(weights)

@@ -1,4 +1,4 @@
-"""Decides whose tokens go into the next forward pass."""
+"""This module decides whose tokens go into the next forward pass."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _HEAVY_LOAD = 0.5  # a user who has had this much of the engine waits even for o
 
 @dataclass(frozen=True)
 class PassSizes:
-    """Tokens in one pass. Every running reply waits for the pass, so all are short."""
+    """These limit the tokens in one pass. All are small, as every running reply waits for it."""
 
     reply: int = 64  # of decoding, and again of prompts; larger passes are no faster by the token
     beside_decoding: int = 16  # of long prompts, while others' replies are being read
@@ -43,7 +43,7 @@ class BatchEntry(NamedTuple):
 
 
 def plan_pass(waiting: Iterable[Sequence], sizes: PassSizes, now: float) -> list[BatchEntry]:
-    """Replies, and speculation in the rows left over. The longest unserved comes first."""
+    """Plan replies, and speculation in the rows left over. The longest unserved comes first."""
     wants = [
         BatchEntry(each, request, request.kind, tokens, request.job.needs_logits)
         for each in waiting
@@ -60,7 +60,7 @@ def plan_pass(waiting: Iterable[Sequence], sizes: PassSizes, now: float) -> list
 
 
 def _rank(want: BatchEntry, now: float) -> tuple[float, bool, bool, float]:
-    """The tenant that has had the least goes first. Within it, typing; then likewise by user."""
+    """Rank the least served tenant first. Within it, typing leads, then the least served user."""
     user = want.sequence.user.read(now)
     return want.sequence.tenant.read(now), user > _HEAVY_LOAD, want.kind == "draft", user
 

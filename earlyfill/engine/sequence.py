@@ -1,4 +1,4 @@
-"""One conversation as the engine sees it: what is cached, what is wanted, and what that cost."""
+"""A sequence is the engine's view of a conversation: what is cached and wanted, and its cost."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _MEMORY_SECONDS = 3.0
 
 
 class Meter:
-    """The share of recent time that was spent on something. Any thread may read it."""
+    """A meter gives the share of recent time that went on something. Any thread may read it."""
 
     def __init__(self) -> None:
         self._last = 0.0, 0.0  # a time, and the share then
@@ -24,12 +24,12 @@ class Meter:
         return share * math.exp(min(0, then - now) / _MEMORY_SECONDS)
 
     def add(self, now: float, seconds: float, count: int = 1) -> None:
-        """With a `count` of things at once, the share becomes their average number."""
+        """Record time spent. With `count` things at once, the share is their average number."""
         self._last = now, self.read(now) - count * math.expm1(-seconds / _MEMORY_SECONDS)
 
 
 class Snapshot(NamedTuple):
-    """A cache, of which only the positions of `tokens` may be used."""
+    """A snapshot holds a cache, of which only the positions of `tokens` may be used."""
 
     tokens: list[int]
     cache: Any
@@ -37,7 +37,7 @@ class Snapshot(NamedTuple):
 
 @dataclass(eq=False)
 class Sequence:
-    """Belongs to the engine's thread. During a request, `cached` is a prefix of its tokens."""
+    """The engine's thread owns a sequence. During a request, `cached` is a prefix of its tokens."""
 
     cached: list[int]
     report: Callable[[Progress, list[int]], None]  # with the prompt's tokens that are cached
@@ -73,7 +73,7 @@ class Sequence:
         return self.parent or self
 
     def branch(self, length: int, cache: Any) -> "Sequence":
-        """`cache` is a fork of its own, of which the branch keeps the first `length` positions."""
+        """Add a branch that keeps the first `length` positions of `cache`, which must be a fork."""
         cached = self.cached[:length]
         self.branches.append(Sequence(cached, lambda *_: None, self.tenant, self.user, cache))
         self.branches[-1].parent, self.branches[-1].drafts = self, self.drafts
@@ -96,7 +96,7 @@ class Sequence:
             self._close_accounts(request)
 
     def restart(self, system_prefix: list[int]) -> None:
-        """Back to the system prompt. A queued reply stays, and loses only its head start."""
+        """Roll back to the system prompt. A queued reply stays, and loses only its head start."""
         self.cache, self.cached, self.draft_start = None, list(system_prefix), 0
         self.shared = self.sent = len(system_prefix)
         if isinstance(self.request, Submission):
@@ -132,7 +132,7 @@ class Sequence:
         self.report(progress, self.cached[:prefilled])
 
     def keep_common_prefix(self, job: Job) -> None:
-        """Every kind of edit is just this."""
+        """Roll back to the prefix that the cache shares with the job. This handles every edit."""
         keep = shared_length(self.cached, job.tokens)
         if job.needs_logits:
             keep = min(keep, len(job.tokens) - 1)  # the cache holds no logits, so redo one token

@@ -1,4 +1,4 @@
-"""Asks the model whether a message is finished, and if not, how it may end."""
+"""This module asks the model whether a message is finished, and if not, how it may end."""
 
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Collection
@@ -40,10 +40,10 @@ class LogitsPredictor:
     async def endings(
         self, typed: list[int], probe: LogitsAfter, fitted: FittedAfter, guess: bool
     ) -> list[Ending] | None:
-        """Costs a pass for each word and not for each key, if `probe` remembers its answers.
+        """Return the likely endings, or None if the tokens don't show which word is being typed.
 
+        This costs a pass for each word and not for each key, if `probe` remembers its answers.
         `fitted` gives the fitted predictor's endings, if so many more letters complete the word.
-        None if the tokens don't show which word is being typed.
         """
         start, candidates = self._last_word(typed)
         if not len(candidates):
@@ -66,7 +66,7 @@ class LogitsPredictor:
         return [Ending(rest + mark, chance * ends_so) for mark, ends_so in endings]
 
     def _weigh(self, fitted: list[Ending], following: Logits) -> list[Ending]:
-        """The model knows better where a sentence ends, and `fitted` how this typist closes one."""
+        """Blend the model, best at where a sentence ends, with `fitted`, best at its mark."""
         marks = {mark: float(following[token]) for mark, token in self._marks.items()}
         total = min(float(following[self._ends].sum()) + sum(marks.values()), 0.9999) + 1e-6
         goes_on = 1 - sum(each.chance for each in fitted)
@@ -82,7 +82,7 @@ class LogitsPredictor:
         ]
 
     def _last_word(self, typed: list[int]) -> tuple[int, np.ndarray[Any, Any]]:
-        """The longest tail that begins some token: where it starts, and those tokens."""
+        """Find the longest tail that begins some token. Return its start, and those tokens."""
         for start in range(max(1, len(typed) - _WORD_TOKENS), len(typed)):
             if self._added.isdisjoint(typed[start:]):
                 letters = "".join(self._spell(typed[start:]))

@@ -1,4 +1,4 @@
-"""Tells which word is being typed, from how common words are and what has been said."""
+"""This module tells which word is being typed, from how common words are and what has been said."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
@@ -21,7 +21,7 @@ class Vocabulary:
         return word in self._share_of
 
     def completions(self, letters: str, before: str, said: Collection[str]) -> dict[str, float]:
-        """The chance that the word is `letters`, and the chances of the likeliest longer ones."""
+        """Return the chance that the word is `letters`, and those of the likeliest longer ones."""
         start, end = (bisect_left(self._words, letters + each) for each in ("", "\U0010ffff"))
         listed, rest = self._words[start:end], 1 - _AFTER_WORD - _SAID
         unlisted = _UNLISTED * _UNLISTED_DECAY ** min(len(letters), 6)

@@ -1,1 +1,1 @@
-"""Puts the embedded engine behind the backend interface: requests in, text out."""
+"""This package adapts the embedded engine to the backend interface: requests in, text out."""

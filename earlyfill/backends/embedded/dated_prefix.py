@@ -1,4 +1,4 @@
-"""Keeps the shared cache of the system prompt current, for a template that writes the date."""
+"""This module refreshes the system prompt's shared cache when a template writes a new date."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""How families of models mark their thinking and their calls to tools.
+"""This module describes how each family of models marks its thinking and its calls to tools.
 
 Each format is a response template, for transformers' parser.
 """
@@ -70,7 +70,7 @@ _HARMONY = ReplyFormat(
 
 
 def reply_format(tokenizer: Any) -> ReplyFormat:
-    """Known by the chat template, since a GGUF file has nothing else."""
+    """Recognise the reply's format by the chat template, since a GGUF file has nothing else."""
     template = str(tokenizer.chat_template)
     if "<|channel|>" in template:
         return _HARMONY

@@ -1,4 +1,4 @@
-"""A model in a GGUF file: llama.cpp runs its weights, and transformers its tokenizer."""
+"""This module loads a GGUF file. llama.cpp runs its weights, and transformers its tokenizer."""
 
 import ctypes
 import logging
@@ -120,7 +120,7 @@ class GgufFile:
 
 
 def _tokenizer(path: str) -> Any:
-    """Not `AutoTokenizer`, which also wants to know the architecture."""
+    """Build the file's tokenizer without `AutoTokenizer`, which must know the architecture too."""
     family, vocabulary, options = gguf.get_gguf_tokenizer(path)
     backend, _ = gguf.convert_gguf_tokenizer(family, vocabulary)
     if vocabulary.get("pre_tokenizer_type") in _SPLIT_DIGITS:

@@ -1,4 +1,4 @@
-"""A model in Hugging Face's format: a name on the hub, or a folder."""
+"""This module loads a model in Hugging Face's format, from a name on the hub or from a folder."""
 
 import logging
 from typing import Any

@@ -1,4 +1,4 @@
-"""A loaded model: what all sessions of the embedded backend share."""
+"""This module holds the loaded model, which all sessions of the embedded backend share."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -65,7 +65,7 @@ class Model:
     async def generation(
         self, request: Request, prompt: list[int], emit: Callable[[Piece], None], urgent: bool
     ) -> Generation:
-        """`emit` may be called on any thread."""
+        """Prepare the job that writes a request's reply. It may call `emit` on any thread."""
         make = partial(self._generation, request, prompt, emit)
         is_slow = request.response_format or self._is_marked(request)
         return await self._apart(urgent, make) if is_slow else make()
@@ -119,7 +119,7 @@ class Model:
         )
 
     def _is_marked(self, request: Request) -> bool:
-        """Whether the reply may hold more than text and <think> tags."""
+        """Tell whether the reply may hold more than text and <think> tags."""
         return bool(request.tools) or self.template.format.marks_thinking
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Reads a reply's thinking and its calls to tools from its tokens, as they are picked."""
+"""This module reads a reply's thinking and tool calls from its tokens, as they are picked."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from .tools import as_dicts
 
 
 class ResponseDecoder:
-    """A `Decoder` that returns the reply's text, and gives all else to `emit`."""
+    """This `Decoder` returns the reply's text, and gives its thinking and tool calls to `emit`."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class ResponseDecoder:
 
 
 def _calls_in(value: Any) -> Iterator[tuple[str, str]]:
-    """Each with its arguments as JSON. A model may write one call or a list of them."""
+    """Yield each call's name and JSON arguments. A model may write one call or a list of them."""
     for each in value if isinstance(value, list) else [value]:
         match each.get("function", each) if isinstance(each, dict) else None:
             case {"name": str(name), **rest} if isinstance(rest.get("arguments", {}), dict):

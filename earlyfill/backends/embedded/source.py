@@ -1,4 +1,4 @@
-"""What the backend needs from a model's files, whatever their format."""
+"""This module says what the backend needs from a model's files, whatever their format."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +21,7 @@ class Loaded(NamedTuple):
 
 
 class Source(Protocol):
-    """Opening one is quick, so that bad settings are reported before the weights are read."""
+    """A source opens quickly, so that bad settings are reported before the weights are read."""
 
     tokenizer: Any
     longest_context: int | None
@@ -30,6 +30,6 @@ class Source(Protocol):
 
 
 def threads(settings: Settings) -> int:
-    """joblib's count heeds a container's CPU quota and the affinity mask; torch's doesn't."""
+    """Return the thread count. joblib heeds a container's CPU quota and affinity; torch doesn't."""
     count: int = settings.threads or joblib.cpu_count(only_physical_cores=True)
     return count

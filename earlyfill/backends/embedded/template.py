@@ -1,4 +1,4 @@
-"""Turns a chat into token ids with the model's own template."""
+"""This module turns a chat into token ids with the model's own template."""
 
 from collections.abc import Sequence
 from itertools import groupby, takewhile
@@ -13,7 +13,7 @@ from .tools import as_dicts, in_words, message_as_dict
 
 
 class Template:
-    """Safe to share between threads: after the first call, none changes the tokenizer's state."""
+    """Threads may share a template, since only the first call changes the tokenizer's state."""
 
     def __init__(self, tokenizer: Any, system: str | None) -> None:
         self.tokenizer, self._system = tokenizer, system
@@ -48,7 +48,7 @@ class Template:
         return True
 
     def encode(self, chat: Messages, prefix: str = "", tools: Sequence[Tool] = ()) -> list[int]:
-        """The whole prompt, up to the first token to be picked. Typed control tokens stay text."""
+        """Return the prompt, up to the first token to pick. Typed control tokens stay text."""
         if not self.format.renders_tools:
             chat, tools = in_words(chat, tools), ()
         if prefix:
@@ -65,7 +65,7 @@ class Template:
         return tokens
 
     def open_length(self, prompt: Sequence[int]) -> int:
-        """How much of a prompt comes before the tokens that close the user's turn."""
+        """Return how many tokens of a prompt come before those that close the user's turn."""
         return len(prompt) - shared_length(prompt[::-1], self.turn_suffix[::-1])
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -74,7 +74,7 @@ class Template:
         return text
 
     def _shows(self, *roles: str) -> bool:
-        """Some templates refuse a system message in some places, and some drop it silently."""
+        """Tell whether these roles all render. A template may refuse or drop a system message."""
         messages = [{"role": role, "content": f"Zq{at}"} for at, role in enumerate(roles)]
         try:
             prompt = self.tokenizer.apply_chat_template(messages, tokenize=False)
@@ -83,7 +83,7 @@ class Template:
         return all(each["content"] in prompt for each in messages)
 
     def _as_dicts(self, chat: Messages) -> list[dict[str, Any]]:
-        """A system message that the template has no place for joins the user's text beside it."""
+        """Convert a chat. A system message that the template can't place joins the user's text."""
         opening = list(takewhile(lambda each: each.role == "system", chat))
         is_alone = len(opening) == len(chat)
         has_place = self._has_system_role and (self._takes_lone_system or not is_alone)

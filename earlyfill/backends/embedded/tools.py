@@ -1,4 +1,4 @@
-"""Puts tools, calls and their results into a prompt."""
+"""This module puts tools, calls and their results into a prompt."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _AFTER_RESULTS = "Now answer in plain words, unless you need another call."
 
 
 def as_dicts(tools: Sequence[Tool]) -> list[dict[str, Any]]:
-    """As chat templates take them."""
+    """Return the tools in the form that chat templates take."""
     functions = (vars(tool) | {"parameters": _parsed(tool.parameters)} for tool in tools)
     return [{"type": "function", "function": function} for function in functions]
 
@@ -33,7 +33,7 @@ def message_as_dict(message: Message) -> dict[str, Any]:
 
 
 def in_words(chat: Messages, tools: Sequence[Tool]) -> Messages:
-    """The same chat as plain text, for a template that knows nothing of tools."""
+    """Rewrite a chat as plain text, for a template that knows nothing of tools."""
     messages = list(_plain(chat))
     if tools:
         instructions = _INSTRUCTIONS.format(tools=_dumped(as_dicts(tools)))
@@ -43,7 +43,7 @@ def in_words(chat: Messages, tools: Sequence[Tool]) -> Messages:
 
 
 def _plain(chat: Messages) -> Iterator[Message]:
-    """Results get no tags, as a small model would put its calls and its answers in those."""
+    """Write calls and results as text. Results get no tags, which a small model would imitate."""
     names: dict[str | None, str] = {}
     for are_results, messages in groupby(chat, lambda message: message.role == "tool"):
         if are_results:
@@ -74,7 +74,7 @@ def _dumped(value: Any) -> str:
 
 def _parsed(text: str) -> Any:
     def without_tags(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        """transformers keeps control tokens out of values, but not out of keys."""
+        """Break up tags in keys, since transformers keeps control tokens only out of values."""
         return {key.replace("<", "<\u200b"): value for key, value in pairs}
 
     try:

@@ -1,1 +1,1 @@
-"""The ways to run a forward pass. `interface.py` says what the engine needs of one."""
+"""Each runner is a way to run a forward pass. `interface.py` says what the engine needs of one."""

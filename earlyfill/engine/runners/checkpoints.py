@@ -11,7 +11,7 @@ _DECODED_TOKENS = 32  # between two checkpoints of a reply, which is seldom roll
 
 @dataclass
 class Checkpoints(Generic[State]):
-    """By position. They are kept close together at the end, where most edits are."""
+    """This keeps saved states by position, closest together at the end, where most edits are."""
 
     states: dict[int, State] = field(default_factory=dict)
 
@@ -19,7 +19,7 @@ class Checkpoints(Generic[State]):
         return Checkpoints(dict(self.states))
 
     def is_due(self, start: int, tokens: int) -> bool:
-        """Before a pass of so many tokens."""
+        """Tell whether to save a checkpoint at `start`, before a pass of so many tokens."""
         since = start - max(self.states, default=0)
         return since >= (1 if tokens > 1 else _DECODED_TOKENS)
 
@@ -34,7 +34,7 @@ class Checkpoints(Generic[State]):
             del self.states[min(losses, key=losses.__getitem__)]
 
     def rewind(self, length: int) -> tuple[int, State | None]:
-        """Forget the later ones, and return the last. With none, that is position 0."""
+        """Drop the checkpoints after `length`. Return the last one left, or else position 0."""
         self.states = {at: state for at, state in self.states.items() if at <= length}
         position = max(self.states, default=0)
         return position, self.states.get(position)

@@ -1,4 +1,4 @@
-"""Loads the weights, and picks the fastest runner whose logits agree with transformers' own."""
+"""This module loads the weights, and picks the fastest runner that agrees with transformers."""
 
 import logging
 import random
@@ -30,7 +30,7 @@ _KEPT, _REDONE = 30, 6  # tokens; together they cross a page of the kernels' cac
 
 
 def load_runner(settings: Settings, config: Any, threads: int) -> tuple[Runner[Any], Any]:
-    """The runner, and the model's generation defaults."""
+    """Return the runner and the model's generation defaults."""
     device = _device(settings.device)
     torch.set_num_threads(threads)
 
@@ -54,7 +54,7 @@ def load_runner(settings: Settings, config: Any, threads: int) -> tuple[Runner[A
 
 
 def _through_transformers(name: str, model: Any) -> Runner[Any]:
-    """A wrong way gives no error, only wrong logits. So each is tried, the fastest first."""
+    """Try each runner, the fastest first, since an unsuitable one just gives wrong logits."""
     ways: list[Callable[[Any], Runner[Any]]] = [
         TransformersRunner,
         partial(TransformersRunner, batches=False),
@@ -98,7 +98,7 @@ def _device(name: str) -> torch.device:
 
 
 class _Check:
-    """Types, deletes and retypes, beside a longer chunk of another conversation."""
+    """The check types, deletes and retypes, beside a longer chunk of another conversation."""
 
     def __init__(self, model: Any, *, in_float32: bool) -> None:
         vocabulary = range(model.config.get_text_config().vocab_size)
@@ -106,7 +106,7 @@ class _Check:
         self._expected = _reference(model, self._tokens, in_float32)
 
     def error_of(self, runner: Runner[Any]) -> float:
-        """The logits' largest error, relative to the largest logit."""
+        """Return the largest error in the runner's logits, relative to the largest logit."""
         cache, tokens, expected = runner.new_cache(), self._tokens, self._expected
         runner.run([Chunk(cache, 0, tokens[:_KEPT])])
         runner.run([Chunk(cache, _KEPT, [self._mistyped] * _REDONE)])
@@ -126,7 +126,7 @@ def _reference(model: Any, tokens: list[int], in_float32: bool) -> Logits:
 
 
 class _Widening(TorchFunctionMode):
-    """Runs a 16-bit model in float32, a few rows at a time instead of in a second copy."""
+    """This mode runs a 16-bit model in float32 a few rows at a time, without a second copy."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear:

@@ -1,4 +1,4 @@
-"""What the engine needs of a model: caches, and a forward pass over several of them."""
+"""The engine needs two things of a model: caches, and a forward pass over several of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Cache = TypeVar("Cache")
 
 @dataclass(frozen=True)
 class Chunk(Generic[Cache]):
-    """Tokens to compute at `start`. Whatever the cache held from there on is overwritten."""
+    """A chunk holds tokens to compute at `start`. They overwrite the cache from there on."""
 
     cache: Cache
     start: int
@@ -22,44 +22,44 @@ class Chunk(Generic[Cache]):
 
 
 class PassInterruptedError(Exception):
-    """The caches are intact before each chunk's start."""
+    """A pass was interrupted. Each cache is still intact before its chunk's start."""
 
 
 class Runner(Protocol[Cache]):
     has_checkpoints: bool
-    """Whether a cache can return only to some positions, at which a chunk must then start."""
+    """If this is true, a cache rolls back only to some positions, and chunks must start there."""
 
     def new_cache(self) -> Cache: ...
 
     def fork(self, cache: Cache) -> Cache:
-        """A cache with the same contents. Writing to either leaves the other alone."""
+        """Return a cache with the same contents. Writing to either leaves the other alone."""
 
     def truncate(self, cache: Cache, length: int) -> int:
-        """Let go of all but the first `length` positions. Returns how many it could keep."""
+        """Drop all but the first `length` positions, and return how many could be kept."""
 
     def run(self, chunks: Sequence[Chunk[Cache]]) -> Sequence[Any]:
-        """One forward pass. Each chunk gets an array or a tensor of [logit row, vocabulary]."""
+        """Run one pass. Return an array or a tensor of [logit row, vocabulary] for each chunk."""
 
     def interrupt(self) -> None:
-        """From any thread: have the pass in flight, if any, raise PassInterruptedError soon."""
+        """Make any pass in flight raise PassInterruptedError soon. Any thread may call this."""
 
     def size(self, length: int, shared: int) -> int:
-        """Bytes for `length` positions, in a fork that hasn't written to the first `shared`."""
+        """Return the bytes for `length` positions, in a fork that shares the first `shared`."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class ExportingRunner(Runner[Cache], Protocol):
-    """Its caches can be kept in files."""
+    """This kind of runner has caches that can be kept in files."""
 
     def export(self, cache: Cache, length: int) -> NDArray[np.float32]:
-        """The first `length` positions, and no trace of later ones. For any thread."""
+        """Return the first `length` positions, with no trace of later ones, on any thread."""
 
     def restore(self, exported: NDArray[np.float32]) -> Cache:
-        """For any thread."""
+        """Make a cache from what `export` returned. Any thread may call this."""
 
 
 def as_array(logits: Any) -> Logits:
-    """A copy in main memory."""
+    """Return a copy of the logits in main memory."""
     return np.array(logits if isinstance(logits, np.ndarray) else logits.cpu().numpy())

@@ -1,4 +1,4 @@
-"""The fast path: many sequences in one pass of the CPU kernels."""
+"""This runner is the fast path. It computes many sequences in one pass of the CPU kernels."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,14 +21,14 @@ from .kernels.vectors import WIDTH, Array
 
 @dataclass
 class PagedCache:
-    """Keys and values, written by position: nothing is copied to append or to roll back."""
+    """Keys and values are written by position, so appending and rolling back copy nothing."""
 
     pages: list[Array] = field(default_factory=list)
     borrowed: int = 0  # leading pages that another cache has too, and that writing must copy
 
 
 class KernelRunner:
-    """With `consume`, the model's weights are freed as they are packed, which ends its use."""
+    """With `consume`, the runner frees the weights as it packs them, leaving `model` unusable."""
 
     has_checkpoints = False
 

@@ -1,4 +1,4 @@
-"""A GGUF model on llama.cpp. Each cache is one of its sequences, in one pool of cells."""
+"""This runner runs a GGUF model on llama.cpp. Each cache is a sequence in one pool of cells."""
 
 import ctypes
 import math
@@ -30,7 +30,7 @@ _IS_SET = ctypes.cast(
 
 
 class Footprint(NamedTuple):
-    """In bytes. Only a recurrent model has a state, which is counted with its checkpoints."""
+    """Both sizes are in bytes. Only a recurrent model has a state, which includes checkpoints."""
 
     position: int
     state: int
@@ -108,7 +108,7 @@ class LlamaRunner:
         self._stop.value = b"!"
 
     def size(self, length: int, shared: int) -> int:
-        """Its share of the cells or of the sequences, whichever is larger, so neither runs out."""
+        """Charge the larger of a cache's shares of cells and of sequences, so neither runs out."""
         by_cells = math.ceil(self._memory_bytes * (length - shared) / self._cells)
         return max(by_cells, self._memory_bytes // self._caches)
 
@@ -118,7 +118,7 @@ class LlamaRunner:
         llama.llama_model_free(self._model)
 
     def _add(self, chunk: Chunk[LlamaCache]) -> list[int]:
-        """Returns the batch's rows that will have its logits."""
+        """Add a chunk to the batch, and return the rows that will have its logits."""
         cache, batch, first = chunk.cache, self._batch, self._batch.n_tokens
         if (
             first + len(chunk.tokens) > MOST_ROWS
@@ -154,7 +154,7 @@ class LlamaRunner:
 
 
 def footprint(model: Any) -> Footprint:
-    """llama.cpp tells only the size of a saved sequence, so this saves one of each length."""
+    """Measure a model by saving sequences of two lengths, since llama.cpp tells no other size."""
     context, sizes = _new_context(model, cells=8, sequences=1, threads=1), []
     for _ in range(2):
         llama.llama_decode(context, llama.llama_batch_get_one((llama.llama_token * 1)(0), 1))

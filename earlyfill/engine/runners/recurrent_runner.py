@@ -1,4 +1,4 @@
-"""Recurrent and hybrid models, through transformers' own forward pass."""
+"""This runner runs recurrent and hybrid models through transformers' own forward pass."""
 
 import copy
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class RecurrentCache:
 
 
 class RecurrentRunner:
-    """Some models can continue from a state only by one token at a time: `stepwise`."""
+    """Set `stepwise` for a model that can continue from a state only one token at a time."""
 
     has_checkpoints = True
 
@@ -59,7 +59,7 @@ class RecurrentRunner:
 
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk[RecurrentCache]]) -> list[torch.Tensor]:
-        """One chunk after the other, so it can be interrupted only between two."""
+        """Run the chunks one after the other. An interrupt takes effect only between two."""
         results, self._interrupted = [], False
         for chunk in chunks:
             if self._interrupted:
@@ -79,7 +79,7 @@ class RecurrentRunner:
 
     @cached_property
     def _bytes(self) -> tuple[int, int]:
-        """Of a state, and of one position."""
+        """Return the size in bytes of a state, and that of one position."""
         self.run([Chunk(cache := self.new_cache(), 0, [0])])
         state = _bytes_in(_state_of(cache.layers))
         return state, _bytes_in([vars(each) for each in cache.layers.layers]) - state

@@ -1,4 +1,4 @@
-"""Any attention model, on any device, through transformers' own forward pass.
+"""This runner runs any attention model on any device, through transformers' own forward pass.
 
 Chunks are padded on the left into one batch. The model's own attention then applies, with any
 window, cap or bias, and a layer takes as many kernel launches for many conversations as for one.
@@ -22,13 +22,13 @@ _SPARE_ROWS, _SPARE_POSITIONS = 32, 1024
 
 @dataclass
 class RowCache:
-    """A row for each position, with every layer's keys and values. It is never written in place."""
+    """Each position has a row of all layers' keys and values. Rows are never written in place."""
 
     rows: torch.Tensor
 
 
 class TransformersRunner:
-    """Without `batches`, chunks run one after the other."""
+    """This runner batches chunks. Without `batches`, it runs them one after the other."""
 
     has_checkpoints = False
 
@@ -58,7 +58,7 @@ class TransformersRunner:
 
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk[RowCache]]) -> list[torch.Tensor]:
-        """It can be interrupted only between two batches."""
+        """Run the chunks in batches. An interrupt takes effect only between two batches."""
         results: dict[int, torch.Tensor] = {}
         self._interrupted = False
         for batch in _batched(chunks) if self._batches else ([each] for each in chunks):
@@ -121,7 +121,7 @@ class TransformersRunner:
 
 
 class _LayerInBatch(DynamicLayer):
-    """Writes a pass's keys and values into the room at the end of the batch's rows."""
+    """This layer writes a pass's keys and values into the room at the end of the batch's rows."""
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, is_new: torch.Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -146,7 +146,7 @@ def _end(chunk: Chunk[RowCache]) -> int:
 
 
 def _batched(chunks: Sequence[Chunk[RowCache]]) -> Iterator[list[Chunk[RowCache]]]:
-    """As few batches as padding allows."""
+    """Group the chunks into as few batches as the limits on padding allow."""
 
     def is_dense(sizes: list[int], spare: int) -> bool:
         return len(sizes) * max(sizes) <= 2 * sum(sizes) + spare

@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache.
+"""This module computes causal attention over a paged cache.
 
 A page holds PAGE_TOKENS positions of every layer and head. Its keys and values are laid out as
 weight panels, so both of attention's products are the matrix kernel's own tile.
@@ -23,7 +23,7 @@ def page_floats(weights: Weights) -> int:
 
 
 def page_views(weights: Weights, page: Array) -> tuple[Array, Array]:
-    """Keys and values, each [layer and head, position // WIDTH, position % WIDTH, ...]."""
+    """Return keys and values, each [layer and head, position // WIDTH, position % WIDTH, ...]."""
     padded_head = weights.head_size + -weights.head_size % WIDTH
     halves = page.reshape(-1, 2, PAGE_TOKENS * padded_head)
     keys = halves[:, _KEYS].reshape(len(halves), -1, padded_head // WIDTH, WIDTH, WIDTH)
@@ -38,7 +38,7 @@ def _floats_at(builder: Any, address: Any) -> Any:
 
 @kernel
 def _panel(weights: Weights, page: int, layer: int, head: int, kind: int, index: int) -> Any:
-    """A pointer. Keys: [dimension, WIDTH positions]. Values: [position, WIDTH dimensions]."""
+    """Point to keys as [dimension, WIDTH positions], or values as [position, WIDTH dimensions]."""
     padded_head = weights.head_size + -weights.head_size % WIDTH
     start = ((layer * weights.kv_heads + head) * 2 + kind) * PAGE_TOKENS * padded_head
     depth = padded_head if kind == _KEYS else PAGE_TOKENS
@@ -64,7 +64,7 @@ def write_cache(weights: Weights, batch: Batch, qkv: Array, layer: int, row: int
 
 @kernel
 def _exponentiate(scores: Array, oldest: int, visible: int, length: int, scale: float) -> float:
-    """Softmax without its division: returns the divisor. Unseen positions become exact zeros."""
+    """Do a softmax but for its division, and return the divisor. Unseen positions get exactly 0."""
     for position in range(oldest):
         scores[position] = -np.inf
     for position in range(visible, length + -length % WIDTH):
@@ -88,7 +88,7 @@ def _exponentiate(scores: Array, oldest: int, visible: int, length: int, scale: 
 
 @kernel
 def _locate(weights: Weights, head: int, query: int) -> tuple[int, int]:
-    """The row and column of the nth query that reads a key head."""
+    """Return the row and the column of the nth query that reads a key head."""
     group = weights.heads // weights.kv_heads
     return query // group, (head * group + query % group) * weights.head_size
 
@@ -103,7 +103,7 @@ def _query_start(weights: Weights, qkv: Array, head: int, query: int) -> int:
 def attend(
     weights: Weights, batch: Batch, work: Activations, layer: int, task: int, thread: int
 ) -> None:
-    """Attention for one block of rows and one key head."""
+    """Compute attention for one block of rows and one key head."""
     block, head = divmod(task, weights.kv_heads)
     first_row, rows = batch.blocks[block, 0], batch.blocks[block, 1]
     group, size = weights.heads // weights.kv_heads, weights.head_size

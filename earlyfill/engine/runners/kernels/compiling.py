@@ -1,4 +1,4 @@
-"""Fills Numba's disk cache from another process: compiling would cost this one 90 MB for good."""
+"""Another process fills Numba's disk cache, since compiling would cost this one 90 MB for good."""
 
 import pickle
 import subprocess
@@ -24,7 +24,7 @@ class _RefuseToCompile(Listener):
 
 
 def prepare_forward(*arguments: Any) -> None:
-    """If the other process fails, or can't save its work, the first call compiles as usual."""
+    """Compile `forward` in another process. If that fails or can't save, the first call does."""
     signature = tuple(map(typeof, arguments))
     try:
         with install_listener("numba:compile", _RefuseToCompile()):

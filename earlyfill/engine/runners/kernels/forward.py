@@ -1,4 +1,4 @@
-"""The whole forward pass as one compiled call, which every thread enters."""
+"""The whole forward pass is one compiled call, which every thread enters."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ _MOST_EXTRA_TASKS = 14
 
 
 def plan_stages(weights: Weights, batch: Batch, threads: int) -> Array:
-    """Rows of (stage, layer, tasks). A stage starts when the one before it has finished."""
+    """Return rows of (stage, layer, tasks). A stage starts when the one before it has finished."""
     extra = min(2 * ((len(batch.tokens) - 1) // TILE_ROWS), _MOST_EXTRA_TASKS)
     by_column = threads * _TASKS_PER_THREAD + extra
     by_row = min(threads, len(batch.tokens))

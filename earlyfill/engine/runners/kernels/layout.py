@@ -1,4 +1,4 @@
-"""The data that the kernels work on."""
+"""This module lays out the data that the kernels work on."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,10 @@ PAGE_TOKENS = 32
 
 
 class Matrix(NamedTuple):
-    """One projection, for all layers. A panel is the weights of WIDTH outputs, input by input."""
+    """A matrix holds one projection for all layers.
+
+    A panel is the weights of WIDTH outputs, input by input.
+    """
 
     panels: Array  # [layer, panel, input, WIDTH]
     bias: Array  # [layer, output]
@@ -38,7 +41,7 @@ class Weights(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The new tokens of several sequences, one to a row."""
+    """A batch holds the new tokens of several sequences, one to a row."""
 
     tokens: Array
     positions: Array
@@ -49,7 +52,7 @@ class Batch(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """Working memory for one pass. Rows are padded to whole vectors."""
+    """These arrays are the working memory of one pass. Rows are padded to whole vectors."""
 
     hidden: Array
     normed: Array

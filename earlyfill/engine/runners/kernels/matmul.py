@@ -1,4 +1,4 @@
-"""Matrix products, in tiles of four rows by one vector of columns."""
+"""This module multiplies matrices, in tiles of four rows by one vector of columns."""
 
 from typing import TypeAlias
 
@@ -29,7 +29,7 @@ def filled(value: Vector) -> Tile:
 
 @kernel
 def row_starts(first: int, end: int, stride: int) -> Starts:
-    """Where a tile's rows start. A short tile repeats its last row, and ignores the repeats."""
+    """Return where a tile's rows start. A short tile repeats its last row, and ignores repeats."""
     last = end - 1
     return (
         first * stride,
@@ -43,7 +43,7 @@ def row_starts(first: int, end: int, stride: int) -> Starts:
 def accumulate(
     sums: Tile, x: Array, starts: Starts, panel: Array, depth: int, ahead: int, step: int
 ) -> Tile:
-    """Add four rows of `x` times a panel. Meanwhile prefetch from `ahead`, by `step` an input."""
+    """Add four rows of `x` times a panel, and prefetch from `ahead`, `step` further per input."""
     a, b, c, d = sums
     for k in range(depth):
         prefetch(panel, ahead + k * step)
@@ -75,7 +75,7 @@ def share(total: int, task: int, tasks: int) -> range:
 def project(
     x: Array, matrix: Matrix, layer: int, out: Array, add: bool, task: int, tasks: int
 ) -> None:
-    """One task's columns of `out = x @ matrix`, or of `out += x @ matrix`."""
+    """Compute one task's columns of `out = x @ matrix`, or of `out += x @ matrix`."""
     rows = len(out)
     for panel in share(matrix.panels.shape[1], task, tasks):
         for row in range(0, rows, TILE_ROWS):
@@ -87,7 +87,7 @@ def project(
 
 @kernel
 def project_gated(x: Array, matrix: Matrix, layer: int, out: Array, task: int, tasks: int) -> None:
-    """One task's columns of `out = silu(x @ gate) * (x @ up)`."""
+    """Compute one task's columns of `out = silu(x @ gate) * (x @ up)`."""
     rows = len(out)
     for pair in share(matrix.panels.shape[1] // 2, task, tasks):
         for is_up in range(2):

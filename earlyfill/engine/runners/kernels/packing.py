@@ -1,4 +1,4 @@
-"""Turns a transformers model of the Llama family into the kernels' weights, losing no bits."""
+"""This module packs a Llama-family transformers model as the kernels' weights, losing no bits."""
 
 import ctypes
 import math
@@ -37,7 +37,7 @@ def why_unsupported(config: Any) -> str | None:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
-    """Zeros that start on a cache line, so that no vector straddles two."""
+    """Return zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + CACHE_LINE_BYTES, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE_BYTES
@@ -115,7 +115,7 @@ def _matrix(layers: Sequence[Sequence[Any]], consume: bool, alternate: bool = Fa
 
 
 def _free(weight: torch.Tensor) -> None:
-    """It may be a view of a mapped file, whose pages would stay until the last view has gone."""
+    """Free a weight's pages now. A mapped file would keep them until its last view has gone."""
     start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
     length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if sys.platform != "win32" and length > 0:
@@ -130,7 +130,7 @@ def _bias(projection: Any) -> torch.Tensor:
 
 
 def _cut(weight: torch.Tensor) -> torch.Tensor:
-    """[output, input] as [panel, WIDTH, input], padded with zeros."""
+    """Reshape [output, input] to [panel, WIDTH, input], padding it with zeros."""
     if padding := -len(weight) % WIDTH:
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
     return weight.reshape(-1, WIDTH, weight.shape[1])

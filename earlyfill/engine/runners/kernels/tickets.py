@@ -1,4 +1,4 @@
-"""How threads share a pass: each takes the next numbered task until none is left.
+"""Threads share a pass by each taking the next numbered task until none is left.
 
 Unlike a fixed split, this doesn't wait for a thread that starts late or loses its core.
 """
@@ -21,7 +21,7 @@ def new_tickets() -> Array:
 
 
 def interrupt(tickets: Array) -> None:
-    """The tasks that are left will be skipped."""
+    """Make the threads skip the tasks that are left."""
     tickets[_INTERRUPTED] = 1
 
 

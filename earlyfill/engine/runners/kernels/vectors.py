@@ -1,4 +1,4 @@
-"""A vector of floats as a Numba type, so that kernels get SIMD from plain Python.
+"""This module makes a vector of floats a Numba type, so kernels get SIMD from plain Python.
 
 Memory is addressed by flat index into a contiguous array, with no bounds checks.
 """
@@ -111,7 +111,7 @@ def _load_bfloat16(builder: Any, data: Any, index: Any) -> Any:
 
 
 def load_weights(array: Array, index: int) -> Vector:
-    """Load and widen. Numba has no 16-bit floats: int16 holds bfloat16, and uint16 float16."""
+    """Load weights as float32. Numba lacks 16-bit floats: int16 holds bfloat16, uint16 float16."""
     raise TypeError("only a kernel can call this")
 
 
@@ -139,13 +139,13 @@ def prefetch(builder: Any, data: Any, index: Any) -> None:
 
 @instruction(_vector)
 def broadcast(builder: Any, data: Any, index: Any) -> Any:
-    """The float at `index`, in every lane."""
+    """Return a vector with the float at `index` in every lane."""
     return _splat(builder, builder.load(builder.gep(data, [index])))
 
 
 @instruction(_vector)
 def splat(builder: Any, value: Any) -> Any:
-    """A float of either width, in every lane."""
+    """Return a vector with a 32-bit or 64-bit float in every lane."""
     narrow = value if value.type == ir.FloatType() else builder.fptrunc(value, ir.FloatType())
     return _splat(builder, narrow)
 
@@ -197,7 +197,7 @@ _define_operator(operator.truediv, "fdiv")
 
 @kernel
 def exp(x: Vector) -> Vector:
-    """e to the x, to float32's precision; exactly 0 from -88 down, which masking relies on."""
+    """Return e to the x, to float32's precision. Masking relies on an exact 0 from -88 down."""
     x = minimum(splat(88.0), maximum(splat(-88.0), x))
     exponent = _round(x * splat(1.4426950408889634))
     # ln 2 in two parts, the first short enough for its product to be exact.
