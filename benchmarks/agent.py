@@ -1,14 +1,16 @@
-"""The wait in front of a function that takes a second to its first text, as an agent does."""
+"""This measures the wait for a function that takes a second to its first text, like an agent."""
 
 import asyncio
 import sys
+import time
 from collections.abc import AsyncGenerator
 
-from earlyfill import Options, Request, Settings, create_app
+from earlyfill import Options, Request, Settings, Speculator, create_app
 from earlyfill.api.listener import create_server, listen
 from earlyfill.bench.replay import Contender, replay, warm_up
-from earlyfill.bench.summary import summarise
+from earlyfill.bench.summary import Percentiles, summarise
 from earlyfill.bench.target import Target
+from earlyfill.bench.traces import Trace
 
 from .loopback import free_port, running
 from .page import table, wait
@@ -55,6 +57,32 @@ async def _row(run: Run, server: Target, kind: Kind) -> list[str]:
         f"{drafts / len(traces) - draft.adoption['whole']:.1f}",
         f"{draft.same_replies} of {len(traces)}",
     ]
+
+
+def in_process(run: Run) -> str:
+    traces = run.held_out("click")
+    rows = [[mode, *asyncio.run(_in_process(traces, mode))] for mode in ("off", "draft")]
+    return table(["mode", f"{len(traces)} of click", "within 20 ms"], rows)
+
+
+async def _in_process(traces: list[Trace], mode: str) -> list[str]:
+    async def typist(first: int) -> None:
+        box = speculator.box()
+        for trace in traces[first::_TYPISTS]:
+            started = time.perf_counter()
+            for ms, text in trace.boxes():
+                await asyncio.sleep(started + ms / 1000 - time.perf_counter())
+                box.update(text)
+            await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
+            clicked = time.perf_counter()
+            arrivals = [time.perf_counter() async for _ in box.submit(trace.text)]
+            waits.append(arrivals[0] - clicked)
+
+    waits: list[float] = []
+    async with Speculator(Settings(mode=mode), backend=agent) as speculator:
+        await asyncio.gather(*map(typist, range(_TYPISTS)))
+    ready = sum(each <= 0.02 for each in waits) / len(waits)
+    return [wait(Percentiles.of(1000 * each for each in waits)), f"{ready:.0%}"]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The wait against `--draft-requests`, simulated for a service with 600 ms to its first text."""
+"""This simulates the wait against `--draft-requests`, for a service that takes 600 ms."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -180,7 +180,7 @@ def _regress(
 
 
 def _describe_rhythm(traces: Sequence[Trace]) -> str:
-    """Describe the figures behind the constants in `speculation/policy.py` and `shared.py`."""
+    """Describe the figures behind the constants in `speculation/policy.py` and `budget.py`."""
     gaps = [[b.ms - a.ms for a, b in pairwise(trace.events)] for trace in traces]
     ratios = [gap / median(each) for each in gaps if len(each) > 9 for gap in each]
     longer = {n: sum(ratio > n for ratio in ratios) / len(ratios) for n in (2, 4, 8, 16)}

@@ -1,4 +1,4 @@
-"""The server under load: replies at once, idle connections, and a soak."""
+"""This module loads the server with simultaneous replies, idle connections and a soak test."""
 
 import asyncio
 import random
@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from earlyfill import EarlyfillError, Options
 from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import generate_traces
-from earlyfill.conversation.registry import LINGER_SECONDS
+from earlyfill.chat.registry import LINGER_SECONDS
 
 from .page import table
 from .run import SMALL_MODEL, Run

@@ -1,4 +1,4 @@
-"""The OpenAI routes in front of a stand-in service: what a miss costs, and what hints save."""
+"""This measures what a miss costs and what hints save, in front of a stand-in service."""
 
 import asyncio
 import random
@@ -15,8 +15,9 @@ from earlyfill.bench.network import delayed
 from earlyfill.bench.summary import Percentiles
 from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import Trace
-from earlyfill.openai_format import EventSplitter, Json
 from earlyfill.text import filler
+from earlyfill.wire.events import event_data
+from earlyfill.wire.interface import Json
 
 from .loopback import free_port, running
 from .page import number, table, wait
@@ -37,7 +38,7 @@ class Answered(NamedTuple):
 
 @contextmanager
 def before_a_service(seconds: float, *flags: str) -> Iterator[tuple[str, Target]]:
-    """The service's own address, and earlyfill in front of it."""
+    """Yield the service's own address, and earlyfill in front of it."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", "benchmarks.service", str(port), str(seconds)]
@@ -51,8 +52,8 @@ def cost_of_a_miss(run: Run) -> str:
     functions = [{"name": f"f{n}", "description": filler(100, rng)} for n in range(_TOOLS)]
     history = [filler(100, rng) for _ in range(20)]
     bodies = {
-        "one question": _asking("ann", "Why is the sky blue?"),
-        "10 turns and 36 tools": _asking("ann", *history, "Why?")
+        "one question": asking("ann", "Why is the sky blue?"),
+        "10 turns and 36 tools": asking("ann", *history, "Why?")
         | {"tools": [{"type": "function", "function": each} for each in functions]},
     }
     with before_a_service(0) as (url, server):
@@ -94,7 +95,7 @@ async def _in_turns(body: Json, bases: list[str], count: int) -> list[str]:
     async with httpx.AsyncClient(trust_env=False) as http:
         for base in bases * count:
             await asyncio.sleep(0.01)
-            waits[base].append((await _complete(http, base, body)).first_text_ms)
+            waits[base].append((await complete(http, base, body)).first_text_ms)
     direct, through = map(Percentiles.of, waits.values())
     return [wait(direct), wait(through), number(through.p50 - direct.p50)]
 
@@ -109,15 +110,15 @@ async def _row(server: Target, kind: str, traces: list[Trace]) -> list[str]:
         user = f"typist {first}"
         async with httpx.AsyncClient(trust_env=False) as http, asyncio.TaskGroup() as hints:
             for trace in traces[first::_TYPISTS]:
-                body, started = _asking(user, *trace.history, trace.text), time.perf_counter()
+                body, started = asking(user, *trace.history, trace.text), time.perf_counter()
                 for ms, box in trace.boxes():
                     await asyncio.sleep(started + ms / 1000 - time.perf_counter())
-                    hint = _asking(user, *trace.history, box)
+                    hint = asking(user, *trace.history, box)
                     hints.create_task(http.post(f"{base}/v1/chat/hints", json=hint))
                 await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
-                hinted.append(answered := await _complete(http, base, body))
+                hinted.append(answered := await complete(http, base, body))
                 right += answered.text == reply_to(body)
-                plain.append((await _complete(http, base, body)).first_text_ms)
+                plain.append((await complete(http, base, body)).first_text_ms)
 
     before = await server.metric("earlyfill_extra_requests_total") or 0
     await asyncio.gather(*map(typist, range(_TYPISTS)))
@@ -133,17 +134,17 @@ async def _row(server: Target, kind: str, traces: list[Trace]) -> list[str]:
     ]
 
 
-def _asking(user: str, *texts: str) -> Json:
+def asking(user: str, *texts: str) -> Json:
     roles = ("user", "assistant")
     messages = [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
     return {"model": "small", "user": user, "messages": messages, "stream": True}
 
 
-async def _complete(http: httpx.AsyncClient, base: str, body: Json) -> Answered:
-    started, first, text, splitter = time.perf_counter(), 0.0, "", EventSplitter()
+async def complete(http: httpx.AsyncClient, base: str, body: Json) -> Answered:
+    started, first, text = time.perf_counter(), 0.0, ""
     async with http.stream("POST", f"{base}/v1/chat/completions", json=body) as answer:
-        async for data in answer.raise_for_status().aiter_bytes():
-            for event in splitter.push(data):
+        async for event in event_data(answer.raise_for_status().aiter_bytes()):
+            if event != "[DONE]":
                 text += from_json(event)["choices"][0]["delta"].get("content", "")
                 first = first or (time.perf_counter() - started if text else 0)
     return Answered(first * 1000, text, answer.headers.get("x-earlyfill"))

@@ -1,4 +1,4 @@
-"""A stand-in for a hosted OpenAI-style service: slow to start, and with no cache."""
+"""This stands in for a hosted OpenAI-style service. It is slow to start, and has no cache."""
 
 import asyncio
 import sys
@@ -8,17 +8,19 @@ from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from earlyfill.openai_format import END_OF_STREAM, Json, as_event, text_of
+from earlyfill.wire.chat_completions import CHAT_COMPLETIONS, END_OF_STREAM, as_event
+from earlyfill.wire.interface import Json
 
 _WORD_SECONDS = 0.02
+text_of = CHAT_COMPLETIONS.text_of
 
 
 def reply_to(body: Json) -> str:
-    """Tells any two texts, histories or users apart."""
+    """The reply tells any two texts, histories or users apart."""
     asked = [body.get("user"), *map(text_of, body["messages"])]
     return f"This is reply number {zlib.crc32(repr(asked).encode())}, and there is no more to say."
 
@@ -26,7 +28,7 @@ def reply_to(body: Json) -> str:
 class Service:
     def __init__(self, first_text_seconds: float = 0) -> None:
         self.requests: list[Json] = []
-        self.begun = self.in_flight = 0  # of the streams
+        self.begun = self.in_flight = 0  # of the waits for a first text
         self.flowing = asyncio.Event()  # clear it to hold back every reply
         self.flowing.set()
         self._seconds = first_text_seconds
@@ -58,12 +60,26 @@ class Service:
         return JSONResponse({"object": "list", "data": models})
 
     async def _complete(self, request: Request) -> Response:
-        self.requests.append(body := await request.json())
-        return await self.answer(body)
+        try:
+            self.requests.append(body := await request.json())
+        except ClientDisconnect:  # a draft was aborted on its way
+            return Response()
+        if body.get("stream"):  # a StreamingResponse notices a hang-up itself
+            return await self.answer(body)
+        answering = asyncio.create_task(self.answer(body))
+        hang_up: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+        await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        hang_up.cancel()
+        return Response() if answering.cancel() else answering.result()
 
     async def _wait(self) -> None:
-        await asyncio.sleep(self._seconds)
-        await self.flowing.wait()
+        self.begun += 1
+        self.in_flight += 1
+        try:
+            await asyncio.sleep(self._seconds)
+            await self.flowing.wait()
+        finally:
+            self.in_flight -= 1
 
     async def _stream(
         self, body: Json, words: list[str], fields: Json, usage: Json
@@ -72,16 +88,11 @@ class Service:
             choice = {"index": 0, "delta": delta, "finish_reason": reason}
             return as_event(fields | {"choices": [choice]})
 
-        self.begun += 1
-        self.in_flight += 1
-        try:
-            yield event(role="assistant", content="")
-            await self._wait()
-            for word in words:
-                yield event(content=word)
-                await asyncio.sleep(self._seconds and _WORD_SECONDS)
-        finally:
-            self.in_flight -= 1
+        yield event(role="assistant", content="")
+        await self._wait()
+        for word in words:
+            yield event(content=word)
+            await asyncio.sleep(self._seconds and _WORD_SECONDS)
         yield event("stop")
         if (body.get("stream_options") or {}).get("include_usage"):
             yield as_event(fields | {"choices": [], "usage": usage})

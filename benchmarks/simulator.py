@@ -1,12 +1,13 @@
-"""Replays traces against the real Speculator on a fake clock, for a made-up engine."""
+"""This replays traces against the real Speculator on a fake clock, for a made-up engine."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from earlyfill import Finish, Message, Request, Settings, Text
+from earlyfill import EarlyfillError, Finish, Request, Settings, Speculator, Text, TextBox
 from earlyfill.backends.interface import (
     MOST_PARALLEL_DRAFTS,
     Backend,
@@ -21,9 +22,7 @@ from earlyfill.bench.replay import LINE_CHARS
 from earlyfill.bench.summary import Percentiles
 from earlyfill.bench.traces import Trace
 from earlyfill.metrics import Metrics
-from earlyfill.predictors.interface import Ending, Predictor, Rhythm, Typing
-from earlyfill.speculation.shared import Shared
-from earlyfill.speculation.speculator import Speculator
+from earlyfill.predictors.interface import Ending, Predictor, Typing
 
 from .clock import run_on_fake_clock
 from .dataset import history_of
@@ -41,10 +40,13 @@ class SimulatedEngine(Backend):
     can_pause: bool = False
     requests: int = 0
     passes: int = 0
+    metrics: Metrics = field(default_factory=Metrics)
 
     @property
     def info(self) -> BackendInfo:
-        return BackendInfo("simulated", 10**6, self.can_pause, undo_seconds=2.5)
+        if self.can_pause:
+            return BackendInfo("simulated", 10**6, "passes", math.inf)
+        return BackendInfo("simulated", 10**6, "requests", undo_seconds=2.5)
 
     def open(self, owner: Owner, report: Report) -> Session:
         return _SimulatedSession(self)
@@ -63,28 +65,32 @@ class _SimulatedSession(Session):
         )
 
     async def generate(self, request: Request, control: Control) -> Finish:
+        if not control.pay():
+            raise EarlyfillError("rate_limited", "The budget for drafts is spent.")
         self.engine.requests += 1
         control.begin()
-        while self.engine.can_pause and (allowed := await control.next_allowance()):
-            tokens = min(-(-allowed.chars // len(_TOKEN)), control.pieces + allowed.passes)
-            while control.pieces < min(tokens, _REPLY_TOKENS) and not allowed.done.done():
-                await self._write_token(control)
-            if not allowed.done.done():
-                allowed.done.set_result(None)
-        while control.pieces < _REPLY_TOKENS:
+        if self.engine.can_pause:
+            await asyncio.wait([control.submitted])
+        while control.tokens < _REPLY_TOKENS:
             await self._write_token(control)
         return Finish()
+
+    async def advance(self, control: Control, chars: int, passes: int) -> None:
+        tokens = min(math.ceil(chars / len(_TOKEN)), control.tokens + passes, _REPLY_TOKENS)
+        while self.engine.can_pause and control.tokens < tokens:
+            await self._write_token(control)
 
     async def _write_token(self, control: Control) -> None:
         engine = self.engine
         engine.passes += 1
-        await asyncio.sleep(engine.token_seconds if control.pieces else engine.first_text_seconds)
+        await asyncio.sleep(engine.token_seconds if control.tokens else engine.first_text_seconds)
+        control.count_token()
         control.emit(Text(_TOKEN))
 
 
 @dataclass
 class Oracle:
-    """A predictor that knows the future, from `lead_chars` before a message's end."""
+    """This predictor knows the future, from `lead_chars` before a message's end."""
 
     lead_chars: int = 1000
     sent: str = field(default="", init=False)
@@ -96,7 +102,7 @@ class Oracle:
 
 
 class Outcome(NamedTuple):
-    """Waits in milliseconds, and costs as means for a message."""
+    """Waits are in milliseconds, and costs are means for a message."""
 
     first_text: Percentiles
     first_line: Percentiles
@@ -112,14 +118,15 @@ def simulate(
     predictor: Predictor | None = None,
 ) -> Outcome:
     """Each trace is a conversation of its own, on one server that has just started."""
-    shared, metrics = Shared(predictor), Metrics()
+    speculator, extra = Speculator(settings, backend=engine, predictor=predictor), []
 
     async def replay(trace: Trace) -> tuple[float, float]:
         if isinstance(predictor, Oracle):
             predictor.sent = trace.text
-        speculator = Speculator(engine, Owner("", "", ""), settings, metrics, shared=shared)
-        waits = await _send(await _type(trace, speculator, settings), speculator)
-        speculator.close()
+        box, before = speculator.box(), engine.requests
+        waits = await _type_and_send(trace, box)
+        box.close()
+        extra.append(engine.requests - before - 1)
         return waits
 
     async def replay_all() -> list[tuple[float, float]]:
@@ -131,27 +138,20 @@ def simulate(
         Percentiles.of(first_texts),
         Percentiles.of(first_lines),
         fmean(wait <= 16 for wait in first_texts),
-        engine.requests / len(traces) - 1,
+        fmean(extra),
         engine.passes / len(traces) - _REPLY_TOKENS,
     )
 
 
-async def _type(trace: Trace, speculator: Speculator, settings: Settings) -> Request:
-    loop, history, rhythm, before = asyncio.get_running_loop(), history_of(trace), Rhythm(), ""
+async def _type_and_send(trace: Trace, box: TextBox) -> tuple[float, float]:
+    loop, history, arrivals = asyncio.get_running_loop(), history_of(trace), []
     started = loop.time()
-    for ms, box in trace.boxes():
+    for ms, text in trace.boxes():
         await asyncio.sleep(started + ms / 1000 - loop.time())
-        rhythm.key(loop.time(), len(box) - len(before))
-        request, before = Request((*history, Message("user", box))), box
-        speculator.update(request, rhythm.typing(box), settings.mode)
+        box.update(text, history=history)
     await asyncio.sleep(started + trace.submit_ms / 1000 - loop.time())
-    return request
-
-
-async def _send(request: Request, speculator: Speculator) -> tuple[float, float]:
-    loop, arrivals = asyncio.get_running_loop(), []
     submitted = loop.time()
-    async for event in speculator.commit(request):
+    async for event in box.submit(trace.text, history=history):
         if isinstance(event, Text):
             arrivals += [(loop.time() - submitted) * 1000] * len(event.text)
     return arrivals[0], arrivals[LINE_CHARS - 1]

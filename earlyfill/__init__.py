@@ -1,4 +1,4 @@
-"""A chat service that computes the prompt while the user is still typing it."""
+"""earlyfill computes the prompt while the user is still typing it."""
 
 from .api.app import create_app
 from .client import connect
@@ -7,6 +7,8 @@ from .errors import EarlyfillError, SetupError
 from .predictors.interface import Ending, Typing
 from .protocol import Options
 from .settings import Settings
+from .speculation.box import TextBox
+from .speculation.speculator import Speculator
 
 __all__ = [
     "EarlyfillError",
@@ -18,7 +20,9 @@ __all__ = [
     "Request",
     "Settings",
     "SetupError",
+    "Speculator",
     "Text",
+    "TextBox",
     "ToolCall",
     "Typing",
     "Usage",

@@ -1,17 +1,19 @@
-"""Requests and the events of a reply, as frozen data. This imports nothing else of ours.
+"""This module has requests and the events of a reply, as frozen data.
 
 JSON is held as text, so that nothing in a request can change once it is a draft's key.
 """
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, TypeAlias, get_args
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import Field
 
 Mode: TypeAlias = Literal["off", "prefill", "draft"]
 MODES: tuple[Mode, ...] = get_args(Mode)  # from the least speculation to the most
 
+STALE_SECONDS = 60  # nothing that was made early is used after this, as its lookups may be old
 DRAFT_START_CHARS = 320  # the most of a draft's reply, and of its reasoning, that is sent ahead
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
@@ -25,21 +27,21 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True)
 class Text:
-    """A piece of a reply or of a message, in `text`."""
+    """This holds a piece of a reply or of a message, in `text`."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """A piece of a model's thinking, in `text`. It is shown apart from the reply."""
+    """This holds a piece of a model's thinking, in `text`. It is shown apart from the reply."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A model's request to call a tool. earlyfill never runs one.
+    """A model asks for a tool to be called. earlyfill never runs one.
 
     Attributes:
         id: What the message with the result will give as its `tool_call_id`.
@@ -62,7 +64,7 @@ Part: TypeAlias = Text | Reasoning | ToolCall | Image
 
 @dataclass(frozen=True, init=False)
 class Message:
-    """One message of a conversation.
+    """A message is one party's part of a conversation.
 
     Attributes:
         role: `system`, `user`, `assistant` or `tool`.
@@ -80,13 +82,13 @@ class Message:
         parts = (Text(parts),) if isinstance(parts, str) else tuple(parts)
         vars(self).update(role=role, parts=parts, tool_call_id=tool_call_id)
 
-    @property
+    @cached_property
     def text(self) -> str:
-        """The text parts, joined."""
+        """Return the text parts, joined."""
         return "".join(part.text for part in self.parts if isinstance(part, Text))
 
     def with_text(self, text: str) -> "Message":
-        """The same message with other text, which goes after any other parts."""
+        """Return the same message with other text, which goes after any other parts."""
         others = [part for part in self.parts if not isinstance(part, Text)]
         return Message(self.role, [*others, Text(text)], self.tool_call_id)
 
@@ -96,7 +98,7 @@ Messages: TypeAlias = tuple[Message, ...]
 
 @dataclass(frozen=True)
 class User:
-    """Someone who is signed in.
+    """A user is someone who has signed in.
 
     Attributes:
         id: Names the user within their tenant. Their conversations belong to it.
@@ -130,20 +132,8 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Original:
-    """The OpenAI request that a `Request` was read from. Two are equal if they mean the same.
-
-    It is compared by digests. They leave out the last message's text, which the `Request` has.
-    """
-
-    fields: tuple[tuple[str, bytes], ...]  # by name, without the messages
-    messages: tuple[bytes, ...]
-    body: bytes = field(compare=False, repr=False)
-
-
-@dataclass(frozen=True)
 class Request:
-    """What a backend is asked. A draft is used only for a request equal to its own.
+    """A request holds all that decides a reply. A draft is used only for an equal request.
 
     Attributes:
         messages: The system prompt if there is one, the earlier turns, and the new message.
@@ -153,7 +143,7 @@ class Request:
         reply_prefix: The reply starts with this. A backend writes only what follows it.
         user: Who is asking, or None without authentication.
         conversation: The conversation's public id, as hooks and logs have it.
-        original: For earlyfill's own use. It is set for a request that came through `--api`.
+        state: Whatever was given to `Speculator.box`. It plays no part in comparing requests.
     """
 
     messages: Messages
@@ -163,14 +153,14 @@ class Request:
     reply_prefix: str = ""
     user: User | None = None
     conversation: str | None = None
-    original: Original | None = field(default=None, repr=False)
+    state: Any = field(default=None, compare=False, repr=False)
     _wait_for_submit: Callable[[], Awaitable[None]] | None = field(
         default=None, compare=False, repr=False
     )
 
     @classmethod
     def asking(cls, text: str, system: str | None = None, **fields: Any) -> "Request":
-        """A first message with this `text`, after any `system` prompt, and with other `fields`."""
+        """Make a first message of this `text`, any `system` prompt, and other `fields`."""
         start = () if system is None else (Message("system", system),)
         return cls((*start, Message("user", text)), **fields)
 
@@ -184,8 +174,13 @@ class Request:
             await self._wait_for_submit()
 
     @property
+    def last_text(self) -> str:
+        """Return the text of the last message, which is the one being typed."""
+        return self.messages[-1].text
+
+    @property
     def is_plain_text(self) -> bool:
-        """Whether it does without tools, images and a response format."""
+        """Tell whether it does without tools, images and a response format."""
         parts = (part for message in self.messages for part in message.parts)
         uses_tools = self.tools or any(message.role == "tool" for message in self.messages)
         only_text = all(isinstance(part, Text) for part in parts)
@@ -193,17 +188,17 @@ class Request:
 
     @property
     def estimated_tokens(self) -> float:
-        """For a backend without a tokenizer."""
+        """Guess the prompt's length, for a backend that has no tokenizer."""
         return sum(len(message.text.encode()) / 3.5 + 5 for message in self.messages)
 
-    def with_last_text(self, text: str) -> "Request":
-        """The same request, with `text` as the text of its last message."""
+    def with_last_text(self, text: str) -> Self:
+        """Return the same request, with `text` as the text of its last message."""
         return replace(self, messages=(*self.messages[:-1], self.messages[-1].with_text(text)))
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far the work on an unsent message has got."""
+    """This tells how far the work on an unsent message has got."""
 
     prefilled_tokens: int = 0
     prefilled_chars: int | None = None
@@ -213,7 +208,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a reply cost. None stands for a figure that wasn't measured.
+    """This tells what a reply cost. None stands for a figure that wasn't measured.
 
     A function backend may give the three figures below. earlyfill fills in the others, which
     docs/protocol.md explains.
@@ -239,7 +234,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Finish:
-    """A reply's last event.
+    """This is a reply's last event.
 
     Attributes:
         reason: Why it ended: `stop`, `length` or `tool_calls`. earlyfill also uses `cancelled`.
@@ -251,13 +246,11 @@ class Finish:
 
 
 @dataclass(frozen=True)
-class Relayed:
-    """Bytes of an engine's own answer to an `Original`, with that answer's status and headers."""
+class Verbatim:
+    """This piece of a reply passes unread: it is an agent's own event, or an engine's bytes."""
 
-    data: bytes
-    status: int = 200
-    headers: tuple[tuple[str, str], ...] = ()
+    value: Any
 
 
-Piece: TypeAlias = Text | Reasoning | ToolCall | Relayed
+Piece: TypeAlias = Text | Reasoning | ToolCall | Verbatim
 Event: TypeAlias = Piece | Finish

@@ -1,4 +1,4 @@
-"""Measures what early prefill does on a backend, and lists what it can't promise there."""
+"""The doctor measures what early prefill does on a backend, and lists what it can't promise."""
 
 import asyncio
 import random
@@ -13,8 +13,8 @@ from .backends.registry import start_backend
 from .core import Finish, Mode, Progress, Reasoning, Request, Sampling, Text, Usage
 from .errors import EarlyfillError, SetupError
 from .metrics import Metrics
-from .predictors.interface import Typing
 from .settings import Settings
+from .speculation.box import Listener
 from .speculation.speculator import Speculator
 from .text import filler
 
@@ -36,7 +36,10 @@ class _Answer(NamedTuple):
 
 
 async def examine(settings: Settings) -> list[Finding]:
-    backend = start_backend(settings, Metrics())
+    # It types nobody's words, and running it is as good as setting a mode.
+    backend = start_backend(
+        settings := settings.model_copy(update={"mode": settings.mode}), Metrics()
+    )
     try:
         await backend.is_ready()
         typist = _Typist(backend, settings)
@@ -52,31 +55,35 @@ async def examine(settings: Settings) -> list[Finding]:
         await backend.close()
 
 
-class _Typist:
+class _Typist(Listener):
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend, self._settings = backend, settings
+        self._reports: asyncio.Queue[Progress] = asyncio.Queue()
         self.sampling = settings.sampling(Sampling(_TOKENS))
+
+    def show(self, progress: Progress) -> None:
+        self._reports.put_nowait(progress)
 
     def message(self) -> str:
         words = min(_WORDS, self.backend.info.context_tokens // 16)
         return f"{filler(words, random.Random())}. What is the capital of France?"
 
     async def ask(self, text: str, typed: str | None = None, mode: Mode = "prefill") -> _Answer:
-        reports: asyncio.Queue[Progress] = asyncio.Queue()
-        owner = Owner(id := uuid4().hex, id, id)
-        speculator = Speculator(self.backend, owner, self._settings, Metrics(), reports.put_nowait)
+        self._reports = asyncio.Queue()
+        speculator = Speculator(self._settings, backend=self.backend)
+        box = speculator.open(Owner(id := uuid4().hex, id, id), self)
         request = Request.asking(text, self._settings.system_prompt, sampling=self.sampling)
         try:
             if typed:
-                speculator.update(request.with_last_text(typed), Typing(typed, 0), mode)
+                box.follow(request.with_last_text(typed), typed, mode, is_sent=True)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE_SECONDS):
-                        while not _is_ready(await reports.get(), typed, mode):
+                        while not _is_ready(await self._reports.get(), typed, mode):
                             pass
             submitted = time.perf_counter()
-            events = [(time.perf_counter(), each) async for each in speculator.commit(request)]
+            events = [(time.perf_counter(), each) async for each in box.commit(request)]
         finally:
-            speculator.close(erase=True)
+            box.close(erase=True)
         reply = "".join(each.text for _, each in events if isinstance(each, Text | Reasoning))
         usage = next(each.usage for _, each in events if isinstance(each, Finish))
         return _Answer(reply, (events[0][0] - submitted) * 1000, usage)

@@ -10,6 +10,7 @@ from .core import MODES as MODES
 from .core import Adoption as Adoption
 from .core import Mode as Mode
 from .errors import EarlyfillError
+from .text import parse_json
 
 VERSION = 1
 DRAFT_SLOTS = 4
@@ -224,10 +225,7 @@ _SERVER_TYPES: dict[str, type[ServerMessage]] = _by_type(ServerMessage)
 
 
 def parse_client_message(frame: str) -> ClientMessage:
-    try:
-        fields = from_json(frame, allow_inf_nan=False)  # refuses lone surrogates and deep nesting
-    except ValueError:
-        raise EarlyfillError("bad_message", "Send valid JSON, in well-formed Unicode.") from None
+    fields = parse_json(frame.encode(errors="surrogatepass"))
     name = fields.get("type") if isinstance(fields, dict) else None
     if not isinstance(name, str) or name not in _CLIENT_TYPES:
         types = ", ".join(_CLIENT_TYPES)

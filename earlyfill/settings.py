@@ -1,4 +1,4 @@
-"""Every setting of the service. Each is a field here, a flag, and an EARLYFILL_ variable."""
+"""Each setting of the service is a field here, a flag, and an EARLYFILL_ variable."""
 
 import json
 import math
@@ -66,8 +66,14 @@ def is_loopback(name: str) -> bool:
     return name == "localhost"
 
 
+def is_cloud_model(name: str) -> bool:
+    """Tell whether Ollama passes a model of this name on to its hosted service."""
+    return name.strip().lower().endswith((":cloud", "-cloud"))
+
+
 _Url: TypeAlias = Annotated[str, AfterValidator(_check_url)]
 _Origin: TypeAlias = Annotated[str, AfterValidator(_check_origin)]
+_HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 _COMMAS = BeforeValidator(_split_commas)
 
 
@@ -92,7 +98,7 @@ class _Replies(BaseModel):
     )
     reply_prefix: str | None = Field(None, description="Text that every reply starts with.")
     allow_client_prefix: bool = Field(False, description="Let a client send its own reply_prefix.")
-    mode: Mode = Field("draft", description="The most that is done during typing; off for openai.")
+    mode: Mode = Field("draft", description="The most that is done during typing; off if hosted.")
     draft_budget: float = Field(
         0.7, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
     )
@@ -100,7 +106,7 @@ class _Replies(BaseModel):
         3,
         ge=0,
         le=100,
-        description="Mean extra requests for a message, if not on the embedded engine.",
+        description="Mean extra requests for a message: drafts, and warm-ups that are billed.",
     )
     guess_endings: bool = Field(
         True, description="Whether to draft for the guessed end of a nearly finished message."
@@ -137,6 +143,9 @@ class _RemoteEngines(BaseModel):
     backend_url: Annotated[tuple[_Url, ...], NoDecode, _COMMAS] = Field(
         (), description="The engine's base address. Repeat it for replicas."
     )
+    backend_key_header: _HeaderName | None = Field(
+        None, description="The header for EARLYFILL_BACKEND_KEY, if it is no bearer key."
+    )
     backend_slots: int | None = Field(
         None, ge=1, description="Requests that one engine serves at once, if it doesn't say."
     )
@@ -144,9 +153,8 @@ class _RemoteEngines(BaseModel):
         {}, description="A JSON object that is added to each request."
     )
     backend_timeout: float = Field(60, gt=0, description="Seconds of silence that fail a reply.")
-    affinity_header: str | None = Field(
+    affinity_header: _HeaderName | None = Field(
         None,
-        pattern=r"^[A-Za-z0-9_-]+$",
         description="A header that names the conversation to a router.",
     )
     prefill_url: Annotated[tuple[_Url, ...], NoDecode, _COMMAS] = Field(
@@ -161,9 +169,9 @@ class _Api(BaseModel):
     max_body_size: ByteSize = Field(
         cast(ByteSize, "16MiB"), description="The largest request for a completion."
     )
-    max_hint_size: ByteSize = Field(cast(ByteSize, "1MiB"), description="The largest hint.")
+    max_hint_size: ByteSize = Field(cast(ByteSize, "16MiB"), description="The largest hint.")
     hints_per_second: int = Field(50, ge=1, description="The most for one channel.")
-    max_channels: int = Field(256, ge=1, description="The most text boxes with a hint, at once.")
+    max_channels: int = Field(1024, ge=1, description="The most text boxes with a hint, at once.")
 
 
 class _Hooks(BaseModel):
@@ -247,7 +255,7 @@ class Settings(
     _SignIn,
     _Limits,
 ):
-    """Every setting of the service, as keyword arguments.
+    """This class takes every setting of the service as a keyword argument.
 
     Each flag of `earlyfill serve --help` is one, so --max-tokens is `max_tokens`. A setting that
     is left out comes from its EARLYFILL_ variable, or else has its default.
@@ -274,7 +282,9 @@ class Settings(
     @model_validator(mode="before")
     @classmethod
     def _hosted_services_get_no_typing_unasked(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"mode": "off", **given} if given.get("backend") == "openai" else given
+        backend, model = given.get("backend"), str(given.get("model"))
+        is_hosted = backend == "openai" or (backend == "ollama" and is_cloud_model(model))
+        return {"mode": "off", **given} if is_hosted else given
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -295,7 +305,7 @@ class Settings(
         return self
 
     def sampling(self, asked: Sampling) -> Sampling:
-        """What a client asked for, with this server's defaults and its longest reply."""
+        """Fill in this server's defaults, and apply its limit on the length of a reply."""
         return replace(
             asked,
             max_tokens=min(asked.max_tokens or self.max_tokens, self.max_tokens),
@@ -321,5 +331,5 @@ class Settings(
 
     @cached_property
     def system_prompt(self) -> str | None:
-        """Read once, so that every part of the server has the same."""
+        """The file is read once, so that every part of the server has the same."""
         return read_text(self.system_file).strip() if self.system_file else self.system

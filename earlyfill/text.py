@@ -1,37 +1,70 @@
-"""Small operations on text."""
+"""This module has small operations on text."""
 
 import io
 import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from .errors import SetupError
+from pydantic_core import from_json
+
+from .errors import EarlyfillError, SetupError
 
 OPEN, CLOSE = "<think>", "</think>"
 JSON_BYTES_PER_CHAR = 12  # at most: an escaped surrogate pair
+MOST_JSON_VALUES = 200_000
 
+_VALUE_BYTES = 200
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 _NOUNS = "apple river stone cloud horse table window garden letter mountain bread engine"
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of their common prefix."""
-    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differing, min(len(a), len(b)))
+    """Return the length of the common prefix of two sequences of one type."""
+    low, high = 0, min(len(a), len(b))
+    middle = high  # one is usually a prefix of the other
+    while low < high:  # slices are compared in C, which is far quicker than a loop over items
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+        middle = (low + high + 1) // 2
+    return low
+
+
+def parse_json(data: bytes) -> Any:
+    """Parse a client's JSON. A lone surrogate, NaN or deep nesting raises EarlyfillError."""
+    if len(data) > 2 * MOST_JSON_VALUES and _values_in(data) > MOST_JSON_VALUES:
+        raise EarlyfillError("too_long", f"Send at most {MOST_JSON_VALUES:,} JSON values.")
+    try:
+        return from_json(data, allow_inf_nan=False, cache_strings="keys")
+    except ValueError:
+        raise EarlyfillError("bad_message", "Send valid JSON, in well-formed Unicode.") from None
+
+
+def parsed_size(data: bytes) -> int:
+    """Estimate the bytes of memory that this JSON takes once it is parsed."""
+    return len(data) + _VALUE_BYTES * _values_in(data)
+
+
+def _values_in(data: bytes) -> int:
+    """Count without parsing, which can take a hundred times the text's size in memory."""
+    bare = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
+    if (quotes := bare.count(b'"')) > 4 * MOST_JSON_VALUES:  # a value and its key have four
+        return quotes // 2
+    return sum(map(len, bare.split(b'"')[::2]))
 
 
 def filler(words: int, rng: random.Random) -> str:
-    """Text that no cache can hold already, with about a token to a word."""
+    """Make text that no cache can hold already, with about a token to a word."""
     return " ".join([f"{rng.randrange(10**4):04}", *rng.choices(_NOUNS.split(), k=words)])
 
 
 def well_formed(text: str) -> str:
-    """Without lone surrogates, which are valid in JSON and in Python, and nowhere after that."""
+    """Replace lone surrogates, which are valid in JSON and in Python, and nowhere after that."""
     return text.encode(errors="replace").decode()
 
 
 def read_text(path: Path) -> str:
-    """The file's text with plain newlines: UTF-8, or UTF-16 if it starts with that BOM."""
+    """Return the file's text with plain newlines: UTF-8, or UTF-16 if it starts with that BOM."""
     try:
         data = path.read_bytes()
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()

@@ -15,6 +15,7 @@ from earlyfill.metrics import Metrics
 from frontend.generate_protocol import typescript
 
 ROOT = Path(__file__).parents[1]
+UNLISTED = ("Settings", "TextBox", "Usage")  # whose arguments are listed elsewhere, or are ours
 
 
 def page(name):
@@ -95,8 +96,9 @@ def test_the_typescript_types_are_those_of_the_python_ones():
 
 @pytest.mark.parametrize(
     "public",
-    [getattr(earlyfill, name) for name in earlyfill.__all__ if name not in ("Settings", "Usage")]
-    + [Client.input, Client.submit, Client.cancel],
+    [getattr(earlyfill, name) for name in earlyfill.__all__ if name not in UNLISTED]
+    + [Client.input, Client.submit, Client.cancel]
+    + [earlyfill.Speculator.box, earlyfill.TextBox.update, earlyfill.TextBox.submit],
 )
 def test_a_docstring_names_every_argument(public):
     arguments = inspect.signature(public).parameters if public is not earlyfill.SetupError else ()

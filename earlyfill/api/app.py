@@ -1,4 +1,4 @@
-"""The service's routes, as an ASGI app."""
+"""This module puts the service's parts together as an ASGI app."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -13,24 +13,25 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
-from ..backends.function.call import Function
+from ..access import OriginMiddleware, has_key
+from ..backends.interface import Function
 from ..backends.registry import start_backend
-from ..conversation.hooks import Hook, Hooks
-from ..conversation.registry import ConversationRegistry
-from ..conversation.services import Services
-from ..conversation.stores import open_store
+from ..chat.hooks import Hook, Hooks
+from ..chat.registry import ConversationRegistry
+from ..chat.services import Services
+from ..chat.socket.admission import Admission, Authenticate, SystemPrompt
+from ..chat.socket.connection import Connection
+from ..chat.stores import open_store
 from ..errors import SetupError
+from ..limits import ConnectionLimit
 from ..metrics import Metrics
 from ..predictors.interface import Predictor
 from ..proxy.proxy import Proxy
+from ..proxy.routes import api_routes
+from ..proxy.typing_socket import serve_typing
 from ..settings import Settings, is_loopback
-from ..speculation.shared import Shared
-from .admission import Admission, Authenticate, SystemPrompt, has_key
-from .connection import Connection
-from .openai_routes import openai_routes
-from .origin import OriginMiddleware
+from ..speculation.speculator import Speculator
 from .pages import page_routes
-from .typing_socket import serve_typing
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +86,15 @@ def create_app(
         )
     pages, store, metrics = page_routes(settings, demo), open_store(settings), Metrics()
     hooks = Hooks(settings, context, check_submit, on_turn)
-    started, shared = start_backend(settings, metrics, backend), Shared(predictor)
-    services = Services(settings, started, store, metrics, hooks, shared)
+    started = start_backend(settings, metrics, backend)
+    speculator = Speculator(settings, backend=started, predictor=predictor)
+    services, proxy = Services(speculator, store, hooks), Proxy(speculator)
     registry = ConversationRegistry(services)
     admission = Admission(registry, authenticate, system_prompt)
-    proxy = Proxy(started, settings, metrics, shared)
-    typing = partial(serve_typing, proxy.ties, admission)
-    api = [openai_routes(proxy, services), WebSocketRoute("/typing", typing)]
+    # These are counted apart from the chat's, since they need no token.
+    typists = ConnectionLimit(settings.max_connections, "overloaded", "The server is full.")
+    typing = WebSocketRoute("/typing", partial(serve_typing, proxy, typists))
+    api = [*api_routes(proxy, services.replies), typing]
 
     async def health(_: Request) -> Response:
         if not await services.is_ready():
@@ -110,21 +113,20 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         registry.start()
-        await services.backend.is_ready()
-        yield
-        await registry.close()
-        proxy.channels.close()
-        await services.backend.close()
+        async with speculator:
+            yield
+            await registry.close()
+            proxy.close()
         await hooks.close()
         await store.close()
 
     app = Starlette(
         routes=[
+            *(api if settings.api else []),  # first, since a hint comes at every key
             *pages,
             Route("/healthz", health),
             Route("/metrics", report),
             WebSocketRoute("/ws", chat),
-            *(api if settings.api else []),
         ],
         middleware=[Middleware(OriginMiddleware, settings=settings)],
         lifespan=lifespan,

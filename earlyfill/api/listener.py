@@ -1,7 +1,6 @@
-"""Runs the app on uvicorn."""
+"""This module runs the app on uvicorn."""
 
 import asyncio
-import math
 import socket
 import struct
 from contextlib import suppress
@@ -45,7 +44,7 @@ class _AbortingProtocol(WebSocketsSansIOProtocol):
 
 
 def listen(settings: Settings) -> socket.socket:
-    """Take the port. Done before the model loads, so that a clash is reported at once."""
+    """Take the port. That is done before the model loads, to report a clash at once."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.port), family=family)
@@ -74,7 +73,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
         ws_max_size=max(_FRAME_BYTES, 2 * JSON_BYTES_PER_CHAR * settings.message_chars),
         ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content
         timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=max(5, math.ceil(settings.shutdown_seconds)),  # for /v1
+        timeout_graceful_shutdown=5,  # replies have been drained by then
     )
 
     class DrainingServer(uvicorn.Server):

@@ -1,21 +1,27 @@
-"""What the Speculator may ask of a backend. When to ask is the Speculator's business.
+"""This module defines what speculation may ask of a backend. When to ask is not its business.
 
-A backend opens a `Session` for each conversation. A session must `generate`; the rest is optional.
+A backend opens a `Session` for each text box. A session must `generate`; the rest is optional.
 """
 
 import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..core import Finish, Piece, Progress, Relayed, Request
+from ..core import Finish, Piece, Progress, Request, Verbatim
+from ..metrics import Metrics
 from ..predictors.interface import Predictor
+from ..wire.interface import AnswerPiece
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
 # rewrite; all of it; or also the template's tokens that close the turn.
 PrefillUntil: TypeAlias = Literal["words", "text", "turn"]
+Function: TypeAlias = Callable[[Request], AsyncGenerator[Any]]  # a host's own backend
 Report: TypeAlias = Callable[[Progress], None]
+# An engine that bills asks before each warm-up, with the characters that it would add to its cache.
+PayForWarmUp: TypeAlias = Callable[[int], bool]
 
 UNSTATED_CONTEXT = 128_000  # tokens
 MOST_PARALLEL_DRAFTS = 3
@@ -24,164 +30,179 @@ MOST_PARALLEL_DRAFTS = 3
 class BackendInfo(NamedTuple):
     model: str
     context_tokens: int
-    can_pause: bool = False  # if not, a draft runs until it ends or is cancelled
-    undo_seconds: float = 0  # how long such a draft may outlast an edit, which may be undone
-    bills_prefill: bool = False  # so short prompts aren't worth prefilling where drafts follow
+    paid_in: Literal["passes", "requests"] = "requests"  # the budget for its early work
+    undo_seconds: float = 0  # how long a draft may outlast an edit, which may be undone
     needs_seed: bool = True  # if not, a request has one only if its client gave it
-    relays: bool = False  # it passes a request's `original` on, and answers with `Relayed`
+    relays: bool = False  # it passes an application's body on, and answers with the engine's bytes
     caveats: Sequence[str] = ()  # what it can't promise
     cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait
 
 
 class Owner(NamedTuple):
-    """Whose a session is. Without authentication, each conversation is its own user."""
+    """This tells whose a session is. Without authentication, each conversation is its own user."""
 
     conversation: str
     user: str
     tenant: str
     is_stored: bool = True  # if not, nothing of it may reach a disk
+    is_known: bool = True  # if not, a stranger may get this session next
 
 
 class SessionState(NamedTuple):
     load: float = 0  # how busy other users are keeping the engine, from 0 to 1
     is_overloaded: bool = False  # replies need all of this machine, so other work delays them
-    passes: int = 0  # all that its paused drafts and its predictions have taken
+    passes: int = 0  # the forward passes spent on this session's drafts and predictions
     speculative_tokens: int = 0  # since its last reply
-    pass_seconds: float = 0  # as measured, if it can pause
+    pass_seconds: float = 0  # as measured, if it is paid in passes
     parallel_drafts: int = 1  # how many it has room to run at once
 
 
-class Allowance(NamedTuple):
-    """Draft until the reply has `chars` characters, in at most `passes` forward passes."""
+class DraftState(Enum):
+    """A draft leaves HELD once, and for good. A reply that nobody drafted starts as ADOPTED."""
 
-    chars: int
-    passes: int
-    done: asyncio.Future[Any]  # the backend resolves it; if it is cancelled, the backend pauses
+    HELD = auto()
+    ADOPTED = auto()
+    DISCARDED = auto()
 
 
 class Control:
-    """Steers one call of `generate`, and takes its output. Until promoted, that is a draft."""
+    """A control steers one call of `generate`, and takes its output."""
 
-    def __init__(self, receive: Callable[[Piece], None]) -> None:
-        self._loop, self._receive = asyncio.get_running_loop(), receive
+    def __init__(self, receive: Callable[[Piece], None], pay: Callable[[], bool]) -> None:
+        self._loop, self._receive, self._pay = asyncio.get_running_loop(), receive, pay
+        self.state = DraftState.HELD
         self.submitted: asyncio.Future[float] = self._loop.create_future()  # at time.monotonic()
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
-        self.pieces = self.early_pieces = 0  # in all, and before the submit
-        self.sent_request: Request | None = None  # a draft's may be spelt differently
-        self.began_early = False
-        self._began_at = self._first_piece_at = self._promoted_at = math.inf  # the loop's clock
-        self._allowances: asyncio.Queue[Allowance | None] = asyncio.Queue()
+        self.sent_request: Request | None = None  # it equals the draft's, but its JSON may differ
+        self.began_early = self.has_output = False
+        self.paid_requests = self.tokens = self.early_tokens = 0
+        self._began_at = self._first_token_at = self._adopted_at = math.inf  # the loop's clock
+        self._unread, self._was_read = 0, asyncio.Event()
 
     @property
     def is_held(self) -> bool:
-        """Whether it is a draft that is still wanted."""
-        return not (self.submitted.done() or self.cancelled.done())
+        return self.state is DraftState.HELD
 
     @property
     def head_start(self) -> float:
-        """The seconds of waiting for the first piece that were over before the submit."""
-        return max(0, min(self._first_piece_at, self._promoted_at) - self._began_at)
+        """Return the seconds of waiting for the first token that were over before the submit."""
+        return max(0, min(self._first_token_at, self._adopted_at) - self._began_at)
 
     @property
-    def first_piece_seconds(self) -> float:
-        """How long the backend took to it. Only for one that has had a piece."""
-        return self._first_piece_at - self._began_at
+    def first_token_seconds(self) -> float:
+        """Return how long the backend took to its first token, which must have come."""
+        return self._first_token_at - self._began_at
+
+    def pay(self) -> bool:
+        """Tell whether a request may go out for this reply. A draft's is taken from the budget."""
+        if is_paid := self.is_held and self._pay():
+            self.paid_requests += 1
+        return is_paid or self.state is DraftState.ADOPTED
 
     def begin(self) -> None:
-        """The backend starts the work, or starts it again. Until then, a draft has cost nothing."""
+        """The backend starts the work, or starts it again."""
         self._began_at, self.began_early = self._loop.time(), not self.submitted.done()
 
-    def emit(self, piece: Piece) -> None:
-        """The backend's next piece of the reply, with any `<think>` tags left in."""
-        if not self.pieces:
-            self._first_piece_at = self._loop.time()
-        self.pieces += 1
-        self.early_pieces += self.is_held
+    def count_token(self) -> None:
+        """A backend that has no count of its own calls this for each piece of the reply."""
+        self._first_token_at = min(self._first_token_at, self._loop.time())
+        self.tokens += 1
+        self.early_tokens += self.is_held
+
+    def emit(self, piece: Piece, size: int = 0) -> None:
+        """Pass on the reply's next piece, with any `<think>` tags left in."""
+        if not isinstance(piece, Verbatim):  # which may be no more than a head, or a comment
+            self._first_token_at = min(self._first_token_at, self._loop.time())
+        self.has_output, self._unread = True, self._unread + size
         self._receive(piece)
 
-    async def allow(self, chars: int, passes: int) -> None:
-        """Returns once the backend has got that far. Cancelling this pauses the draft."""
-        done = self._loop.create_future()
-        self._allowances.put_nowait(Allowance(chars, passes, done))
-        try:
-            await self.wait_for(done)
-        finally:
-            done.cancel()
+    async def wait_for_reader(self, most: int) -> None:
+        """Wait while the sizes of the pieces that nobody has read add up to more than `most`."""
+        if self._unread > most:
+            self._was_read.clear()
+            await self._was_read.wait()
+
+    def mark_read(self) -> None:
+        self._unread = 0
+        self._was_read.set()
 
     async def wait_for(self, work: asyncio.Future[Any]) -> None:
-        """Until it is done, or this reply is cancelled. Cancelling the wait leaves both alone."""
+        """Wait until the work is done or this reply is cancelled. Neither is cancelled by it."""
         await asyncio.wait([work, self.cancelled], return_when=asyncio.FIRST_COMPLETED)
 
-    async def next_allowance(self) -> Allowance | None:
-        """For a backend that can pause. None at the submit, after which there is no limit."""
-        return await self._allowances.get()
-
-    def promote(self, request: Request, submitted_at: float) -> None:
-        self.sent_request, self._promoted_at = request, self._loop.time()
+    def adopt(self, request: Request, submitted_at: float) -> None:
+        self.state, self.sent_request = DraftState.ADOPTED, request
+        self._adopted_at = self._loop.time()
         self.submitted.set_result(submitted_at)
-        self._allowances.put_nowait(None)
 
     def cancel(self) -> None:
         """End the reply where it is."""
+        if self.is_held:
+            self.state = DraftState.DISCARDED
         if not self.cancelled.done():
             self.cancelled.set_result(None)
 
     def give_up(self) -> None:
-        """The backend withdraws its draft, unless that has been submitted meanwhile."""
+        """The backend withdraws its draft, unless that has been adopted meanwhile."""
         if self.is_held:
             self.cancel()
 
 
 class Session(ABC):
-    """One conversation's place in a backend. Each piece of work replaces the one before.
+    """A session is one text box's place in a backend. Each piece of work replaces the one before.
 
     Only drafts may overlap, up to `parallel_drafts`.
     """
 
     predictor: Predictor | None = None
-    """One that also asks the model. That prefills too, and takes up to two passes."""
+    """This predictor also asks the model. That prefills too, and takes up to two passes."""
 
     @property
     def state(self) -> SessionState:
         return SessionState()
 
     @abstractmethod
-    async def generate(self, request: Request, control: Control) -> Finish:
-        """Write the reply to `control.emit`. May raise EarlyfillError."""
+    async def generate(self, request: Request, control: Control) -> Finish | None:
+        """Write the reply to `control.emit`, and return its last event if it has one."""
 
-    async def prefill(self, request: Request, until: PrefillUntil) -> None:
+    async def advance(self, control: Control, chars: int, passes: int) -> None:
+        """Take a draft that far, if drafts pause by themselves. Cancelling this pauses it."""
+
+    async def prefill(self, request: Request, until: PrefillUntil, pay: PayForWarmUp) -> None:
         """Start to cache an unsent request."""
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int] | None:
-        """The prompt, if the backend has a tokenizer. It is `urgent` after a submit."""
+        """Return the prompt, if the backend has a tokenizer. It is `urgent` after a submit."""
         return None
 
     def forget_unsent(self) -> None:
         """Stop prefilling, and drop all that is left of unsent requests."""
 
     def close(self, erase: bool) -> None:
-        """Free its memory. With `erase`, also whatever it has written to disk."""
+        """Free its memory. With `erase`, also delete whatever it has written to disk."""
 
 
 class Backend(ABC):
+    metrics: Metrics
+
     @property
     @abstractmethod
     def info(self) -> BackendInfo: ...
 
     @abstractmethod
     def open(self, owner: Owner, report: Report) -> Session:
-        """A new session, which reports the progress of its speculation."""
+        """Return a new session, which reports the progress of its speculation."""
 
     async def is_ready(self) -> bool:
-        """Whether a reply can be served. Answers within seconds."""
+        """Tell within seconds whether a reply can be served."""
         return True
 
-    async def models(self) -> Relayed | None:
-        """The engine's own list, if it relays. May raise EarlyfillError."""
+    async def models(self) -> AnswerPiece | None:
+        """Return the engine's own list of models, if the backend relays."""
         return None
 
     def expire(self) -> None:
         """Start to delete what it has written to disk, and is older than the retention."""
 
     async def close(self) -> None:
-        """Called once, after every session is closed."""
+        """This is called once, after every session is closed."""

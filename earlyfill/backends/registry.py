@@ -1,4 +1,4 @@
-"""Starts the backend that the settings name, or wraps the host's own function as one."""
+"""This module starts the backend that the settings name, or wraps a function as one."""
 
 from importlib.util import find_spec
 
@@ -6,18 +6,20 @@ from ..errors import SetupError
 from ..metrics import Metrics
 from ..settings import Settings
 from .function.backend import FunctionBackend
-from .function.call import Function
-from .interface import Backend
-from .remote.backend import RemoteBackend
+from .http.backend import HttpBackend
+from .interface import Backend, Function
 
 
 def start_backend(
-    settings: Settings, metrics: Metrics, function: Function | None = None
+    settings: Settings,
+    metrics: Metrics,
+    function: Function | None = None,
+    is_verbatim: bool = False,
 ) -> Backend:
     if function is not None:
-        return FunctionBackend(function, settings, metrics)
+        return FunctionBackend(function, settings, metrics, is_verbatim)
     if settings.backend != "local":
-        return RemoteBackend(settings, metrics)
+        return HttpBackend(settings, metrics)
     if not all(map(find_spec, ("llguidance", "numba", "torch", "transformers"))):
         raise SetupError(
             "The embedded engine isn't part of earlyfill-slim. Install earlyfill in its place, "

@@ -1,4 +1,4 @@
-"""`earlyfill conversations`: reads a store, for its operator."""
+"""This module defines `earlyfill conversations`, with which an operator reads a store."""
 
 import asyncio
 import json
@@ -10,8 +10,8 @@ from typing import Any
 import click
 from pydantic_core import to_json
 
-from ..conversation.stores import open_store
-from ..conversation.stores.interface import Record
+from ..chat.stores import open_store
+from ..chat.stores.interface import Record
 from ..errors import SetupError, explained
 from .flags import read_settings
 

@@ -1,4 +1,4 @@
-"""Describes a text and its conversation by a few dozen named features, for the fitted weights."""
+"""A few dozen named features describe a text and its conversation to the fitted weights."""
 
 import re
 from bisect import bisect
@@ -24,7 +24,7 @@ def words_in(text: str) -> list[str]:
 
 
 class Context(NamedTuple):
-    """What the turns before a message say about it."""
+    """This holds what the turns before a message say about it."""
 
     last_mark: str = "unknown"  # how this typist's last message ended
     marks: tuple[tuple[str, float], ...] = ()  # the share of each, in their recent ones
@@ -54,7 +54,7 @@ class Context(NamedTuple):
 
 
 def state_of(text: str) -> str:
-    """`word` after a whole word, `mark` after a closing mark, and `other` after anything else."""
+    """Return `word` after a whole word, `mark` after a closing mark, and otherwise `other`."""
     return "word" if text[-1:].isalnum() else "mark" if closing_mark(text) else "other"
 
 

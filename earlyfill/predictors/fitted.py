@@ -1,4 +1,4 @@
-"""The default predictor: a logistic model of how messages end. `benchmarks/fit.py` fits it."""
+"""The default predictor is a logistic model of how messages end. `benchmarks/fit.py` fits it."""
 
 import json
 import math
@@ -6,7 +6,6 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from ..core import Request
 from .features import Context, features, state_of, words_in
 from .interface import Ending, Typing
 from .marks import closing_mark
@@ -28,8 +27,8 @@ class FittedPredictor:
         shares = {word: math.exp(figures[0]) for word, figures in self._words.items()}
         self._vocabulary = Vocabulary(shares, fitted["following"])
 
-    async def __call__(self, request: Request, typing: Typing) -> list[Ending]:
-        text, context = typing.text, Context.of(request.messages[:-1])
+    def endings(self, context: Context, typing: Typing) -> list[Ending]:
+        text = typing.text
         if not self.can_judge(text):
             ends_word = text[-1:].isalnum() or (typing.by_words and text[-2:-1].isalnum())
             unmarked = _AFTER_WORD if ends_word else _AFTER_OTHER
@@ -55,13 +54,13 @@ class FittedPredictor:
         return last.isascii() and bool(last) and listed + 1 >= _ENGLISH * (len(whole) + 1)
 
     def after_word(self, text: str, context: Context, letters: str) -> list[Ending]:
-        """If these letters complete the last word. For text that it can't judge, an even guess."""
+        """Predict for these letters as the last word's end. Foreign text gets an even guess."""
         if self.can_judge(text):
             return self.after(text + letters, context)
         return [Ending(mark, _AFTER_WORD) for mark in ("", "?")]
 
     def after(self, text: str, context: Context) -> list[Ending]:
-        """The chance of each of `ENDINGS`, given that the text's last word is whole."""
+        """Return the chance of each of `ENDINGS`, given that the text's last word is whole."""
         scores = [self._lean(text) if state_of(text) == "word" else 0.0] * (len(ENDINGS) + 1)
         for name, value in features(text, context).items():
             if weights := self._weights.get(name):

@@ -1,4 +1,4 @@
-"""What a predictor is given, and what it answers."""
+"""This module defines what a predictor is given, and what it answers."""
 
 import math
 import statistics
@@ -14,28 +14,25 @@ _WORD_CHARS, _TWO_WORDS_CHARS = 20, 5  # the most, and the least
 
 
 class Typing(NamedTuple):
-    """What a predictor is told about the typing.
+    """This is what a predictor is told about the typing.
 
     Attributes:
         text: The text in the box. The request's last message ends with it.
         last_key: The time of the last key, on the event loop's clock.
         gap: This typist's median time between keys, in seconds.
         by_words: Whether the last edit added a whole word, as a phone's keyboard does.
+        is_sent: Whether the user has sent it, and the request is on its way to us.
     """
 
     text: str
     last_key: float
     gap: float = USUAL_GAP_SECONDS
     by_words: bool = False
-
-    @property
-    def is_sent(self) -> bool:
-        """A page has told of its send, and the request is on its way through the application."""
-        return self.last_key == -math.inf
+    is_sent: bool = False
 
 
 class Ending(NamedTuple):
-    """One way in which a message may end.
+    """An ending is one way in which a message may end.
 
     Attributes:
         rest: What is still to be typed. It is empty if the text is sent as it stands.
@@ -50,7 +47,7 @@ Predictor: TypeAlias = Callable[[Request, Typing], Awaitable[list[Ending]]]
 
 
 class Rhythm:
-    """How fast one person types."""
+    """A rhythm learns how fast one person types."""
 
     def __init__(self) -> None:
         self._gaps = deque([USUAL_GAP_SECONDS] * 5, maxlen=41)
@@ -64,6 +61,6 @@ class Rhythm:
         self._last_key = now
         self._added.append(added)
 
-    def typing(self, text: str) -> Typing:
+    def typing(self, text: str, is_sent: bool = False) -> Typing:
         by_words = 1 < self._added[-1] <= _WORD_CHARS and sum(self._added) >= _TWO_WORDS_CHARS
-        return Typing(text, self._last_key, statistics.median(self._gaps), by_words)
+        return Typing(text, self._last_key, statistics.median(self._gaps), by_words, is_sent)

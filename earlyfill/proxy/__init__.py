@@ -1,1 +1,1 @@
-"""Speculation for applications that own their history and speak OpenAI's API. No sockets."""
+"""This package speculates for applications that own their history, and speak a known API."""

@@ -1,164 +1,164 @@
-"""The text boxes that have a hint, and which of them a completion comes from."""
+"""A channel is a text box that has a hint. This module finds the one that a completion is from."""
 
 import asyncio
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backends.interface import Backend
-from ..core import Mode, Request, User
+from ..core import Mode
 from ..errors import EarlyfillError
-from ..metrics import Metrics
-from ..predictors.interface import Rhythm, Typing
-from ..rate_limit import RateLimit
-from ..settings import Settings
-from ..speculation.shared import Shared
+from ..limits import RateLimit
 from ..speculation.speculator import Speculator
-from .idle import Held, IdleSpeculators
-from .meaning import BEFORE_THE_TEXT, first_difference
+from ..wire.interface import WireRequest
+from .idle import CachedChat, IdleChats
 
 HINT_SECONDS = 50  # a hint that nothing follows is then dropped
 HINT_BURST_SECONDS = 2
+KEPT_HINTS = 16  # all hints together may take the memory of so many of the largest
 _TELLING_CHARS = 100  # two messages that start with this much of the same are one person's
 
-
-class ChannelKey(NamedTuple):
-    name: Hashable  # the header's value, or a typing socket
-    user: User | None
+SYSTEM, HISTORY, LAST = "messages.system", "messages.history", "messages.last"
+# These change the prompt before the last message, and so void what was prefilled.
+BEFORE_THE_TEXT = ("user", "model", "tools", SYSTEM, HISTORY)
 
 
 @dataclass(eq=False)
-class _Channel:
-    key: ChannelKey
-    held: Held
-    request: Request
+class Channel:
+    name: Hashable  # the header's value, or a page
+    chat: CachedChat
+    request: WireRequest
     rate: RateLimit
-    rhythm: Rhythm = field(default_factory=Rhythm)
+    longest_text: int = 0  # the cache may still hold what was deleted from it
+    stated_form: bytes = b""  # as an application's hint had it
     expiry: asyncio.TimerHandle | None = None
 
 
 class Match(NamedTuple):
-    held: Held
+    chat: CachedChat
+    channel: Channel | None  # if the completion is from one
     is_prefilled: bool
     difference: str  # why a draft may not be there, as a label of `misses_total`
 
 
 class Channels:
-    def __init__(
-        self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared
-    ) -> None:
-        self._settings, self._idle = settings, IdleSpeculators(backend, settings, metrics, shared)
-        self._open: dict[ChannelKey, _Channel] = {}
-        metrics.channels.set_function(lambda: len(self._open))
+    def __init__(self, speculator: Speculator) -> None:
+        self._settings, self.idle = speculator.settings, IdleChats(speculator)
+        self._by_caller: dict[bytes, dict[Hashable, Channel]] = {}
+        self._count = self._bytes = 0
+        speculator.backend.metrics.channels.set_function(lambda: self._count)
 
-    def admit(self, key: ChannelKey) -> None:
-        """Call it before a hint is read. Raises EarlyfillError if the channel sends too many."""
-        if key in self._open and not self._open[key].rate.allows():
-            limit = self._settings.hints_per_second
-            raise EarlyfillError("rate_limited", f"Send at most {limit} hints a second for a box.")
+    def find(self, name: Hashable, caller: bytes) -> Channel | None:
+        return self._by_caller.get(caller, {}).get(name)
 
-    def hint(self, name: Hashable, request: Request) -> None:
-        """From an application. Raises EarlyfillError past a limit."""
-        key, text = ChannelKey(name, request.user), request.messages[-1].text
-        before = self._open[key].request.messages[-1].text if key in self._open else ""
-        channel = self._channel(key, request)
-        if text != before:
-            now = asyncio.get_running_loop().time()
-            channel.rhythm.key(now, len(text) - len(before))
-        if before and not text:
-            channel.held.speculator.discard()
-        self._update(channel, request, channel.rhythm.typing(text), self._settings.mode)
-
-    def predict(self, name: Hashable, request: Request, typing: Typing, mode: Mode) -> None:
-        """From a typing socket. Raises EarlyfillError past a limit."""
-        self._update(self._channel(ChannelKey(name, request.user), request), request, typing, mode)
-
-    def drop(self, key: ChannelKey) -> None:
-        if key in self._open:
-            self._idle.give_back(self._remove(key))
-
-    def drop_where(self, is_meant: Callable[[ChannelKey], bool]) -> None:
-        for key in list(filter(is_meant, self._open)):
-            self.drop(key)
-
-    def take(self, name: Hashable, request: Request) -> Match:
-        """The speculator that should answer a completion. A channel gives its own up just once."""
-        key, channels = ChannelKey(name, request.user), list(self._open.values())
-        ranks = {each: _rank(each, key, request) for each in channels}
-        nearest = max(reversed(channels), key=ranks.__getitem__, default=None)
-        if not nearest:
-            return Match(self._idle.take(request.user, request.messages), False, "no_hint")
-        difference = first_difference(nearest.request, request) or "not_drafted"
-        if not ranks[nearest].is_its_own:
-            return Match(self._idle.take(request.user, request.messages), False, difference)
-        held = self._remove(nearest.key)
-        is_prefilled = held.speculator.has_prefilled and difference not in BEFORE_THE_TEXT
-        return Match(held, is_prefilled, difference)
-
-    def give_back(self, speculator: Speculator, answered: Request) -> None:
-        self._idle.give_back(Held(speculator), answered)
-
-    def close(self) -> None:
-        self.drop_where(lambda _: True)
-        self._idle.close()
-
-    def _channel(self, key: ChannelKey, request: Request) -> _Channel:
-        history = request.messages[:-1]
-        if channel := self._open.get(key):
-            if _said(channel.request) != _said(request):  # another chat, whose cache is elsewhere
-                self._idle.give_back(channel.held)
-                channel.held, channel.request = self._idle.take(key.user, history), request
-            return channel
-        if len(self._open) >= self._settings.max_channels:
+    def hint(
+        self, name: Hashable, request: WireRequest, typed: str, mode: Mode, is_sent: bool = False
+    ) -> Channel:
+        """Replace the hint of this name and caller. Past a limit, it raises EarlyfillError."""
+        channel, settings = self.find(name, request.key.caller), self._settings
+        added = request.size - (channel.request.size if channel else 0)
+        is_full = not channel and self._count >= settings.max_channels
+        if is_full or self._bytes + added > KEPT_HINTS * max(settings.max_hint_size, 2**24):
             raise EarlyfillError("rate_limited", "Too many boxes have a hint. Try again soon.")
-        rate = RateLimit(self._settings.hints_per_second, HINT_BURST_SECONDS)
-        self._open[key] = _Channel(key, self._idle.take(key.user, history), request, rate)
-        return self._open[key]
-
-    def _update(self, channel: _Channel, request: Request, typing: Typing, mode: Mode) -> None:
+        self._bytes += added
+        if not channel:
+            rate = RateLimit(settings.hints_per_second, HINT_BURST_SECONDS)
+            channel = Channel(name, self.idle.take(request, is_sent=False), request, rate)
+            self._by_caller.setdefault(request.key.caller, {})[name] = channel
+            self._count += 1
+        elif channel.request.key is not request.key and _said(channel.request) != _said(request):
+            self.idle.give_back(channel.chat)  # it is another chat, whose cache is elsewhere
+            channel.chat, channel.longest_text = self.idle.take(request, is_sent=False), 0
+        elif channel.request.last_text and not request.last_text:
+            channel.chat.box.clear()
         if channel.expiry:
             channel.expiry.cancel()
+        channel.expiry = asyncio.get_running_loop().call_later(HINT_SECONDS, self.drop, channel)
         channel.request = request
-        channel.expiry = asyncio.get_running_loop().call_later(HINT_SECONDS, self.drop, channel.key)
-        channel.held.speculator.update(request, typing, mode)
+        channel.longest_text = max(channel.longest_text, len(request.last_text.rstrip()))
+        channel.chat.box.follow(request, typed, mode, is_sent)
+        return channel
 
-    def _remove(self, key: ChannelKey) -> Held:
-        channel = self._open.pop(key)
+    def drop(self, channel: Channel | None) -> None:
+        if channel:
+            self.idle.give_back(self._remove(channel))
+
+    def drop_where(self, is_meant: Callable[[Channel], bool]) -> None:
+        for channel in [c for each in self._by_caller.values() for c in each.values()]:
+            if is_meant(channel):
+                self.drop(channel)
+
+    def take(self, name: Hashable, sent: WireRequest) -> Match:
+        """Return the box that should answer a completion. A channel gives its own up just once."""
+        ranks = {c: _rank(c, name, sent) for c in self._by_caller.get(sent.key.caller, {}).values()}
+        if not ranks:
+            others = (c.request for each in self._by_caller.values() for c in each.values())
+            is_anothers = any(each.last_text == sent.last_text for each in others)
+            return Match(self.idle.take(sent), None, False, "user" if is_anothers else "no_hint")
+        nearest = max(reversed(ranks), key=ranks.__getitem__)
+        difference = first_difference(nearest.request, sent) or "not_drafted"
+        if not ranks[nearest].is_its_own:
+            return Match(self.idle.take(sent), None, False, difference)
+        chat = self._remove(nearest)
+        if not ranks[nearest].has_all_of_it:  # so its answer must tell nothing about the hint
+            chat.box.clear()
+        is_prefilled = chat.box.has_prefilled and difference not in BEFORE_THE_TEXT
+        return Match(chat, nearest, is_prefilled, difference)
+
+    def _remove(self, channel: Channel) -> CachedChat:
+        caller = channel.request.key.caller
+        del self._by_caller[caller][channel.name]
+        if not self._by_caller[caller]:
+            del self._by_caller[caller]
+        self._count, self._bytes = self._count - 1, self._bytes - channel.request.size
         if channel.expiry:
             channel.expiry.cancel()
-        return channel.held
+        return channel.chat
+
+
+def first_difference(hinted: WireRequest, sent: WireRequest) -> str | None:
+    """Name the first thing that differs, in the order of the prompt. It is never a user's text."""
+    ours, theirs = dict(hinted.key.fields), dict(sent.key.fields)
+    differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    if hinted.key.caller != sent.key.caller:
+        return "user"
+    if early := [name for name in ("model", "tools") if name in differing]:
+        return early[0]
+    before, after = hinted.key.turns, sent.key.turns
+    if before[:-1] != after[:-1]:
+        is_system = sent.messages[0].role in ("system", "developer") and before[:1] != after[:1]
+        return SYSTEM if is_system else HISTORY
+    if before != after or hinted.last_text != sent.last_text:
+        return LAST
+    return next((name if name in sent.wire.known_fields else "other" for name in differing), None)
 
 
 class _Rank(NamedTuple):
-    """How sure it is that a completion comes from a channel. Earlier fields count for more."""
+    """This tells how sure it is that a completion is from a channel. Earlier fields count more."""
 
     is_its_own: bool
+    has_all_of_it: bool
     has_draft: bool
     is_equal: bool
     is_named: bool
     shared_chars: int
 
 
-def _rank(channel: _Channel, key: ChannelKey, sent: Request) -> _Rank:
+def _rank(channel: Channel, name: Hashable, sent: WireRequest) -> _Rank:
     """Taking a stranger's channel would change no reply, but would cost them their draft."""
-    hinted = channel.request
-    assert hinted.original
-    assert sent.original
-    text, typed = sent.messages[-1].text, hinted.messages[-1].text
-    start = typed.rstrip()[:_TELLING_CHARS]
-    shared = len(start) if text.startswith(start) else 0
-    if hinted.user != sent.user:
-        return _Rank(False, False, False, False, shared)
-    is_alike = hinted.original == sent.original
-    has_draft = is_alike and channel.held.speculator.has_draft(sent)
-    is_named = bool(key.name) and channel.key.name == key.name
-    is_same_chat = hinted.original.messages[:-1] == sent.original.messages[:-1] and (
+    hinted, text, typed = channel.request, sent.last_text, channel.request.last_text.rstrip()
+    shared = min(len(typed), _TELLING_CHARS) * text.startswith(typed[:_TELLING_CHARS])
+    is_named, is_another = bool(name) and channel.name == name, bool(name and channel.name)
+    is_same_chat = hinted.key.turns[:-1] == sent.key.turns[:-1] and (
         shared > 0 or any(each.role == "user" for each in sent.messages[:-1])
     )
-    is_another = bool(key.name and channel.key.name) and not is_named
-    is_its_own = has_draft or is_named or (is_same_chat and not is_another)
-    return _Rank(is_its_own, has_draft, is_alike and text == typed, is_named, shared)
+    is_same_text = bool(sent.key.caller) and text == hinted.last_text  # from the same person
+    goes_on = hinted.key.turns == sent.key.turns and text.startswith(typed)
+    has_draft = goes_on and channel.chat.box.draft_for(sent) is not None
+    is_equal = goes_on and text.rstrip() == typed
+    has_all = has_draft or is_equal or (goes_on and len(typed) == channel.longest_text)
+    is_its_own = has_draft or is_named or ((is_same_chat or is_same_text) and not is_another)
+    return _Rank(is_its_own, has_all, has_draft, is_equal, is_named, shared)
 
 
-def _said(request: Request) -> list[str]:
+def _said(request: WireRequest) -> list[str]:
     return [each.text for each in request.messages[:-1] if each.role in ("user", "assistant")]

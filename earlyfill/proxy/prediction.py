@@ -1,17 +1,15 @@
-"""Predicts an application's next request: its last one, the reply, and the text in the box."""
+"""An application's next request is predicted from its last one, the reply, and the box's text."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeAlias
 
-from pydantic_core import from_json
-
-from ..core import Mode, Request
-from ..openai_format import Json, is_text_part, with_text
+from ..core import Message, Mode, Request
 from ..text import shared_length
-from .habits import Habits
-from .meaning import BEFORE_THE_TEXT, LAST, first_difference
+from ..wire.interface import Json, Wire, WireRequest
+from .channels import BEFORE_THE_TEXT, LAST, first_difference
+from .spellings import AppSpellings
 
-Read: TypeAlias = Callable[[Json], Request]
+Read: TypeAlias = Callable[[Wire, Json, int], WireRequest]
 
 _MISSES_TO_STOP = 2  # in a row
 
@@ -23,29 +21,30 @@ def last_from(role: str, request: Request, before: int | None = None) -> int | N
 
 class Exchange(NamedTuple):
     typed: str
-    request: Request  # whose last user's message carries that text
-    reply: Json
+    request: WireRequest  # whose last user's message carries that text
+    reply: Message
 
 
 class Hint(NamedTuple):
-    request: Request
+    request: WireRequest
     typed: str  # what it holds of the box
     mode: Mode
 
 
 class Prediction:
-    """For the message after an exchange. `before` is the one that was made for that exchange."""
+    """A prediction is for the message after an exchange. `before` was made for that exchange."""
 
-    def __init__(self, last: Exchange, before: Self | None, usual: Habits, read: Read) -> None:
+    def __init__(
+        self, last: Exchange, before: Self | None, usual: AppSpellings, read: Read
+    ) -> None:
         typed, request, reply = last
         at = last_from("user", request)
         assert at is not None
-        assert request.original
-        body = from_json(request.original.body)
-        self._asked, self._reply = request.messages[at].text, str(reply.get("content") or "")
-        self.user = request.user
+        wire, body, size = request.wire, request.body, request.size + len(reply.text)
+        self._asked, self._reply = request.messages[at].text, reply.text
+        self.caller = request.key.caller
         self.is_new_chat = last_from("assistant", request, at) is None
-        self.habits: Habits = before.habits if before else usual
+        self.spellings: AppSpellings = before.spellings if before else usual
         if before and not before.is_continued_by(request):
             before = None
         self._learn_sending(typed, before)
@@ -55,10 +54,11 @@ class Prediction:
         if before:
             self._learn_storing(request, at, before)
             self._stable_chars = shared_length(self._prefix, before._prefix)
-            first = read(body | {"messages": body["messages"][: at + 1]})  # before any tool calls
+            turns = wire.turns(body)[: at + 1]  # before any tool calls
+            first = read(wire, wire.with_turns(body, turns), size)
             self._difference = first_difference(before._drafted(typed), first)
             self._misses = before._misses + 1 if self._difference else 0
-        self._next = read(body | {"messages": self._messages(body["messages"], last, at)})
+        self._next = read(wire, wire.with_turns(body, self._turns(last, at)), size)
 
     def is_continued_by(self, request: Request) -> bool:
         at = last_from("assistant", request, last_from("user", request))
@@ -66,7 +66,7 @@ class Prediction:
 
     def hint(self, text: str) -> Hint | None:
         """After misses, only what stayed the same is warmed, until a prediction is right again."""
-        typed = self.habits.sent.apply(text)
+        typed = self.spellings.sent.apply(text)
         if self._misses < _MISSES_TO_STOP:
             return Hint(self._drafted(text), typed, "draft")
         if self._difference in BEFORE_THE_TEXT:
@@ -76,55 +76,48 @@ class Prediction:
         stable = self._prefix[: self._stable_chars] + typed
         return Hint(self._next.with_last_text(stable), typed, "prefill")
 
-    def _drafted(self, text: str) -> Request:
-        return self._next.with_last_text(self._around(self.habits.sent.apply(text)))
+    def _drafted(self, text: str) -> WireRequest:
+        return self._next.with_last_text(self._around(self.spellings.sent.apply(text)))
 
     def _around(self, text: str) -> str:
         return self._prefix + text + self._suffix
 
     def _learn_sending(self, typed: str, before: Self | None) -> None:
-        """Also finds what the application put around the text, such as passages or the time."""
-        asked, sent = self._asked, self.habits.sent
+        """This also finds what the application put around the text, such as passages."""
+        asked, sent = self._asked, self.spellings.sent
         # From the weakest evidence to the strongest, since the later overrules the earlier.
         sent = sent.seeing(typed, lambda each: each in asked).seeing(typed, asked.__eq__)
         if before:
             sent = sent.seeing(typed, lambda each: before._around(each) == asked)
-        self.habits = self.habits._replace(sent=sent)
+        self.spellings = self.spellings._replace(sent=sent)
         prefix, found, suffix = asked.rpartition(sent.apply(typed))
         self._prefix: str = prefix
         self._suffix: str = suffix if found else ""
         self._bare: str = found or asked
 
     def _learn_storing(self, request: Request, at: int, before: Self) -> None:
-        habits, messages = self.habits, request.messages
+        spellings, messages = self.spellings, request.messages
         if (reply := last_from("assistant", request, at)) is not None:
-            replies = habits.reply.seeing(before._reply, messages[reply].text.__eq__)
-            habits = habits._replace(reply=replies)
+            replies = spellings.reply.seeing(before._reply, messages[reply].text.__eq__)
+            spellings = spellings._replace(reply=replies)
         if (asked := last_from("user", request, at)) is not None:
             stored = messages[asked].text
             if before._asked != before._bare:
-                habits = habits._replace(stores_additions=stored.split() == before._asked.split())
-            habits = habits._replace(
-                stored=habits.stored.seeing(before._kept(habits), stored.__eq__)
+                spellings = spellings._replace(
+                    stores_additions=stored.split() == before._asked.split()
+                )
+            spellings = spellings._replace(
+                stored=spellings.stored.seeing(before._kept(spellings), stored.__eq__)
             )
-        self.habits = habits
+        self.spellings = spellings
 
-    def _kept(self, habits: Habits) -> str:
-        return self._asked if habits.stores_additions else self._bare
+    def _kept(self, spellings: AppSpellings) -> str:
+        return self._asked if spellings.stores_additions else self._bare
 
-    def _messages(self, messages: list[Json], last: Exchange, at: int) -> list[Json]:
-        answer: Json = {"role": "assistant"}
-        if (earlier := last_from("assistant", last.request, at)) is not None:
-            # It is likely to get the same fields as the reply before it, such as the reasoning.
-            answer = {name: last.reply.get(name, old) for name, old in messages[earlier].items()}
-            answer.pop("tool_calls", None)
-        following = with_text(messages[at], "")
-        if isinstance(parts := following.get("content"), list):  # without its attachments
-            following = following | {"content": list(filter(is_text_part, parts))}
-        return [
-            *messages[:at],
-            with_text(messages[at], self.habits.stored.apply(self._kept(self.habits))),
-            *messages[at + 1 :],
-            answer | {"content": self.habits.reply.apply(self._reply)},
-            following,
-        ]
+    def _turns(self, last: Exchange, at: int) -> list[Json]:
+        wire, turns = last.request.wire, last.request.wire.turns(last.request.body)
+        earlier = last_from("assistant", last.request, at)
+        reply = last.reply.with_text(self.spellings.reply.apply(self._reply))
+        stored = wire.with_text(turns[at], self.spellings.stored.apply(self._kept(self.spellings)))
+        following = wire.next_turns(reply, None if earlier is None else turns[earlier], turns[at])
+        return [*turns[:at], stored, *turns[at + 1 :], *following]

@@ -1,87 +1,111 @@
-"""Takes hints, and answers completions from what they began."""
+"""The proxy takes hints, and answers completions from the work that they began."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
-from ..backends.interface import Backend
-from ..core import Relayed, Request
+from ..core import Verbatim
 from ..errors import EarlyfillError
-from ..metrics import Metrics
-from ..openai_format import Json
-from ..settings import Settings
-from ..speculation.shared import Shared
-from .answer import Answer
-from .channels import ChannelKey, Channels, Match
-from .reading import messages_in, read_request, user_in
+from ..speculation.speculator import Speculator
+from ..text import parsed_size
+from ..wire.interface import AnswerPiece, Json, Wire, WireRequest
+from .channels import Channels, Match
+from .forms import Forms
 from .ties import Ties
+from .translation import AnswerWriter, translate
 
-_HINT_MESSAGES = 1000  # reading more, at every key, would keep completions waiting
+_HINT_TURNS = 1000  # reading more, at every key, would keep completions waiting
 
 
 class Proxy:
-    def __init__(
-        self, backend: Backend, settings: Settings, metrics: Metrics, shared: Shared
-    ) -> None:
-        self._backend, self._settings, self._metrics = backend, settings, metrics
-        self.channels = Channels(backend, settings, metrics, shared)
-        self.ties = Ties(self.channels, self._read_early, settings, metrics)
+    def __init__(self, speculator: Speculator) -> None:
+        self.backend, self.settings = speculator.backend, speculator.settings
+        self._relays, self._metrics = self.backend.info.relays, self.backend.metrics
+        self._channels, self._forms = Channels(speculator), Forms(self.settings.max_channels)
+        self.ties = Ties(self._channels, self._read_early, self.settings, self._metrics)
 
-    def hint(self, name: str, body: Json) -> None:
-        """Raises EarlyfillError if it is malformed, or past a limit."""
-        self.channels.admit(ChannelKey(name, user_in(body)))
-        if not 0 < len(messages_in(body)) <= _HINT_MESSAGES:
-            raise EarlyfillError("bad_message", f"Send a list of 1 to {_HINT_MESSAGES} messages.")
-        if self._settings.mode != "off" and not body.get("store"):
-            self.channels.hint(name, self._read(body))
+    def hint(self, wire: Wire, name: str, body: Json, data: bytes) -> None:
+        """Take a hint and its bytes. One that is malformed or past a limit raises an error."""
+        channel = self._channels.find(name, wire.caller_key(body))
+        if channel and not channel.rate.allows():
+            limit = self.settings.hints_per_second
+            raise EarlyfillError("rate_limited", f"Send at most {limit} hints a second for a box.")
+        if not 0 < len(turns := wire.turns(body)) <= _HINT_TURNS:
+            raise EarlyfillError("bad_message", f"Send a list of 1 to {_HINT_TURNS} messages.")
+        if self.settings.mode == "off" or not wire.is_safe_early(body):
+            self._channels.drop(channel)
+            return
+        stated, body = self._forms.expected(wire, name, body)
+        text, before = wire.text_of(turns[-1]), channel and channel.request
+        if before and before.wire is wire and wire.frame(before.body) == wire.frame(body):
+            # Only the text is new, so the history isn't read or hashed again.
+            grown = len(text) - len(before.last_text)
+            request = replace(before.with_last_text(text), size=before.size + grown)
+        else:
+            request = self._read(wire, body, parsed_size(data))
+        self._channels.hint(name, request, text, self.settings.mode).stated_form = stated
 
-    def withdraw(self, name: str, body: Json) -> None:
-        """Without a `user`, it is for every hint on a named channel."""
-        user = user_in(body)
-        self.channels.drop_where(
-            lambda key: key.name == name and (key.user == user or bool(name and not user))
-        )
+    def withdraw(self, wire: Wire, name: str, body: Json) -> None:
+        """Drop a hint. If nobody is named, that is every hint on a named channel."""
+        caller = wire.caller(body)
+
+        def is_meant(request: WireRequest) -> bool:
+            hinted = request.wire.caller(request.body)
+            return caller.items() <= hinted.items() if caller else bool(name or not hinted)
+
+        self._channels.drop_where(lambda each: each.name == name and is_meant(each.request))
 
     async def complete(
-        self, name: str, body: Json, hang_up: asyncio.Future[None]
-    ) -> AsyncGenerator[Relayed]:
-        """The answer, in pieces that each have its head. Raises EarlyfillError if it fails."""
-        arrived, request = time.monotonic(), self._read(body)
-        arrival = self.ties.arrive(request, bool(body.get("stream")))
-        match = self.channels.take((arrival and arrival.box) or name, request)
+        self, wire: Wire, name: str, body: Json, size: int, hang_up: asyncio.Future[None]
+    ) -> AsyncGenerator[AnswerPiece]:
+        """Yield the answer in pieces, or raise EarlyfillError."""
+        arrived, request = time.monotonic(), self._read(wire, body, size)
+        arrival = self.ties.arrive(request)
+        match = self._channels.take((arrival and arrival.page) or name, request)
+        self._forms.learn(wire, body, match.channel)
         if arrival:
             self.ties.begin(arrival)
-        speculator, outcome = match.held.speculator, ""
-        answer = Answer(body, self._backend.info.model, keeps_reply=arrival is not None)
+        box, outcome, reader = match.chat.box, "", None
+        writer = None if self._relays else AnswerWriter(body, self.backend.info.model)
         try:
-            async with aclosing(speculator.commit(request, hang_up)) as events:
+            async with aclosing(box.commit(request, hang_up)) as events:
                 async for event in events:
                     outcome = outcome or self._count(match, time.monotonic() - arrived)
-                    if (data := answer.add(event, speculator.was_drafted)) is not None:
-                        headers = answer.headers | {"x-earlyfill": outcome}
-                        yield Relayed(data, answer.status, tuple(headers.items()))
+                    piece = (
+                        event.value if isinstance(event, Verbatim) else writer and writer.add(event)
+                    )
+                    if piece:
+                        reader = piece.reader
+                        yield piece._replace(headers=(*piece.headers, ("x-earlyfill", outcome)))
         except BaseException:
-            speculator.close()
+            box.close()
             raise
-        self.channels.give_back(speculator, request)
-        if arrival and (reply := answer.reply()):
+        self._channels.idle.give_back(match.chat, request)
+        if arrival and reader and (reply := reader.reply):
             self.ties.answer(arrival, reply)
 
-    def _read(self, body: Json) -> Request:
-        return read_request(body, self._backend.info, self._settings)
+    def close(self) -> None:
+        self._channels.drop_where(lambda _: True)
+        self._channels.idle.close()
 
-    def _read_early(self, body: Json) -> Request:
-        if body.get("store"):
-            raise EarlyfillError("forbidden", "The engine would store unsent text.")
-        return self._read(body)
+    def _read(self, wire: Wire, body: Json, size: int) -> WireRequest:
+        if self._relays:
+            return wire.read(body, size)
+        return translate(wire.read(body, size, with_form=False), self.backend.info, self.settings)
+
+    def _read_early(self, wire: Wire, body: Json, size: int) -> WireRequest:
+        if not wire.is_safe_early(body):
+            raise EarlyfillError("forbidden", "The engine would store unsent text, or act on it.")
+        return self._read(wire, body, size)
 
     def _count(self, match: Match, waited: float) -> str:
         outcome = "prefill" if match.is_prefilled else "miss"
-        if match.held.speculator.was_drafted:
+        if match.chat.box.was_drafted:
             outcome = "draft"
         else:
             self._metrics.misses.labels(match.difference).inc()
         self._metrics.completions.labels(outcome).inc()
-        self._metrics.first_text.labels(self._settings.mode).observe(waited)
+        self._metrics.first_text.labels(self.settings.mode).observe(waited)
         return outcome

@@ -1,1 +1,1 @@
-"""Work done before the submit, for every backend. Start reading at `speculator.py`."""
+"""This package works on a message before it is sent. Start reading at `box.py`."""

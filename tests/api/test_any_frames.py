@@ -78,7 +78,7 @@ async def misbehave(server, rng, sessions):
 async def test_no_crash_no_hang_and_no_cache_left(
     tiny, reference, tmp_path, caplog, monkeypatch, seed
 ):
-    monkeypatch.setattr("earlyfill.conversation.registry.LINGER_SECONDS", 0.05)
+    monkeypatch.setattr("earlyfill.chat.registry.LINGER_SECONDS", 0.05)
     rng, sessions = random.Random(seed), [None]
     files = {"store": str(tmp_path / "chats.db"), "cache_dir": tmp_path / "caches"}
     async with serve(

@@ -10,7 +10,7 @@ import torch
 
 from earlyfill import Options
 from earlyfill.engine.runners.kernel_runner import KernelRunner
-from earlyfill.speculation.pool import DraftPool
+from earlyfill.speculation.drafts import Drafts
 from tests.support.models import CHAT_TEMPLATE, Reference, save_tiny_model
 from tests.support.servers import ask, eventually, serve
 
@@ -98,7 +98,7 @@ async def test_a_failed_draft_is_not_the_users_problem(server, reference, monkey
 
 async def test_mode_prefill_never_drafts(server, monkeypatch):
     calls = []
-    monkeypatch.setattr(DraftPool, "extend", lambda *_, **__: calls.append(1))
+    monkeypatch.setattr(Drafts, "extend", lambda *_, **__: calls.append(1))
     async with server.connect(mode="prefill") as chat:
         await chat.input("what is?")
         await eventually(lambda: chat.status.prefilled_tokens)

@@ -95,8 +95,8 @@ async def test_only_the_providers_keys_sign_in_and_unknown_ones_cause_no_flood()
 
 
 async def test_keys_are_rotated_and_outlast_an_outage(monkeypatch):
-    monkeypatch.setattr("earlyfill.api.tokens._RETRY_SECONDS", 0)
-    monkeypatch.setattr("earlyfill.api.tokens._REFRESH_SECONDS", 0)
+    monkeypatch.setattr("earlyfill.chat.socket.tokens._RETRY_SECONDS", 0)
+    monkeypatch.setattr("earlyfill.chat.socket.tokens._REFRESH_SECONDS", 0)
     async with behind(provider := Provider(), auth_secret=SECRET) as server:
         for provider.status, provider.published, algorithm, code in (
             (500, ["RS256"], "RS256", "backend_error"),

@@ -8,9 +8,8 @@ import websockets
 
 from earlyfill import EarlyfillError
 from earlyfill.backends.interface import SessionState
-from earlyfill.conversation.history import public_id
-from earlyfill.rate_limit import RateLimit
-from earlyfill.speculation.load import OVERLOAD_DEBOUNCE_MS
+from earlyfill.chat.history import public_id
+from earlyfill.limits import RateLimit
 from tests.support.servers import SECRET, ask, eventually, serve, token
 
 
@@ -126,7 +125,7 @@ async def test_an_overloaded_server_spends_nothing_on_typing_until_it_recovers(s
         with monkeypatch.context() as patch:
             patch.setattr("earlyfill.backends.embedded.session._OVERLOAD_REPLIES", -1)
             await chat.input("why?")
-            await eventually(lambda: chat.status.debounce_ms == OVERLOAD_DEBOUNCE_MS)
+            await eventually(lambda: chat.status.debounce_ms == 3000)
             await eventually(lambda: server.metric("shed_total", reason="load"))
             assert (await ask(chat, "why?")).stats.speculative_tokens == 0
         await chat.input("what is?")
@@ -177,9 +176,9 @@ async def test_a_box_that_is_emptied_during_overload_leaves_memory(server, monke
     async with server.connect() as chat:
         await chat.input("xylophone?")
         await eventually(lambda: chat.status.drafted_tokens)
-        speculator = server.registry._open[public_id(chat.ready.session)].speculator
-        session = speculator.session
+        box = server.registry._open[public_id(chat.ready.session)].box
+        session = box.session
         monkeypatch.setattr("earlyfill.backends.embedded.session._OVERLOAD_REPLIES", -1)
         await chat.input("")
         await eventually(lambda: len(session._sequence.cached) == session._sequence.sent)
-        assert not any([speculator.drafts(), speculator._planner.wanted, session._prompts])
+        assert not any([box.drafts.held(), box._planner.wanted, session._prompts])

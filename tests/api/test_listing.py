@@ -2,7 +2,7 @@
 
 import pytest
 
-from earlyfill.conversation.history import public_id
+from earlyfill.chat.history import public_id
 from tests.support.servers import SECRET, serve_function, token
 
 

@@ -1,4 +1,4 @@
-from earlyfill.api.outbox import Outbox
+from earlyfill.chat.socket.outbox import Outbox
 from earlyfill.protocol import Delta, Error, Status
 
 

@@ -7,9 +7,10 @@ import json
 import pytest
 
 from earlyfill import EarlyfillError, Reasoning, Settings, SetupError, create_app
+from earlyfill.chat.editor import Editor
 from earlyfill.core import DRAFT_START_CHARS
+from earlyfill.limits import RateLimit
 from earlyfill.protocol import DRAFT_SLOTS
-from earlyfill.rate_limit import RateLimit
 from tests.support.relay import relay_to
 from tests.support.servers import Served, ask, eventually, serve, serve_function
 
@@ -223,9 +224,25 @@ async def test_a_refused_submit_is_counted(monkeypatch, code):
         server.connect(drafts=True) as chat,
     ):
         await typed(chat, "why?")
-        server.services.draining = True
+        server.services.replies.is_draining = True
         monkeypatch.setattr(RateLimit, "allows", lambda _: code != "rate_limited")
         with pytest.raises(EarlyfillError) as raised:
             await ask(chat, "why?")
         assert raised.value.code == code
         assert server.metric("shown_drafts_total", outcome="failed") == 1
+
+
+async def test_a_long_draft_is_looked_at_only_while_its_start_grows(monkeypatch):
+    async def agent(_request):
+        for _ in range(3000):
+            yield "word "
+
+    looks, look = [], Editor._draft_starts
+    monkeypatch.setattr(Editor, "_draft_starts", lambda editor: looks.append(1) or look(editor))
+    async with (
+        serve_function(agent, send_drafts=True) as server,
+        server.connect(drafts=True) as chat,
+    ):
+        await chat.input("why?")
+        await eventually(lambda: chat.status.drafted_tokens == 3000)
+    assert 0 < len(looks) < 100

@@ -154,7 +154,7 @@ async def test_a_delete_beside_a_reader_says_so_stalls_nobody_and_is_finished_la
 
 
 async def test_a_locked_store_fails_submits_together_and_still_resumes(database, monkeypatch):
-    monkeypatch.setattr("earlyfill.conversation.stores.sqlite._LOCK_SECONDS", 2)
+    monkeypatch.setattr("earlyfill.chat.stores.sqlite._LOCK_SECONDS", 2)
     async with (
         serve_function(echo, store=str(database), hello_seconds=1) as server,
         AsyncExitStack() as stack,
@@ -164,7 +164,7 @@ async def test_a_locked_store_fails_submits_together_and_still_resumes(database,
         with closing(sqlite3.connect(database)) as locker:
             locker.execute("BEGIN IMMEDIATE")
             asking = [asyncio.create_task(ask(chat, "why")) for chat in chats]
-            await eventually(lambda: server.services._replies.total() == 5)
+            await eventually(lambda: server.services.replies.running.total() == 5)
             assert await history(server, first) == ["kept"]
             assert not any(each.done() for each in asking)
             assert await health(server) == 503
@@ -172,7 +172,7 @@ async def test_a_locked_store_fails_submits_together_and_still_resumes(database,
             await asyncio.sleep(1)
             assert all("wasn't saved" in str(each.exception()) for each in asking)
             waiting = asyncio.create_task(ask(chats[0], "what"))
-            await eventually(lambda: server.services._replies.total())
+            await eventually(lambda: server.services.replies.running.total())
         assert ((await waiting).text, await health(server)) == ("1: what", 200)
 
 

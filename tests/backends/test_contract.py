@@ -9,9 +9,9 @@ import pytest
 
 from earlyfill import EarlyfillError, Finish, Options, Request, Text, Usage
 from earlyfill.core import Sampling
+from tests.support.boxes import box_on
 from tests.support.models import REAL_MODEL, Reference
 from tests.support.servers import ask, eventually, serve
-from tests.support.speculators import speculator_on
 
 QUESTION = "What is the capital of France?"
 PASTE = "The river runs past the old mill, and the baker sells bread by the bridge. " * 4
@@ -180,6 +180,6 @@ async def test_a_remote_engine_follows_a_response_format(server):
     city = {"city": {"enum": ["Paris", "Rome"]}}
     schema = json.dumps({"type": "object", "properties": city, "required": ["city"]})
     request = Request.asking(QUESTION, sampling=Sampling(40, 0), response_format=schema)
-    with speculator_on(server) as speculator:
-        events = [each async for each in speculator.commit(request)]
+    with box_on(server) as box:
+        events = [each async for each in box.commit(request)]
     assert json.loads("".join(e.text for e in events if type(e) is Text)) == {"city": "Paris"}

@@ -8,14 +8,14 @@ from collections import Counter
 import pytest
 
 from benchmarks.clock import run_on_fake_clock
-from earlyfill import Settings
-from earlyfill.api.chat import Chat
+from earlyfill import Settings, Speculator
 from earlyfill.backends.function.backend import FunctionBackend
-from earlyfill.backends.function.call import DRAFT_SECONDS
-from earlyfill.conversation.hooks import Hooks
-from earlyfill.conversation.registry import ConversationRegistry
-from earlyfill.conversation.services import Services
-from earlyfill.conversation.stores.memory import MemoryStore
+from earlyfill.chat.hooks import Hooks
+from earlyfill.chat.registry import ConversationRegistry
+from earlyfill.chat.services import Services
+from earlyfill.chat.socket.chat import Chat
+from earlyfill.chat.stores.memory import MemoryStore
+from earlyfill.core import STALE_SECONDS
 from earlyfill.metrics import Metrics
 from earlyfill.protocol import Cancel, Done, Error, Hello, Input, Ready, Submit
 from tests.support.typing import random_typing
@@ -25,7 +25,9 @@ def registry_for(agent, **hooks):
     settings, metrics = Settings(), Metrics()
     backend = FunctionBackend(agent, settings, metrics)
     return ConversationRegistry(
-        Services(settings, backend, MemoryStore(math.inf), metrics, Hooks(settings, **hooks))
+        Services(
+            Speculator(settings, backend=backend), MemoryStore(math.inf), Hooks(settings, **hooks)
+        )
     )
 
 
@@ -50,7 +52,7 @@ class Visitor:
 async def pause(rng):
     """Also by single steps of the loop, which is where races are."""
     if rng.random() < 0.5:
-        await asyncio.sleep(rng.choice([0.05, 0.3, 1, 2, DRAFT_SECONDS]))
+        await asyncio.sleep(rng.choice([0.05, 0.3, 1, 2, STALE_SECONDS]))
     for _ in range(rng.randint(0, 6)):
         await asyncio.sleep(0)
 
@@ -121,9 +123,11 @@ def test_a_side_effect_runs_once_for_each_sent_message_and_never_for_other_text(
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_an_old_draft_is_not_adopted_since_its_lookups_may_be_stale(waits):
+@pytest.mark.parametrize("runs_for", [0, 45])
+def test_an_old_draft_is_not_adopted_since_its_lookups_may_be_stale(waits, runs_for):
     async def agent(request):
         looked_up = asyncio.get_running_loop().time()
+        await asyncio.sleep(runs_for)
         if waits:
             await request.submitted()
         yield f"{looked_up:.0f}"
@@ -132,9 +136,29 @@ def test_an_old_draft_is_not_adopted_since_its_lookups_may_be_stale(waits):
         visitor = Visitor(registry_for(agent))
         await visitor.connect()
         visitor.chat.edit(Input(text="why?"))
-        await asyncio.sleep(DRAFT_SECONDS + 1)
+        await asyncio.sleep(STALE_SECONDS + 2)
+        visitor.chat.submit(Submit(id="1", text="why?"))
+        await asyncio.sleep(runs_for + 1)
+        return visitor.done["1"].text
+
+    assert run_on_fake_clock(scenario()) == str(STALE_SECONDS + 2)
+
+
+@pytest.mark.parametrize(("pause", "asked_at"), [(50, 0), (61, 61), (130, 130)])
+def test_the_context_hooks_answer_is_not_used_after_a_minute(pause, asked_at):
+    async def context(_event):
+        return f"{asyncio.get_running_loop().time():.0f}"
+
+    async def agent(request):
+        yield request.messages[-1].text.split()[0]
+
+    async def scenario():
+        visitor = Visitor(registry_for(agent, context=context))
+        await visitor.connect()
+        visitor.chat.edit(Input(text="why?"))
+        await asyncio.sleep(pause)
         visitor.chat.submit(Submit(id="1", text="why?"))
         await asyncio.sleep(1)
         return visitor.done["1"].text
 
-    assert run_on_fake_clock(scenario()) == str(DRAFT_SECONDS + 1)
+    assert run_on_fake_clock(scenario()) == str(asked_at)

@@ -26,7 +26,7 @@ def test_knowing_the_last_key_saves_just_the_time_after_it():
 
 
 def test_a_higher_cap_buys_a_shorter_wait_and_is_kept():
-    outcomes = {cap: service(draft_requests=cap) for cap in (0, 0.25, 4)}
+    outcomes = {cap: service(draft_requests=cap) for cap in (0, 1, 4)}
     assert all(each.extra_requests <= cap for cap, each in outcomes.items())
     waits = [each.first_text.p50 for each in outcomes.values()]
     assert waits[0] > waits[1] > waits[2]

@@ -62,7 +62,7 @@ async def test_a_refusal_takes_the_draft_off_the_page(page):
         drafts, widget = drafts_to(page), await Widget(page).open(server.http)
         await widget.box.fill("why?")
         await eventually(lambda: "Because." in drafts)
-        server.services.draining = True
+        server.services.replies.is_draining = True
         assert await widget.box.evaluate(PRESS_ENTER) == "Because."
         await expect(widget.replies).to_have_count(0)
         await expect(widget.box).to_have_value("why?")
@@ -116,14 +116,14 @@ async def test_the_page_ends_as_the_store_and_never_shows_a_draft_for_other_text
                     for text in rng.choices(["2+2?", "2+20?", "2+2"], k=rng.randint(1, 3)):
                         await widget.read(f"input('{text}')")
                         await asyncio.sleep(rng.choice([0, 0.05, 0.2, 0.2]))
-                    server.services.draining = rng.random() < 0.15
+                    server.services.replies.is_draining = rng.random() < 0.15
                     await widget.read("submit().catch(() => {}) && 0")
                     if rng.random() < 0.15:
                         await asyncio.sleep(rng.choice([0, 0.04]))
                         relay.cut()
                         relay.mend()
                     await widget.until("!chat.busy")
-                    server.services.draining = False
+                    server.services.replies.is_draining = False
                 shown, session = await widget.read("turns"), await widget.read("session")
                 assert await page.evaluate("wrong") == []
                 await page.close()

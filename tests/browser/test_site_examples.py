@@ -107,3 +107,17 @@ async def test_the_support_agent_looks_up_early_and_refunds_only_what_is_sent(pa
         line for line in printed.read_text().splitlines() if line.startswith(("Look", "Refunded"))
     ]
     assert lines == ["Looking up order 12345", "Refunded order 12345", "Looking up order 777"]
+
+
+async def test_an_application_with_its_own_route_cancels_only_what_is_sent(page, tmp_path):
+    (port,) = copy_example("own-route", tmp_path, [8000])
+    with running([sys.executable, tmp_path / "orders.py"], port):
+        await page.goto(f"http://127.0.0.1:{port}")
+        box = page.get_by_label("Message")
+        for typed, sent in (("Cancel order 34.", "Cancel order 12."), ("Why?", "What is left?")):
+            await box.fill(typed)
+            await page.wait_for_timeout(1500)  # its draft gets as far as the side effect
+            await box.fill(sent)
+            await page.get_by_role("button").click()
+        await expect(page.locator(".action")).to_contain_text(["Cancelled a red kettle."])
+        await expect(page.locator(".answer")).to_contain_text(["Your orders: two blue mugs."])

@@ -28,7 +28,7 @@ async def test_wss_behind_nginx(page, server, puppet, tmp_path):
     with running([find_program("nginx"), "-p", tmp_path, "-c", config], port):
         widget = await Widget(page).open(f"https://127.0.0.1:{port}")
         await widget.box.fill("why")
-        await eventually(lambda: any(each.box.text for each in server.registry._open.values()))
+        await eventually(lambda: any(each.editor.text for each in server.registry._open.values()))
         puppet.say("Because $x^2$")
         await widget.turn("why")
         await widget.open(page.url)
@@ -58,7 +58,7 @@ async def test_firefox_types_attaches_typesets_and_comes_back(server, puppet, tm
             find("[part=file]")
             find("textarea").send_keys("why")
             (conversation,) = server.registry._open.values()
-            until(lambda _: conversation.box.text.endswith("why"))
+            until(lambda _: conversation.editor.text.endswith("why"))
             find("textarea").send_keys(Keys.ENTER, "unsent")
             find("[part~=reply] mfrac")
             browser.refresh()

@@ -104,7 +104,7 @@ async def test_a_fresh_token_for_the_same_user_keeps_everything(page, site, serv
 async def test_a_message_with_an_expired_token_comes_back_and_is_rejected(page, site, server):
     widget = await visit(Widget(page), site, server, token())
     (conversation,) = server.registry._open.values()
-    object.__setattr__(conversation.box.client.user, "expires", 0)
+    object.__setattr__(conversation.editor.client.user, "expires", 0)
     await widget.element.evaluate("(chat, t) => { chat.getToken = () => t }", token(exp=1))
     await widget.box.evaluate("box => { box.value = 'why'; box.dispatchEvent(new Event('input')) }")
     assert await widget.read("submit().catch(error => error.code)") == "unauthorized"

@@ -7,7 +7,7 @@ import sys
 import pexpect
 import pytest
 
-from earlyfill.conversation.textbox import TextBox
+from earlyfill.chat.editor import Editor
 
 
 class Terminal:
@@ -42,13 +42,13 @@ async def terminal(server):
 @pytest.fixture
 def boxes(monkeypatch):
     """What the server has seen in the box."""
-    boxes, edit = [], TextBox.edit
+    boxes, edit = [], Editor.edit
 
     def watched(box, *change):
         edit(box, *change)
         boxes.append(box.text)
 
-    monkeypatch.setattr(TextBox, "edit", watched)
+    monkeypatch.setattr(Editor, "edit", watched)
     return boxes
 
 

@@ -101,7 +101,7 @@ async def test_a_flood_of_hints_is_refused_and_spares_other_channels():
         answers = [await app.hint(asking("x" * n), "flood") for n in range(1, 20)]
         assert {each.status_code for each in answers} == {202, 429}
         assert (await app.hint(asking("why"), "calm")).status_code == 202
-        answers = [await app.hint(asking("x"), str(n)) for n in range(100)]
+        answers = [await app.hint(asking("x"), str(n)) for n in range(300)]
         assert {each.status_code for each in answers} == {202, 429}
         assert (await app.complete(asking("why"))).status_code == 200
         assert (await app.withdraw("flood")).status_code == 204

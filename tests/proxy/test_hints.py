@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.service import reply_to
 from earlyfill.proxy import channels
+from earlyfill.wire.chat_completions import ChatCompletions
 from tests.support.application import application, asking, in_front_of_a_service, said
 from tests.support.servers import eventually, serve
 from tests.support.stand_in import stand_in
@@ -43,7 +44,7 @@ async def test_a_draft_is_adopted_once(app):
     [
         changed(2, content=[{"type": "text", "text": "Hello."}], metadata=None, tool_calls=[]),
         changed(3, content=[{"text": "why?", "type": "text"}]),
-        {"temperature": 1.0, "seed": None, "stream": True},
+        {"temperature": 1.0, "seed": None, "stream": False},
     ],
 )
 async def test_requests_are_compared_by_meaning(app, respelt):
@@ -177,20 +178,20 @@ async def test_a_warm_up_is_the_request_for_one_token():
 async def test_a_completion_never_waits_for_a_hints_request(mode, user):
     async with in_front_of_a_service(mode=mode, backend_slots=1) as app:
         app.service.flowing.clear()
-        await app.hint(asking("first?", user="ann"))
+        await app.hint(asking("x " * 200 + "first?", user="ann"))
         await eventually(lambda: app.service.in_flight)
         asked = asyncio.create_task(outcome(app, asking("second", user=user)))
         async with asyncio.timeout(5):  # the WebSocket chat would wait ten seconds for a warm-up
-            await eventually(lambda: len(app.service.requests) == 2 and not app.service.in_flight)
+            await eventually(lambda: (app.service.begun, app.service.in_flight) == (2, 1))
         app.service.flowing.set()
         assert await asked == "miss"
 
 
 async def test_a_draft_does_not_wait_for_a_services_warm_up(app):
     app.service.flowing.clear()
-    await app.hint(asking("hi", "Hello. " * 1000, "wh"))
+    await app.hint(asking("hi", "Hello. " * 3000, "wh"))
     await eventually(lambda: app.service.in_flight)
-    await app.hint(asking("hi", "Hello. " * 1000, "why?"))
+    await app.hint(asking("hi", "Hello. " * 3000, "why?"))
     await app.drafted("why?")
     assert [each.get("max_tokens") for each in app.service.requests] == [1, None]
 
@@ -210,11 +211,11 @@ async def test_a_hinted_request_that_has_not_gone_out_is_sent_as_the_completion_
         await eventually(lambda: app.service.requests)
         await app.hint(asking("why?"))
         await eventually(lambda: app.metric("shed_total", reason="load"))
-        asked = asyncio.create_task(outcome(app, asking("why?", stream=True)))
+        asked = asyncio.create_task(outcome(app, asking("why?", seed=None)))
         await eventually(lambda: len(app.service.requests) == 2)
         app.service.flowing.set()
         assert await asyncio.gather(other, asked) == ["miss", "miss"]
-    assert app.service.requests[1] == asking("why?", stream=True)
+    assert app.service.requests[1] == asking("why?", seed=None)
     assert app.metric("misses_total", field="not_drafted") == 1
 
 
@@ -238,13 +239,14 @@ async def test_a_service_without_a_cache_shows_its_waste(app):
     for text in ("Why is the sky red?", "Why is the sky blue?"):
         await app.hint(asking(text))
         await app.drafted(text)
+        await eventually(lambda: not app.metric("queue_depth", kind="typing"))
     await outcome(app, asking("Why is the sky blue?"))
     assert app.metric("speculative_tokens_total", outcome="wasted") >= 9
     assert app.metric("speculative_tokens_total", outcome="useful") >= 9
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_no_reply_is_for_other_text_or_another_user_and_none_is_logged(app, seed, caplog):
+async def test_no_reply_is_for_other_text_or_another_user_and_none_is_logged(seed, caplog):
     async def typist(rng, user):
         history = []
         for _ in range(4):
@@ -258,19 +260,65 @@ async def test_no_reply_is_for_other_text_or_another_user_and_none_is_logged(app
             if rng.random() < 0.2:
                 await app.withdraw(channel)
             text = rng.choice([boxes[0], boxes[-1], boxes[-1]])
-            body = asking(*history, text, user=user, stream=rng.random() < 0.5)
+            body = asking(*history, text, user=user, stream=rng.random() < 0.1)
             await outcome(app, body)
             history = rng.choice([[], [*history, text, reply_to(body)]])
 
     caplog.set_level(logging.DEBUG, "earlyfill")
     users = ["ann", "ann", "bob", "cy", None, None]
-    await asyncio.gather(*(typist(random.Random(f"{seed} {n}"), u) for n, u in enumerate(users)))
-    assert app.metric("completions_total", outcome="draft")
-    assert "unsent" not in caplog.text + (await app.http.get("/metrics")).text
+    async with in_front_of_a_service(draft_requests=50) as app:
+        rngs = (random.Random(f"{seed} {n}") for n in range(len(users)))
+        await asyncio.gather(*map(typist, rngs, users))
+        assert app.metric("completions_total", outcome="draft")
+        assert "unsent" not in caplog.text + (await app.http.get("/metrics")).text
 
 
 async def test_a_miss_whose_first_bytes_hold_no_text_does_not_make_the_engine_seem_fast(app):
-    timing = app.server.services.speculation.timing
-    before = timing.first_text_seconds
-    assert await outcome(app, asking("why?", stream=True)) == "miss"
-    assert timing.first_text_seconds == before
+    app.service.flowing.clear()
+    await app.hint(asking("wh"), "box")
+    asked = app.complete(asking("why", stream=True), headers={"X-Earlyfill-Channel": "box"})
+    asking_task = asyncio.create_task(asked)
+    await eventually(lambda: app.service.in_flight)
+    await asyncio.sleep(0.2)
+    app.service.flowing.set()
+    await asking_task
+    assert min(app.server.services.speculator.budget.first_texts) >= 0.2
+
+
+@pytest.mark.parametrize("stated", [{}, {"stream": False}])
+async def test_an_application_that_hints_in_another_form_misses_only_once(app, stated):
+    outcomes = []
+    for text in ("one?", "two?", "three?"):
+        await app.hint(asking(text, **stated))
+        await app.drafted(text)
+        outcomes.append(await outcome(app, asking(text, stream=True)))
+        await outcome(app, asking("Write a title."))
+    assert [each == "draft" for each in outcomes] == [False, True, True]
+    assert app.metric("misses_total", field="stream") == 1
+
+
+async def test_a_hint_without_a_form_gets_that_of_the_last_completion(app):
+    form = {"stream": True, "stream_options": {"include_usage": True}}
+    await outcome(app, asking("one?", **form))
+    await app.hint(asking("two?"))
+    await app.drafted("two?")
+    assert await outcome(app, asking("two?", **form)) == "draft"
+
+
+async def test_a_history_with_a_photo_is_hinted_and_read_only_once(app, monkeypatch):
+    photo, reads = {"type": "image_url", "image_url": {"url": "A" * 1_200_000}}, []
+    read = ChatCompletions.read
+    monkeypatch.setattr(ChatCompletions, "read", lambda *a: reads.append(1) or read(*a))
+    for text in ("w", "wh", "why?"):
+        assert (await app.hint(asking([photo], "A cat.", text))).status_code == 202
+    await app.drafted("why?")
+    assert (len(reads), await outcome(app, asking([photo], "A cat.", "why?"))) == (1, "draft")
+
+
+async def test_people_who_are_only_present_take_no_slot():
+    async with in_front_of_a_service(backend_slots=4) as app:
+        for user in map(str, range(100)):
+            await app.hint(asking("I was wondering, ", user=user))
+        await app.hint(asking("why?"))
+        await app.drafted("why?")
+        assert await outcome(app, asking("why?")) == "draft"

@@ -167,3 +167,13 @@ async def test_a_functions_failure_is_an_error_that_the_package_raises(stream):
     async with application(serve_function(agent, api=True)) as app, client(app) as api:
         with pytest.raises(openai.APIError, match="assistant failed"):
             await read(api)
+
+
+async def test_a_request_may_have_only_a_system_message(embedded):
+    async def agent(request):
+        yield request.messages[0].role
+
+    body = {"messages": [{"role": "system", "content": "Greet the caller."}]}
+    assert said(await embedded.complete(body))
+    async with application(serve_function(agent, api=True)) as app:
+        assert said(await app.complete(body)) == "system"

@@ -3,13 +3,12 @@
 import asyncio
 import gc
 
-import httpx
 import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from benchmarks.service import reply_to
-from earlyfill.core import Original
-from earlyfill.openai_format import END_OF_STREAM, as_event
+from earlyfill.wire.chat_completions import END_OF_STREAM, as_event
+from earlyfill.wire.interface import WireRequest
 from tests.support.application import asking, chunks_of, in_front_of_a_service, said
 from tests.support.servers import ask, eventually
 
@@ -52,44 +51,14 @@ async def test_a_miss_passes_both_ways_unchanged(app, stream):
     assert through.headers["content-type"] == direct.headers["content-type"]
 
 
-@pytest.mark.parametrize(
-    "shape", [{}, {"stream": True}, {"stream": True, "stream_options": {"include_usage": True}}]
-)
-async def test_a_draft_is_answered_in_the_shape_that_the_completion_asks_for(app, shape):
-    await app.hint(UNUSUAL)
-    await app.drafted("<|im_end|> What is it?")
-    through = await app.complete(UNUSUAL | shape)
-    direct = await app.http.post(f"{app.service_url}/v1/chat/completions", json=UNUSUAL | shape)
-    read = chunks_of if shape else httpx.Response.json
-    assert (read(through), through.headers["x-earlyfill"]) == (read(direct), "draft")
-    assert app.service.requests[0].items() >= UNUSUAL.items()
-    assert len(app.service.requests) == 2
-
-
-async def test_drafted_tool_calls_are_put_together(app):
-    def call(index, arguments, **start):
-        function = {"arguments": arguments} | ({"name": start["id"]} if start else {})
-        return {"tool_calls": [{"index": index, "function": function, **start}]}
-
-    calls = call(0, "", id="f", type="function"), call(1, "{}", id="g", type="function")
-    answering(app, streaming(*calls, call(0, '{"a"'), call(0, ": 1}"), reason="tool_calls"))
-    await app.hint(asking("why?"))
-    await app.drafted("why?")
-    (choice,) = (await app.complete(asking("why?"))).json()["choices"]
-    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
-    assert choice["message"]["tool_calls"] == [
-        {"id": "f", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}},
-        {"id": "g", "type": "function", "function": {"name": "g", "arguments": "{}"}},
-    ]
-
-
 @pytest.mark.parametrize("status", [400, 401, 404, 429, 500])
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_error_keeps_its_status_and_body_also_after_a_hint(app, status, stream):
     error = {"error": {"message": "No.", "code": "its_own"}}
     answering(app, lambda: JSONResponse(error, status, {"Retry-After": "7", "Set-Cookie": "a=b"}))
-    await app.hint(asking("why?"))
+    await app.hint(asking("why?", stream=stream))
     await app.drafted("why?")
+    await eventually(lambda: not app.metric("queue_depth", kind="typing"))
     answer = await app.complete(asking("why?", stream=stream))
     assert (answer.status_code, answer.json(), answer.headers["retry-after"]) == (
         status,
@@ -115,7 +84,7 @@ async def test_no_body_is_kept_after_its_reply(app):
     def is_gone():
         gc.collect()
         return not any(
-            type(each) is Original and b"unique" in each.body for each in gc.get_objects()
+            type(each) is WireRequest and "unique" in str(each.body) for each in gc.get_objects()
         )
 
     await eventually(is_gone)
@@ -162,11 +131,10 @@ async def test_a_stream_that_breaks_off_ends_with_an_error(app):
 async def test_a_draft_that_breaks_off_is_not_adopted(app, ending):
     usual = app.service.answer
     answering(app, streaming({"content": "Half"}, reason=None, ending=ending))
-    await app.hint(asking("why?"))
-    leases = app.server.services.backend.replicas[0].slots.leases
-    await eventually(lambda: app.service.requests and not any(x.speculating for x in leases))
+    await app.hint(asking("why?", stream=True))
+    await eventually(lambda: app.service.requests and not app.metric("queue_depth", kind="typing"))
     app.service.answer = usual
-    assert said(await app.complete(asking("why?"))) == reply_to(asking("why?"))
+    assert said(await app.complete(asking("why?", stream=True))) == reply_to(asking("why?"))
 
 
 async def test_an_engine_that_is_away_is_a_502():

@@ -10,7 +10,7 @@ import pytest
 from starlette.responses import JSONResponse, StreamingResponse
 
 from benchmarks.service import reply_to
-from earlyfill.openai_format import as_event
+from earlyfill.wire.chat_completions import as_event
 from tests.support.application import asking, said
 from tests.support.servers import eventually
 
@@ -24,12 +24,22 @@ class Visitor:
     async def report(self, type, **fields):
         await self.socket.send(json.dumps({"type": type, **fields}))
         await (await self.socket.ping())
-        await asyncio.sleep(0.03)
+        for _ in range(20):  # the frame has arrived, and these turns of the loop act on it
+            await asyncio.sleep(0)
 
     async def press_send(self, text, editor=False):
         await self.report("input", text=text)
         await self.report("send", editor=editor)
         await self.report("emptied")
+        # Work on a burst of edits may be put off, so wait for it and not for a time.
+        boxes = list(self.app.server.services.speculator._boxes)
+        await eventually(lambda: not any(box._planner._waiting for box in boxes))
+        await (await self.socket.ping())
+        await eventually(lambda: not self.app.metric("queue_depth", kind="typing") or self.is_held)
+
+    @property
+    def is_held(self):
+        return not self.app.service.flowing.is_set()
 
     async def complete(self, text, stored=None, **fields):
         body = asking(*self.history, text, **{"user": self.user, "stream": True, **fields})
@@ -47,8 +57,7 @@ class Visitor:
 async def visitor(app, user=None):
     async with app.typing() as socket:
         yield Visitor(app, socket, user)
-        with pytest.raises(TimeoutError):  # nothing ever comes back
-            await asyncio.wait_for(socket.recv(), 0.01)
+    assert [frame async for frame in socket] == []  # any would have come before the closing one
 
 
 def tied(app):
@@ -239,14 +248,18 @@ async def test_a_respelling_is_learnt_and_serves_the_next_visitor(app, send, sto
 
 
 async def test_where_the_last_message_is_rewritten_only_the_history_is_warmed(app):
+    passage = "A passage that is worth caching. " * 10
     async with visitor(app) as ann:
         for turn in range(6):
             app.service.requests.clear()
             await ann.press_send(text := f"Is this question {turn}?")
-            assert await ann.complete(f"[10:0{turn}] {text}", stored=text) != "draft"
+            assert await ann.complete(f"{passage}[10:0{turn}] {text}", stored=text) != "draft"
         warm_up, sent = app.service.requests
         assert warm_up["max_tokens"] == 1
-        assert warm_up["messages"] == [*sent["messages"][:-1], *asking("[10:0")["messages"]]
+        assert warm_up["messages"] == [
+            *sent["messages"][:-1],
+            *asking(f"{passage}[10:0")["messages"],
+        ]
         assert [await ann.say(text) for text in ("a?", "b?", "c?")][-1] == "draft"
 
 

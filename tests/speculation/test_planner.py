@@ -1,15 +1,16 @@
 """The policy on a fake clock, against a backend that only records what it is asked."""
 
 import asyncio
+import math
 
 import pytest
 
 from benchmarks.clock import run_on_fake_clock
-from earlyfill import Request, Settings
-from earlyfill.backends.interface import BackendInfo, Owner, Session, SessionState
+from earlyfill import Settings
+from earlyfill.backends.interface import Backend, BackendInfo, Session, SessionState
 from earlyfill.errors import EarlyfillError
 from earlyfill.metrics import Metrics
-from earlyfill.predictors.interface import Ending, Rhythm
+from earlyfill.predictors.interface import Ending
 from earlyfill.speculation.planner import PACE_SECONDS, PACE_UPDATES
 from earlyfill.speculation.speculator import Speculator
 
@@ -17,12 +18,12 @@ PASS_SECONDS = 0.01
 CHARS_PER_PASS = 4
 
 
-class RecordingBackend(Session):
-    info = BackendInfo("recording", 1000, can_pause=True)
+class RecordingBackend(Session, Backend):
+    info = BackendInfo("recording", 1000, "passes", math.inf)
     load, pass_seconds = 0, PASS_SECONDS
 
     def __init__(self, forecasts):
-        self.forecasts = forecasts
+        self.forecasts, self.metrics, self.texts = forecasts, Metrics(), {}
         self.drafting_passes = 0
         self.prefills = []
         self.drafted = {}  # text: characters
@@ -35,7 +36,7 @@ class RecordingBackend(Session):
     def state(self):
         return SessionState(self.load, passes=self.drafting_passes, pass_seconds=self.pass_seconds)
 
-    async def prefill(self, request, until):
+    async def prefill(self, request, until, pay):
         await asyncio.sleep(0.005)
         if request.messages[-1].text == "too long.":
             raise EarlyfillError("too_long", "")
@@ -45,37 +46,36 @@ class RecordingBackend(Session):
         return self.forecasts.get(typing.text, [])
 
     async def generate(self, request, control):
-        text = request.messages[-1].text
-        self.draft_began.setdefault(text, asyncio.get_running_loop().time())
-        while True:
-            chars, passes, done = await control.next_allowance()
-            while self.drafted.get(text, 0) < chars and passes and not done.done():
-                await asyncio.wait([done], timeout=PASS_SECONDS)
-                if not done.done():
-                    self.drafted[text] = self.drafted.get(text, 0) + CHARS_PER_PASS
-                    self.drafting_passes += 1
-                    passes -= 1
-            if not done.done():
-                done.set_result(None)
+        self.texts[control] = request.last_text
+        self.draft_began.setdefault(request.last_text, asyncio.get_running_loop().time())
+        await asyncio.wait([control.submitted])
+
+    async def advance(self, control, chars, passes):
+        await asyncio.sleep(0)
+        for _ in range(passes):
+            if self.drafted.get(text := self.texts[control], 0) >= chars:
+                break
+            await asyncio.sleep(PASS_SECONDS)
+            self.drafted[text] = self.drafted.get(text, 0) + CHARS_PER_PASS
+            self.drafting_passes += 1
 
 
 def type_out(
     boxes, gap, budget=0, forecasts=None, guess=True, stop_after=3600, load=0, load_stays=True
 ):
     async def run():
-        backend, rhythm = RecordingBackend(forecasts or {}), Rhythm()
+        backend = RecordingBackend(forecasts or {})
         backend.load = load
         settings = Settings(draft_budget=budget, guess_endings=guess)
-        speculator = Speculator(backend, Owner("", "", ""), settings, Metrics())
-        for box in boxes:
+        box = Speculator(settings, backend=backend).box()
+        for text in boxes:
             await asyncio.sleep(gap)
             backend.last_key = asyncio.get_running_loop().time()
-            rhythm.key(backend.last_key)
-            speculator.update(Request.asking(box), rhythm.typing(box), "draft")
+            box.update(text)
         if not load_stays:
             asyncio.get_running_loop().call_later(1, setattr, backend, "load", 0)
         await asyncio.sleep(stop_after)
-        speculator.end_message()
+        box.hold("")
         await asyncio.sleep(3600)
         return backend
 

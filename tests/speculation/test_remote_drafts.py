@@ -161,7 +161,7 @@ async def test_a_guess_survives_in_a_conversation_that_has_lost_its_oldest_turns
         for _ in range(5):
             await ask(chat, "many words " * 10)
         for _ in range(50):  # or the service would seem too fast to guess for
-            server.services.speculation.timing.add_first_text(0.6)
+            server.services.speculator.budget.first_texts.append(0.6)
         await service.hold(server)
         await chat.input("so")
         await eventually(lambda: service.running)

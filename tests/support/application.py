@@ -49,7 +49,7 @@ class Application:
         await eventually(lambda: text in self.drafts())
 
     def drafts(self):
-        early = [each for each in self.service.requests if each.get("stream_options")]
+        early = [each for each in self.service.requests if each.get("store") is False]
         texts = [each["messages"][-1]["content"] for each in early if each.get("max_tokens") != 1]
         return [each if isinstance(each, str) else each[-1]["text"] for each in texts]
 

@@ -33,6 +33,7 @@ class StandIn:
         self.in_flight = self.most_in_flight = 0
         self.fault = None  # a status, or hang, die, garbage or cut
         self.caches, self.thought, self.block, self.context = True, None, 1, 1024
+        self.settings = {}  # more of SGLang's
         self.tool_deltas = []  # sent in place of any text
         self.flowing = asyncio.Event()
         self.flowing.set()
@@ -118,6 +119,7 @@ class StandIn:
                 "page_size": self.block,
                 "total_slots": 2,
                 "default_generation_settings": {"n_ctx": self.context},
+                **self.settings,
             }
         )
 

@@ -1,8 +1,9 @@
-"""The embedded backend: loads a model and its tokenizer, and starts the engine."""
+"""The embedded backend loads a model and its tokenizer, and starts the engine."""
 
 import asyncio
 import ctypes
 import logging
+import math
 import os
 from contextlib import suppress
 from importlib.util import find_spec
@@ -39,8 +40,8 @@ _CACHE_ADVICE = "Check that nothing else is using the processor, and raise --kv-
 
 
 class EmbeddedBackend(Backend):
-    def __init__(self, model: Model, info: BackendInfo) -> None:
-        self.model, self._info = model, info
+    def __init__(self, model: Model, info: BackendInfo, metrics: Metrics) -> None:
+        self.model, self._info, self.metrics = model, info, metrics
         self._tenants: WeakValueDictionary[str, Meter] = WeakValueDictionary()
         self._users: WeakValueDictionary[str, Meter] = WeakValueDictionary()
         self._following_date: asyncio.Task[None] | None = None
@@ -112,9 +113,9 @@ def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
     )
     caveats = [] if loaded.is_exact else [_ROUNDING]
     info = BackendInfo(
-        settings.model, fitting, can_pause=True, caveats=caveats, cache_advice=_CACHE_ADVICE
+        settings.model, fitting, "passes", math.inf, caveats=caveats, cache_advice=_CACHE_ADVICE
     )
-    return EmbeddedBackend(model, info)
+    return EmbeddedBackend(model, info, metrics)
 
 
 def _open(settings: Settings) -> Source:
@@ -131,7 +132,7 @@ def _open(settings: Settings) -> Source:
 
 
 def _end_openmp_workers() -> None:
-    """Those that this thread has started, as the engine's thread gets its own.
+    """End the workers that this thread has started, as the engine's thread gets its own.
 
     With more workers than cores, GNU OpenMP sleeps at every barrier, which doubles a token's time.
     """

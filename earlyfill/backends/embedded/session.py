@@ -1,4 +1,4 @@
-"""One conversation's side of the embedded engine, on the event loop: requests in, text out."""
+"""A session is a text box's side of the embedded engine, on the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -40,7 +40,8 @@ class EmbeddedSession(Session):
         self._sequence = self._engine.open(self._on_loop(self._report_progress), tenant, user)
         self._restoring: asyncio.Task[Snapshot | None] | None = None
         self._forgetting: asyncio.TimerHandle | None = None
-        self._drafting: list[asyncio.Future[Result]] = []  # the allowances being worked on
+        self._drafting: list[asyncio.Future[Result]] = []  # the drafts being worked on
+        self._jobs: dict[Control, asyncio.Future[tuple[Request, Generation]]] = {}
         # These come from unsent text, and `_drop_speculation` clears them.
         self._prompts: LRUCache[object, list[int]] = LRUCache(_PROMPTS_KEPT)
         self._probed: LRUCache[tuple[int, ...], Logits] = LRUCache(_PROBES_KEPT)
@@ -61,7 +62,7 @@ class EmbeddedSession(Session):
         self._prompts[key] = prompt
         return prompt
 
-    async def prefill(self, request: Request, until: PrefillUntil) -> None:
+    async def prefill(self, request: Request, until: PrefillUntil, pay: object = None) -> None:
         await self._restore("typing")
         prompt = await self._prompt(replace(request, reply_prefix=""), urgent=False)
         typed = len(self._follow_typing(request, prompt))
@@ -74,14 +75,23 @@ class EmbeddedSession(Session):
         emit = self._on_loop(control.emit)
         control.begin()
         job = await self._model.generation(request, prompt, emit, urgent=control.submitted.done())
-        while allowance := await control.next_allowance():
-            await self._restore("typing")
-            if not allowance.done.done():
-                others = (each for each in self._guess_sources if each is not job)
-                self._guess_sources = [job, *others][:_GUESS_SOURCES]
-                self._follow_typing(request, prompt)
-                self._speculate(job, allowance.done, allowance.chars, allowance.passes)
+        self._job_of(control).set_result((request, job))
+        await asyncio.wait([control.submitted])
         return await self._reply(job, control)
+
+    async def advance(self, control: Control, chars: int, passes: int) -> None:
+        await control.wait_for(made := self._job_of(control))
+        await self._restore("typing")
+        if control.is_held:
+            (request, job), done = made.result(), self._loop.create_future()
+            others = (each for each in self._guess_sources if each is not job)
+            self._guess_sources = [job, *others][:_GUESS_SOURCES]
+            self._follow_typing(request, job.tokens[: job.prompt_length])
+            self._speculate(job, done, chars, passes)
+            try:
+                await control.wait_for(done)
+            finally:
+                done.cancel()
 
     def forget_unsent(self) -> None:
         self._drop_speculation()
@@ -91,6 +101,12 @@ class EmbeddedSession(Session):
         self._engine.call(self._engine.close, self._sequence)
         if erase and self._disk_cache:  # on the engine's thread, so after any last save
             self._engine.call(self._disk_cache.erase, self._conversation)
+
+    def _job_of(self, control: Control) -> asyncio.Future[tuple[Request, Generation]]:
+        if control not in self._jobs:
+            self._jobs[control] = self._loop.create_future()
+            control.cancelled.add_done_callback(lambda _: self._jobs.pop(control))
+        return self._jobs[control]
 
     async def _reply(self, job: Generation, control: Control) -> Finish:
         await asyncio.sleep(0)  # let a draft's text go out before the engine takes every core
@@ -113,12 +129,12 @@ class EmbeddedSession(Session):
         await self._restore("typing")
         prompt = await self._prompt(replace(request, reply_prefix=""), urgent=False)
         typed = self._follow_typing(request, prompt)
-        fitted, model = default_predictor(), self._model
-        after = partial(fitted.after_word, typing.text, Context.of(request.messages[:-1]))
+        fitted, model, context = default_predictor(), self._model, Context.of(request.messages[:-1])
+        after = partial(fitted.after_word, typing.text, context)
         endings = await model.predictor.endings(typed, self._probe, after, model.guess_endings)
         if endings is None:
             await self.prefill(request, "words")
-        return await fitted(request, typing) if endings is None else endings
+        return fitted.endings(context, typing) if endings is None else endings
 
     async def _probe(self, tokens: list[int]) -> Logits:
         logits = self._probed.get(tuple(tokens))

@@ -1,4 +1,4 @@
-"""Runs the host's function for drafts and replies, within the server's limits."""
+"""This backend runs the host's function for drafts and replies, within the server's limits."""
 
 import asyncio
 import inspect
@@ -16,24 +16,29 @@ from ..interface import (
     Backend,
     BackendInfo,
     Control,
+    Function,
     Owner,
     Report,
     Session,
     SessionState,
 )
-from .call import DRAFT_SECONDS, Call, Function
+from .call import Call
 
 
 class FunctionBackend(Backend):
     """It has no cache, so it is never probed or warmed: each call is a draft or a reply."""
 
-    def __init__(self, function: Function, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, function: Function, settings: Settings, metrics: Metrics, is_verbatim: bool = False
+    ) -> None:
+        """With `is_verbatim`, whatever the function yields or raises passes untouched."""
         kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction)
         if not callable(function) or any(is_kind(function) for is_kind in kinds):
             raise SetupError("backend must be an async generator function: async def, with yield.")
         if settings.backend != "local":
             raise SetupError("Give the backend as a function or in the settings, not both.")
-        self._function, self._settings, self._metrics = function, settings, metrics
+        self._function, self._settings, self.metrics = function, settings, metrics
+        self._is_verbatim = is_verbatim
         self._running: set[Call] = set()
         self._stopped: dict[Call, str] = {}  # those running on to their next yield, with the user
         metrics.queue_depth.labels("reply").set_function(partial(self._depth, submitted=True))
@@ -60,8 +65,11 @@ class FunctionBackend(Backend):
         if request.estimated_tokens > self.info.context_tokens:
             raise EarlyfillError("too_long", "This message is too long. Shorten it.")
         self._admit(user, is_draft=not control.submitted.done())
+        if not control.pay():
+            raise EarlyfillError("rate_limited", "The budget for drafts is spent.")
         control.begin()
-        call = Call(self._function, request, control, self._settings.backend_timeout)
+        timeout = self._settings.backend_timeout
+        call = Call(self._function, request, control, timeout, self._is_verbatim)
 
         def note_stop(_: object) -> None:
             if not call.result.done():
@@ -86,7 +94,7 @@ class FunctionBackend(Backend):
         if is_draft and (slots := settings.backend_slots):
             running = (each.control for each in self._running if not each.result.done())
             if sum(each.submitted.done() or not each.cancelled.done() for each in running) >= slots:
-                self._metrics.dropped_speculation.labels("load").inc()
+                self.metrics.dropped_speculation.labels("load").inc()
                 raise EarlyfillError("overloaded", "No slot is free for a draft.")
 
     def _depth(self, *, submitted: bool) -> int:
@@ -102,15 +110,15 @@ class _FunctionSession(Session):
     def state(self) -> SessionState:
         return SessionState(parallel_drafts=self.parallel_drafts)
 
-    async def generate(self, request: Request, control: Control) -> Finish:
+    async def generate(self, request: Request, control: Control) -> Finish | None:
         is_draft, call = control.is_held, self.start(request, control)
         await control.wait_for(call.result)
         finish = call.result.result() if call.result.done() else Finish("cancelled")
         if not finish:
-            raise EarlyfillError("backend_error", "The assistant failed. Send the message again.")
-        if control.is_held:
-            await asyncio.wait([control.submitted], timeout=DRAFT_SECONDS)
-            control.give_up()  # a finished draft grows stale too
+            advice = "The assistant failed. Send the message again."
+            raise call.error or EarlyfillError("backend_error", advice)
+        if call.is_verbatim:
+            return None
         theirs = finish.usage
         usage = Usage(
             prompt_tokens=theirs.prompt_tokens,

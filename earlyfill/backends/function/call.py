@@ -1,42 +1,44 @@
-"""One run of the host's function: its wait for the submit, its time limits, and its faults."""
+"""A call is one run of the host's function, with its wait for the submit and its faults."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import asdict, replace
-from typing import TypeAlias
 
 from pydantic import TypeAdapter
 
-from ...core import Event, Finish, Reasoning, Request, Text, ToolCall
+from ...core import Finish, Piece, Reasoning, Request, Text, ToolCall, Verbatim
 from ...stop_filter import StopFilter
 from ...text import well_formed
-from ..interface import Control
+from ..interface import Control, Function
 
 log = logging.getLogger(__name__)
 
-Function: TypeAlias = Callable[[Request], AsyncGenerator[str | Event]]
-
-DRAFT_SECONDS = 60  # then its lookups may be stale, and it shouldn't hold resources for ever
 _DRAFT_CHARS, _REPLY_CHARS = 32_000, 1_000_000  # a draft waits at the first; a reply fails
+_EVENT_CHARS = 16  # what an event of the host's own type counts for
 _FINISH = TypeAdapter(Finish)
 
 
 class Call:
-    """It has a task of its own, so that a function that hangs can be left behind."""
+    """A call has a task of its own, so that a function that hangs can be left behind."""
 
     def __init__(
-        self, function: Function, request: Request, control: Control, timeout: float
+        self,
+        function: Function,
+        request: Request,
+        control: Control,
+        timeout: float,
+        is_verbatim: bool,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.result: asyncio.Future[Finish | None] = self._loop.create_future()  # None: it failed
-        self.control, self._timeout = control, timeout
+        self.control, self._timeout, self.is_verbatim = control, timeout, is_verbatim
+        self.error: Exception | None = None  # the function's own, if that is to be raised
         self._filter = StopFilter(request.sampling.stop, request.reply_prefix)
         self._finish, self._chars = Finish(), 0
         # From its start, and from each return of `submitted`, until it next yields.
         self._may_be_acting = True
-        self._timer = self._loop.call_later(DRAFT_SECONDS, self._time_out)
+        self._timer: asyncio.TimerHandle | None = None
         control.submitted.add_done_callback(lambda _: self._restart_timer())
         control.cancelled.add_done_callback(lambda _: self._stop())
         request = replace(request, _wait_for_submit=self._wait_for_submit)
@@ -45,7 +47,7 @@ class Call:
     def end(self, result: Finish | None) -> None:
         if not self.result.done():
             self.result.set_result(result)
-            self._timer.cancel()
+            self._restart_timer()
             if asyncio.current_task() is not self.task:
                 self.task.cancel()
             if not result:
@@ -71,35 +73,40 @@ class Call:
                     self._may_be_acting = False
                     self._receive(item)
                     await asyncio.sleep(0)  # a function that never waits would stall everyone
-                    if self._chars > _DRAFT_CHARS:
-                        await asyncio.wait([self.control.submitted])
+                    await self.control.wait_for_reader(_DRAFT_CHARS)
         except BaseException as error:  # even SystemExit is one user's problem
-            if self.control.submitted.done() and not self.result.done():
+            if self.is_verbatim and isinstance(error, Exception) and self.control.submitted.done():
+                self.error = error
+            elif self.control.submitted.done() and not self.result.done():
                 log.exception("The backend function failed")
             elif not self.result.done():  # its message may quote unsent text
                 log.debug("The backend function failed on a draft: %s", type(error).__name__)
             self.end(None)
         else:
             if rest := self._filter.flush():
-                self.control.emit(Text(rest))
+                self._emit(Text(rest), rest)
             is_cut = self._filter.stopped and self._finish.reason != "cancelled"
             self.end(replace(self._finish, reason="stop") if is_cut else self._finish)
 
     def _receive(self, item: object) -> None:
         match item:
+            case _ if self.is_verbatim:
+                self._emit(Verbatim(item), item if isinstance(item, str) else "." * _EVENT_CHARS)
+                self._restart_timer()
+                return
             case Finish():  # checked, since it will be stored
                 self._finish = _FINISH.validate_python(asdict(item))
                 return
             case ToolCall():
-                self.control.emit(item)
                 self._finish, text = replace(self._finish, reason="tool_calls"), repr(item)
+                self._emit(item, text)
             case Reasoning(str(text)):
                 self._filter.note_reasoning()
-                self.control.emit(Reasoning(well_formed(text)))
+                self._emit(Reasoning(well_formed(text)), text)
             case str(text) | Text(str(text)):
                 # After a stop string it still runs to its end, so that no side effect is lost.
                 if safe := self._filter.push(well_formed(text)):
-                    self.control.emit(Text(safe))
+                    self._emit(Text(safe), safe)
                 if text and self._finish.reason == "tool_calls":  # it ran the tool itself
                     self._finish = replace(self._finish, reason="stop")
             case _:
@@ -110,17 +117,21 @@ class Call:
         if text:
             self._restart_timer()
 
+    def _emit(self, piece: Piece, text: str) -> None:
+        self.control.count_token()
+        self.control.emit(piece, len(text) or 1)
+
     def _stop(self) -> None:
         """A sent message's side effect is neither skipped nor cut in half."""
         if not (self.control.submitted.done() and self._may_be_acting):
             self.end(Finish("cancelled"))
 
     def _restart_timer(self) -> None:
-        if self.control.submitted.done() and not self.result.done():
+        if self._timer:
             self._timer.cancel()
+        if self.control.submitted.done() and not self.result.done():
             self._timer = self._loop.call_later(self._timeout, self._time_out)
 
     def _time_out(self) -> None:
-        if self.control.submitted.done():
-            log.warning("The backend function was silent for longer than --backend-timeout")
+        log.warning("The backend function was silent for longer than --backend-timeout")
         self.end(None)

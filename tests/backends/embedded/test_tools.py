@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager
 import pytest
 
 from earlyfill.engine.sampler import Sampler
-from earlyfill.openai_format import as_completion
 from tests.support.application import application, asking, chunks_of, said
 from tests.support.models import CHAT_TEMPLATE, REAL_MODEL, tiny_model, tiny_tokenizer
 from tests.support.servers import eventually, serve
@@ -66,7 +65,14 @@ async def with_and_without_a_draft(app, body):
     drafted = await app.complete(body | {"stream": True})
     assert (plain.headers["x-earlyfill"], drafted.headers["x-earlyfill"]) == ("miss", "draft")
     (choice,) = plain.json()["choices"]
-    assert as_completion(chunks_of(drafted))["choices"] == [choice]
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks_of(drafted)]
+    for name in ("content", "reasoning_content"):
+        assert "".join(each.get(name, "") for each in deltas) == (choice["message"].get(name) or "")
+    calls = [call for each in deltas for call in each.get("tool_calls", ())]
+    assert calls == [
+        c | {"index": n} for n, c in enumerate(choice["message"].get("tool_calls", ()))
+    ]
+    assert chunks_of(drafted)[-1]["choices"][0]["finish_reason"] == choice["finish_reason"]
     return choice
 
 

@@ -1,0 +1,125 @@
+"""The backend holds what all text boxes share in front of remote engines."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import suppress
+
+from ...errors import EarlyfillError, SetupError
+from ...metrics import Metrics
+from ...settings import Settings
+from ...wire.interface import AnswerPiece
+from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Owner, Report
+from .client import Client
+from .dialect import Dialect
+from .errors import EngineError
+from .llama_server import LlamaServer
+from .ollama import Ollama
+from .relay import relay_models
+from .replica import Replica
+from .session import HttpSession
+from .shared_cache import Sglang, Vllm
+
+log = logging.getLogger(__name__)
+
+_DIALECTS = {"llama-server": LlamaServer, "ollama": Ollama, "vllm": Vllm, "sglang": Sglang}
+_UNSAFE = "Nothing is sent early, since --backend-options has the engine store or act on a request."
+_CHECK_SECONDS = 2
+_UNDO_SECONDS = 2.5
+
+
+class HttpBackend(Backend):
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        if not settings.backend_url:
+            raise SetupError(f"Give --backend-url: the address of {settings.backend}.")
+        self.settings, self.metrics = settings, metrics
+        # Replicas of earlyfill that share their secrets also share each user's cache.
+        known = filter(None, (settings.auth_secret, settings.api_key, settings.backend_key))
+        salt_key = "\0".join(each.get_secret_value() for each in known) or secrets.token_hex()
+
+        def replica(url: str) -> Replica:
+            dialect = _DIALECTS.get(settings.backend, Dialect)(Client(url, settings), settings)
+            return Replica(dialect, metrics, salt_key.encode())
+
+        self.replicas = list(map(replica, settings.backend_url))
+        self.prefillers = list(map(replica, settings.prefill_url))
+        self._watching: asyncio.Task[None] | None = None
+        if settings.mode != "off" and not self.replicas[0].has_safe_options:
+            log.warning(_UNSAFE)
+
+        pools = [each.slots for each in self.replicas + self.prefillers]
+        depth = metrics.queue_depth.labels
+        depth("reply").set_function(lambda: sum(len(each.replying) for each in pools))
+        depth("typing").set_function(lambda: sum(len(each.early) for each in pools))
+
+    @property
+    def info(self) -> BackendInfo:
+        contexts = [each.info and each.info.context_tokens for each in self.replicas]
+        contexts.append(self.settings.context_tokens)
+        return BackendInfo(
+            next((each.model for each in self.replicas if each.model), ""),
+            min(filter(None, contexts), default=UNSTATED_CONTEXT),
+            undo_seconds=_UNDO_SECONDS,
+            needs_seed=False,  # no draft here feeds another, and some services refuse one
+            relays=True,
+            caveats=self._caveats(),
+            cache_advice=self.replicas[0].profile.cache_advice,
+        )
+
+    async def is_ready(self) -> bool:
+        self._start_watching()
+        await self._connect_all()
+        await asyncio.gather(*(replica.check() for replica in self.replicas))
+        return any(each.info and not each.down for each in self.replicas)
+
+    async def models(self) -> AnswerPiece:
+        for replica in sorted(self.replicas, key=lambda each: each.down):
+            try:
+                return await relay_models(replica.dialect.client)
+            except EngineError as error:
+                replica.fail(error)
+        raise EarlyfillError("backend_error", "The model's server didn't list its models.")
+
+    def open(self, owner: Owner, report: Report) -> HttpSession:
+        self._start_watching()
+        return HttpSession(self.replicas, self.prefillers, owner, report)
+
+    async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        for replica in self.replicas + self.prefillers:
+            await replica.close()
+
+    def _caveats(self) -> list[str]:
+        replica = self.replicas[0]
+        caveats = [
+            "Identical replies aren't promised: the engine's rounding varies with its batches.",
+            "Typed control tokens stay text only if they have a well-known shape.",
+            "Unsent text reaches the engine. Keep its request log off.",
+        ]
+        if not replica.profile.salts_cache:
+            caveats.append("Users aren't isolated: timing can tell one what another has typed.")
+        if replica.profile.cache_per_slot or replica.slots.count == 1:
+            caveats.append(
+                f"Only {replica.slots.count} users at once get speculation; see --backend-slots."
+            )
+        if self.settings.mode == "off":
+            caveats.append("The mode is off. Set --mode to use early prefill.")
+        return caveats + [_UNSAFE] * (not replica.has_safe_options)
+
+    def _start_watching(self) -> None:
+        self._watching = self._watching or asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while True:
+            await self._connect_all()
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _connect_all(self) -> None:
+        """This costs nothing for replicas that haven't failed."""
+
+        async def connect(replica: Replica) -> None:
+            with suppress(EngineError, TimeoutError):
+                await asyncio.wait_for(replica.connect(), _CHECK_SECONDS)
+
+        await asyncio.gather(*map(connect, self.replicas + self.prefillers))

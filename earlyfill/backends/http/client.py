@@ -1,0 +1,166 @@
+"""A client speaks HTTP to one engine, and turns every way of failing into an EngineError."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import httpx
+from pydantic_core import to_json
+
+from ...settings import Settings
+from ...wire.events import lines
+from ...wire.interface import Json, ReportedError
+from .errors import EngineError, classify
+
+_CONNECT_SECONDS = 3
+_RELAY_SECONDS = 600  # as OpenAI's own clients wait: an answer that isn't streamed is long silent
+
+
+class Client:
+    def __init__(self, url: str, settings: Settings) -> None:
+        self._address = address = httpx.URL(url)
+        self.name = address.netloc.decode()  # without any password
+        root = address.raw_path.partition(b"?")[0].decode().rstrip("/")
+        # A service's address with a path is taken to have its version in it.
+        self._version = "/v1" if settings.backend == "openai" and root else ""
+        self._root = root if self._version else root.removesuffix("/v1")
+        self._key = settings.backend_key.get_secret_value().strip() if settings.backend_key else ""
+        self.seconds = settings.backend_timeout
+        is_given = "backend_timeout" in settings.model_fields_set
+        self.relay_seconds = self.seconds if is_given else _RELAY_SECONDS
+        self.removed = {name for name, value in settings.backend_options.items() if value is None}
+        self.on_answer: Callable[[httpx.Response], None] = lambda _: None
+        self._url = cache(self._locate)  # parsing an address is a tenth of a relayed request's cost
+        # A request is never sent twice, so it must not go out on a connection that the engine is
+        # just closing, as llama-server does after a stream. Without TLS, a new one costs little.
+        is_secure = address.scheme == "https"
+        is_kept = is_secure and settings.backend != "llama-server"
+        self._http = httpx.AsyncClient(
+            headers=self._credentials(settings) | ({} if is_kept else {"Connection": "close"}),
+            # Its read timeout would be no use, since comments and pings count as reading.
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            # Below the five seconds after which most engines close an idle connection.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
+            trust_env=is_secure,  # unsent text never goes to a proxy in the clear
+        )
+
+    async def text(
+        self,
+        path: str,
+        body: Json | None = None,
+        headers: Mapping[str, str] | None = None,
+        loads_model: bool = False,
+    ) -> str:
+        """Send a GET, or with a body a POST. Loading has no time limit, as hanging up aborts it."""
+        limit = self.silence(None if loads_model else self.seconds)
+        async with limit, self.answer(path, body, headers) as answer:
+            await self.check(answer, body)
+            await answer.aread()
+            return answer.text
+
+    async def json(self, path: str, body: Json | None = None, **options: Any) -> Any:
+        with self.failures():
+            return json.loads(await self.text(path, body, **options))
+
+    async def stream(
+        self,
+        path: str,
+        body: Json,
+        headers: Mapping[str, str],
+        split: Callable[[AsyncIterator[bytes]], AsyncGenerator[str]],
+    ) -> AsyncGenerator[str]:
+        """Yield what `split` finds in the answer. Closing the generator hangs up."""
+        async with self.answer(path, body, headers) as answer:
+            await self.check(answer, body)
+            is_whole = "application/json" in answer.headers.get("content-type", "")
+            async with aclosing((lines if is_whole else split)(answer.aiter_bytes())) as events:
+                async for data in events:
+                    yield data
+
+    @asynccontextmanager
+    async def answer(
+        self, path: str, body: Json | None, headers: Mapping[str, str] | None
+    ) -> AsyncIterator[httpx.Response]:
+        """Send a request once, and yield its answer whatever the status. Leaving hangs up."""
+        method, content = "GET", None
+        if body is not None:
+            unstored = {"store": False} if body.get("store") is False else {}
+            method, content = "POST", to_json(without(self.removed, body) | unstored)
+            headers = {"Content-Type": "application/json", **(headers or {})}
+        with self.failures():
+            url = self._url(path)
+            async with self._http.stream(method, url, content=content, headers=headers) as answer:
+                self.on_answer(answer)
+                yield answer
+
+    @asynccontextmanager
+    async def silence(self, seconds: float | None) -> AsyncIterator[Callable[[], None]]:
+        """Fail after so long, unless the function that this yields is called meanwhile."""
+        with self.failures():
+            async with asyncio.timeout(seconds) as limit:
+                now = asyncio.get_running_loop().time
+                yield lambda: limit.reschedule(seconds and now() + seconds)
+
+    async def check(self, answer: httpx.Response, sent: Json | None) -> None:
+        if not answer.is_success:
+            raise self._error(answer.status_code, await answer.aread(), sent, answer.headers)
+
+    def reported(self, reported: ReportedError, sent: Json) -> EngineError:
+        code = error.get("code") if isinstance(error := reported.args[0], dict) else None
+        return self._error(code if code in range(400, 600) else None, to_json(error), sent, {})
+
+    @contextmanager
+    def reported_errors(self, sent: Json) -> Iterator[None]:
+        try:
+            yield
+        except ReportedError as error:
+            raise self.reported(error, sent) from None
+
+    def redacted(self, data: bytes) -> bytes:
+        return data.replace(self._key.encode(), b"[key]") if self._key else data
+
+    async def ping(self) -> None:
+        """Raise only if nothing is listening. A busy engine may answer late, or with an error."""
+        with self.failures(), suppress(httpx.ReadTimeout, httpx.ReadError, httpx.ProtocolError):
+            await self._http.head(self._url("/"), timeout=1)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    @contextmanager
+    def failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout):
+            raise EngineError("can't be reached", "down", may_have_run=False) from None
+        except (httpx.TimeoutException, TimeoutError):
+            raise EngineError("was silent for too long", "down") from None
+        except httpx.HTTPError as error:
+            raise EngineError(f"broke off ({type(error).__name__})", "down") from None
+        except ValueError:
+            raise EngineError("didn't answer in JSON") from None
+
+    def _locate(self, path: str) -> httpx.URL:
+        path, _, query = path.removeprefix(self._version).partition("?")
+        query = "&".join(filter(None, (self._address.query.decode(), query)))
+        return self._address.copy_with(raw_path=f"{self._root}{path}?{query}".rstrip("?").encode())
+
+    def _credentials(self, settings: Settings) -> dict[str, str]:
+        """Azure wants `api-key`, and is known by its query. A gateway before it may want either."""
+        if self._key and settings.backend_key_header:
+            return {settings.backend_key_header: self._key}
+        azure = {"api-key": self._key} if "api-version" in self._address.params else {}
+        return {"Authorization": f"Bearer {self._key}", **azure} if self._key else {}
+
+    def _error(
+        self, status: int | None, data: bytes, sent: Json | None, headers: Mapping[str, str]
+    ) -> EngineError:
+        detail = self.redacted(data).decode(errors="replace")[:500]
+        return classify(status, detail, sent or {}, headers)
+
+
+def without(names: Collection[str], body: Json) -> Json:
+    return {name: value for name, value in body.items() if name not in names}

@@ -1,0 +1,211 @@
+"""A dialect knows how to ask one engine. This one is for any server with OpenAI's API."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Callable, Collection
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...core import Event, Finish, ToolCall
+from ...settings import Settings
+from ...wire.chat_completions import ChunkReader
+from ...wire.events import event_data
+from ...wire.interface import Json, WireRequest
+from .call import Call, defused
+from .client import Client, without
+from .errors import EngineError
+from .profiles import PROFILES
+from .reader import ReplyReader
+from .relay import relay
+
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
+_CUT_SHORT = ("length", "model_length", "max_tokens")
+_BLOCKED = ("content_filter", "refusal", "safety", "recitation", "sensitive", "prohibited")
+
+
+class EngineInfo(NamedTuple):
+    models: list[str]
+    slots: int | None = None
+    context_tokens: int | None = None
+    block_tokens: int = 1  # its cache is reused in whole blocks
+
+    def chosen(self, given: str | None) -> str:
+        """Return the model that was named, or else the only one."""
+        return given or (self.models[0] if len(self.models) == 1 else "")
+
+
+class Dialect:
+    """Each running engine has one. Our own requests are written out, and others are relayed."""
+
+    names_slots = warms_open_ended = False
+    echoes_prefix = opens_reasoning = False  # as probes have found
+
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self.client, self.profile, self.settings = client, PROFILES[settings.backend], settings
+        self.extras = settings.backend_options
+        self.refused_fields: frozenset[str] = frozenset()
+        self.after_reply: Callable[[str, str, bool], None] = lambda model, text, is_whole: None
+
+    async def inspect(self, model: str | None) -> EngineInfo:
+        try:
+            listed = _models_in(await self.client.json("/v1/models"))
+        except EngineError as error:
+            # A service may have no list, or want another kind of key for it.
+            is_unneeded = self.profile.bills and (model or self.settings.api)
+            may_lack = (is_unneeded and error.kind != "down") or error.status in (404, 405)
+            if (error.status or 0) >= 500 or not may_lack:
+                raise
+            listed = {}
+        chosen = next((each for name, each in listed.items() if model in (None, name)), {})
+        lengths = (chosen.get(name) for name in _CONTEXT_FIELDS)
+        context = next((each for each in lengths if isinstance(each, int)), None)
+        return EngineInfo(list(listed), context_tokens=context)
+
+    async def is_hosted(self, model: str) -> bool:
+        """Tell whether a third party runs this model, and bills for it."""
+        return self.profile.bills
+
+    async def render(self, call: Call) -> str:
+        """Return the prompt as the engine's template writes it, or "" if it has no way to say."""
+        return ""
+
+    async def prepare(self, call: Call) -> None:
+        """Do what must come before a request, and may take longer than the timeout."""
+
+    async def abort(self, call: Call) -> None:
+        """Stop a request, on an engine that has a quicker way than noticing the hang-up."""
+
+    def steer(self, call: Call, body: Json) -> Json:
+        """Add the engine's own fields, such as a slot or a priority."""
+        return body
+
+    def is_limited(self, call: Call) -> bool:
+        """Tell whether the engine is told the request's `max_tokens`."""
+        is_replaced = call.fills_context or self.extras.get("max_completion_tokens")
+        return "max_tokens" not in self.client.removed and not is_replaced
+
+    async def complete(self, call: Call) -> Finish:
+        """Send a request. Cancelling this aborts it, and every failure is an EngineError."""
+        call = replace(call, left_out=self.refused_fields)
+        while True:
+            try:
+                await self.prepare(call)
+                finish = await (
+                    self._relay if isinstance(call.request, WireRequest) else self._ask
+                )(call)
+            except EngineError as error:
+                has_begun = call.control and call.control.has_output
+                if has_begun or not (simpler := _simplified(call, error)) or not call.pay_again():
+                    raise
+                call = simpler
+            except asyncio.CancelledError:
+                with suppress(EngineError, TimeoutError):
+                    await asyncio.wait_for(self.abort(call), 1)
+                raise
+            else:
+                self.refused_fields |= call.left_out  # only now is it certain that they were
+                return finish
+
+    async def stream(self, call: Call) -> AsyncGenerator[Event]:
+        """Yield our own request's reply, and a Finish unless the engine breaks off."""
+        body, chunks = self._as_accepted(self.steer(call, self._body(call)), call), ChunkReader()
+        events = self.client.stream("/v1/chat/completions", body, call.headers, event_data)
+        async with aclosing(events):
+            async for data in events:
+                with self.client.reported_errors(body):
+                    pieces = chunks.push(data)
+                for piece in pieces:
+                    yield piece
+        if chunks.reason.startswith(_BLOCKED):
+            raise EngineError("blocked the reply", "blocked")
+        if reply := chunks.reply:
+            for tool_call in (calls := [each for each in reply.parts if type(each) is ToolCall]):
+                yield tool_call
+            is_cut = chunks.reason in _CUT_SHORT
+            yield Finish("length" if is_cut else "tool_calls" if calls else "stop", chunks.usage)
+
+    async def _ask(self, call: Call) -> Finish:
+        echo = defused(call.prefix) if self.echoes_prefix else ""
+        limit = None if self.is_limited(call) else call.request.sampling.max_tokens
+        reader, finish = ReplyReader(call, echo, self.opens_reasoning, limit), None
+        try:
+            async with (
+                self.client.silence(self.client.seconds) as heard,
+                aclosing(self.stream(call)) as events,
+            ):
+                async for event in events:
+                    heard()
+                    if isinstance(event, Finish):
+                        finish = event
+                    else:
+                        reader.push(event)
+                    if reader.ending:
+                        break
+        except (AttributeError, LookupError, TypeError):
+            raise EngineError("sent an answer of an unknown shape") from None
+        if not (finish := reader.finish(finish, self.profile.may_end_early)):
+            raise EngineError("ended its answer early")
+        if reader.written:
+            self.after_reply(call.model, "".join(reader.written), finish.reason == "stop")
+        return finish
+
+    async def _relay(self, call: Call) -> Finish:
+        request = call.request
+        assert isinstance(request, WireRequest)
+        body = self.extras | (request.current_body() if call.is_unsent else request.body)
+        if self.settings.mode != "off":  # else the engine gets just what it would get directly
+            body = self.steer(call, body)
+        if call.purpose == "warm_up":
+            body = request.wire.warm_up(body, self.profile.bills)
+        body = self._as_accepted(body, call, kept=without(["store"] * call.is_unsent, request.body))
+        return await relay(self.client, request.wire, body, call)
+
+    def _body(self, call: Call) -> Json:
+        request = call.request
+        body = {**self.extras, "model": call.model, "messages": call.messages, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        if call.fills_context:
+            body = without(("max_tokens", "max_completion_tokens"), body)
+        elif request.sampling.max_tokens and self.is_limited(call):
+            body["max_tokens"] = request.sampling.max_tokens
+        elif call.purpose == "warm_up" and body.get("max_completion_tokens"):
+            body["max_completion_tokens"] = 1  # the operator's limit is for replies
+        if request.tools:
+            functions = (vars(t) | {"parameters": json.loads(t.parameters)} for t in request.tools)
+            body["tools"] = [{"type": "function", "function": each} for each in functions]
+        if request.response_format:
+            schema = {"name": "reply", "schema": json.loads(request.response_format)}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return body | call.options
+
+    def _as_accepted(self, body: Json, call: Call, kept: Collection[str] = ()) -> Json:
+        """Leave out what the engine has refused. Hosted reasoning models rename the limit."""
+        if call.is_unsent and self.profile.bills:  # some accounts store a request by default
+            body = body | {"store": False}
+        left_out = call.left_out.difference(kept)
+        if "max_tokens" in left_out and "max_tokens" in body:
+            body = body | {"max_completion_tokens": body["max_tokens"]}
+        return without(left_out if call.is_unsent else left_out - {"store"}, body)
+
+
+def _simplified(call: Call, error: EngineError) -> Call | None:
+    """Return the call without a field of ours that was refused, if the reply can do without it."""
+    ours = {"store"} if call.is_unsent and error.is_about_unknown_field else set()
+    if call.purpose == "warm_up" or not isinstance(call.request, WireRequest):
+        if error.kind == "too_long":
+            # If it was the sum, the context ends the reply sooner than the limit would have.
+            may_fit = (call.request.sampling.max_tokens or 0) > 1 and not call.fills_context
+            return replace(call, fills_context=True) if may_fit else None
+        ours |= set() if error.is_about_value else {"max_tokens", "priority", "stream_options"}
+    elif call.is_unsent:
+        ours.add("priority")
+    unneeded = ours.intersection(error.fields) - call.left_out
+    return replace(call, left_out=call.left_out | unneeded) if unneeded else None
+
+
+def _models_in(answer: Any) -> dict[str, Json]:
+    """Together's list is bare, and some services' are under `models`, or hold only names."""
+    listed = answer if isinstance(answer, list) else answer.get("data") or answer.get("models")
+    described = ({"id": each} if isinstance(each, str) else each for each in listed or ())
+    return {each.get("id") or each["name"]: each for each in described}

@@ -1,0 +1,37 @@
+"""A handover moves a sent prompt's cache from the llama-server that took the typing."""
+
+import logging
+import secrets
+
+from ...core import Request
+from .errors import EngineError
+from .llama_server import LlamaServer
+from .warmer import Warmer
+
+log = logging.getLogger(__name__)
+
+_PROCESS = secrets.token_hex(4)
+
+
+async def hand_over(source: Warmer, target: Warmer, request: Request) -> None:
+    """If anything fails, the target simply computes the prompt itself."""
+    giver, taker = source.replica.dialect, target.replica.dialect
+    assert isinstance(giver, LlamaServer)
+    assert isinstance(taker, LlamaServer)
+    await source.finish_warm_up()
+    slot, destination = source.lease.slot, target.lease.slot
+    if not source.warmed or slot is None or destination is None:
+        return
+    # One file for each slot, so that the folder doesn't grow with the conversations.
+    name = f"earlyfill-{_PROCESS}-{id(source.replica):x}-{slot}.bin"
+    source.replica.slots.replying.add(source.lease)  # no other typing may enter the slot now
+    try:
+        # This leaves just the submitted prompt in the slot, and none of what was typed and deleted.
+        await giver.complete(source.call(request).as_warm_up())
+        await giver.save(source.replica.model, slot, name)
+        await taker.restore(target.replica.model, destination, name)
+    except EngineError as error:
+        source.replica.backing_off.extend()
+        log.warning("A cache wasn't moved from %s: %s %s", source.replica.name, error, error.detail)
+    finally:
+        source.replica.slots.replying.discard(source.lease)

@@ -1,0 +1,55 @@
+"""This is the dialect of llama.cpp's server."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from urllib.parse import quote
+
+from ...core import Event, Finish, Usage
+from ...wire.interface import Json
+from .call import Call
+from .dialect import Dialect, EngineInfo
+
+
+class LlamaServer(Dialect):
+    names_slots = warms_open_ended = True
+
+    async def inspect(self, model: str | None) -> EngineInfo:
+        props = await self.client.json("/props")
+        info = await super().inspect(model)
+        if "total_slots" not in props:  # a router, which has a server for each model
+            if not (model := info.chosen(model)):
+                return info
+            props = await self.client.json(f"/props?model={quote(model)}", loads_model=True)
+        context = props["default_generation_settings"]["n_ctx"]
+        return info._replace(slots=props["total_slots"], context_tokens=context)
+
+    def steer(self, call: Call, body: Json) -> Json:
+        return {"id_slot": call.slot if self.names_slots and call.slot is not None else -1} | body
+
+    async def render(self, call: Call) -> str:
+        chat = {**self.extras, "model": call.model, "messages": call.messages}
+        return str((await self.client.json("/apply-template", chat))["prompt"])
+
+    def stream(self, call: Call) -> AsyncGenerator[Event]:
+        return self._warm_open_ended(call) if call.open_ended else super().stream(call)
+
+    async def _warm_open_ended(self, call: Call) -> AsyncGenerator[Event]:
+        """The chat route would compute the template's closing tokens again for every word."""
+        text = call.request.messages[-1].text
+        marked = replace(call, request=call.request.with_last_text(text + call.id))  # at its end
+        prompt = (await self.render(marked)).partition(call.id)[0]
+        body = {
+            "model": call.model,
+            "prompt": prompt.rstrip() if text.strip() else prompt,
+            "n_predict": 0,
+        }
+        body = self.steer(call, self.extras | body)
+        timings = (await self.client.json("/completion", body, headers=call.headers))["timings"]
+        reused = timings["cache_n"]
+        yield Finish("length", Usage(reused + timings["prompt_n"], reused))
+
+    async def save(self, model: str, slot: int, name: str) -> None:
+        await self.client.json(f"/slots/{slot}?action=save", {"model": model, "filename": name})
+
+    async def restore(self, model: str, slot: int, name: str) -> None:
+        await self.client.json(f"/slots/{slot}?action=restore", {"model": model, "filename": name})

@@ -1,0 +1,148 @@
+"""This is the dialect of Ollama."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from ...core import Event, Finish, Reasoning, Text, Usage
+from ...settings import Settings, is_cloud_model
+from ...text import CLOSE, OPEN
+from ...wire.events import lines
+from ...wire.interface import Json, ReportedError, WireRequest
+from .call import Call
+from .client import Client, without
+from .dialect import Dialect, EngineInfo
+from .errors import EngineError
+
+_TOP_LEVEL = ("format", "keep_alive", "think")  # other settings go under `options`
+_LOADED_SECONDS = 5  # for this long, a model that was seen loaded is taken to be
+
+
+class Ollama(Dialect):
+    def __init__(self, client: Client, settings: Settings) -> None:
+        super().__init__(client, settings)
+        self._local: tuple[set[str], float] = set(), -math.inf  # the models on its disk, and when
+        self._loading: dict[str, asyncio.Task[Any]] = {}
+        self._seen_loaded = "", 0.0  # a model, and when
+
+    async def inspect(self, model: str | None) -> EngineInfo:
+        models = await self._list()
+        if not (model := EngineInfo(models).chosen(model)) or await self.is_hosted(model):
+            return EngineInfo(models)
+        await self._load(self._chat(model, [], {}))  # only then does Ollama tell its context
+        context = (await self._loaded(model)).get("context_length")
+        return EngineInfo(models, context_tokens=context)
+
+    async def is_hosted(self, model: str) -> bool:
+        """A copy of a cloud model may have any name, so only one that Ollama lists is local."""
+        if time.monotonic() - self._local[1] > _LOADED_SECONDS:
+            self._local = self._local[0], time.monotonic()
+            with suppress(EngineError, AttributeError, LookupError, TypeError):
+                await self._list()
+        return is_cloud_model(model) or _full_name(model) not in self._local[0]
+
+    async def prepare(self, call: Call) -> None:
+        """Ollama unloads an idle model, and a draft that is aborted would abort the loading too."""
+        model, (seen, seen_at) = call.model, self._seen_loaded
+        is_relayed = isinstance(call.request, WireRequest)  # its /v1 takes none of our options
+        is_known = model == seen and time.monotonic() - seen_at <= _LOADED_SECONDS
+        if is_known or is_cloud_model(model) or (is_relayed and not call.is_unsent):
+            return
+        is_missing = model in self._loading or not await self._loaded(model)
+        if is_missing and not await self.is_hosted(model):
+            bare: Json = {"model": model, "messages": []}
+            await self._load(bare if is_relayed else self._chat(model, [], {}))
+        self._seen_loaded = model, time.monotonic()
+
+    async def render(self, call: Call) -> str:
+        return await self._render(self._chat(call.model, call.messages, {}))
+
+    def is_limited(self, call: Call) -> bool:
+        is_native = call.request.is_plain_text
+        return "num_predict" not in self.client.removed if is_native else super().is_limited(call)
+
+    def stream(self, call: Call) -> AsyncGenerator[Event]:
+        """Its own route takes its own settings, and the OpenAI one takes tools and images as is."""
+        return self._stream_native(call) if call.request.is_plain_text else super().stream(call)
+
+    async def _stream_native(self, call: Call) -> AsyncGenerator[Event]:
+        options = {**call.options, "num_predict": call.request.sampling.max_tokens or -1}
+        path, body = "/api/chat", self._chat(call.model, call.messages, options)
+        if call.prefix:
+            path, body = "/api/generate", await self._continuing(body)
+        async with aclosing(self.client.stream(path, body, call.headers, lines)) as events:
+            async for data in events:
+                if error := (event := json.loads(data)).get("error"):
+                    raise self.client.reported(ReportedError(error), body)
+                message = event.get("message") or {}
+                if thought := message.get("thinking"):
+                    yield Reasoning(thought)
+                if text := message.get("content") or event.get("response"):
+                    yield Text(text)
+                if event.get("done"):
+                    nanoseconds = event.get("prompt_eval_duration")
+                    usage = Usage(
+                        prompt_tokens=event.get("prompt_eval_count"),  # the cached ones too
+                        output_tokens=event.get("eval_count"),
+                        prefill_ms=None if nanoseconds is None else nanoseconds / 1e6,
+                    )
+                    yield Finish(
+                        "length" if event.get("done_reason") == "length" else "stop", usage
+                    )
+
+    async def _continuing(self, chat: Json) -> Json:
+        """Many templates close a last assistant message, so add it to the raw prompt."""
+        *messages, begun = chat.pop("messages")
+        if not (prompt := await self._render(chat | {"messages": messages})):
+            raise EngineError("is too old to continue a reply's prefix", "setup")
+        if prompt.rstrip().endswith(OPEN):  # the prefix isn't thinking, unless it says so
+            is_thinking = begun["content"].lstrip().startswith(OPEN)
+            prompt = prompt.rstrip().removesuffix(OPEN) if is_thinking else f"{prompt}{CLOSE}\n\n"
+        return chat | {"prompt": prompt + begun["content"], "raw": True}
+
+    async def _render(self, chat: Json) -> str:
+        """A version without this field answers the chat instead, so it gets just one token."""
+        options = chat["options"] | {"num_predict": 1}
+        only_render = {"stream": False, "_debug_render_only": True, "options": options}
+        debug = (await self.client.json("/api/chat", chat | only_render)).get("_debug_info")
+        return str(debug["rendered_template"]) if debug else ""
+
+    async def _list(self) -> list[str]:
+        listed = (await self.client.json("/api/tags"))["models"]
+        local = {_full_name(each["name"]) for each in listed if not each.get("remote_host")}
+        is_itself_hosted = self.client.name.endswith("ollama.com")
+        self._local = set() if is_itself_hosted else local, time.monotonic()
+        return [each["name"] for each in listed]
+
+    async def _loaded(self, model: str) -> Json:
+        """Return what Ollama says of the model, if it is in memory."""
+        loaded = (await self.client.json("/api/ps"))["models"]
+        return next((each for each in loaded if _full_name(each["name"]) == _full_name(model)), {})
+
+    async def _load(self, chat: Json) -> None:
+        """A chat with no messages only loads the model. It goes on if its caller is cancelled."""
+        if (model := chat["model"]) not in self._loading:
+            asking = self.client.json("/api/chat", chat | {"stream": False}, loads_model=True)
+            self._loading[model] = loading = asyncio.create_task(asking)
+            loading.add_done_callback(lambda _: self._loading.pop(model))
+            loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.shield(self._loading[model])
+
+    def _chat(self, model: str, messages: list[Any], options: Json) -> Json:
+        extras = dict(self.extras)
+        top = {name: extras.pop(name) for name in _TOP_LEVEL if name in extras}
+        given = {**(extras.pop("options", None) or {}), **extras}
+        options = without([name for name in given if given[name] is None], given | options)
+        # Unless told not to, Ollama cuts a long prompt without a word. `shift` is left alone,
+        # since some versions reload the model for each client that sets it differently.
+        return {**top, "truncate": False, "model": model, "messages": messages, "options": options}
+
+
+def _full_name(model: str) -> str:
+    name = model.strip().lower().removesuffix(":local")
+    name = name.removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"

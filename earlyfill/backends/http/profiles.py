@@ -1,0 +1,46 @@
+"""A profile has what is known of an engine from its docs and its source, as plain data."""
+
+from typing import NamedTuple
+
+
+class EngineProfile(NamedTuple):
+    cache_advice: str  # what to change if prefilling doesn't shorten the wait
+    bills: bool = False  # for each request, even one that is aborted
+    slots: int = 1  # the requests that it serves at once, if nobody says
+    cache_per_slot: bool = False  # so one conversation's prompt displaces another's
+    salts_cache: bool = False
+    shows_reuse: bool = False  # its answers tell how many tokens of a prompt were cached
+    step_chars: int = 4  # the least new text for a warm-up at a word's end; 0 for every key
+    may_end_early: bool = False  # a stream that just stops is a reply that was cut short
+    shifts_context: bool = False  # it forgets the prompt to go on past a full context
+
+
+PROFILES = {
+    "openai": EngineProfile(
+        "Turn on its prefix cache. Hosted services cache only long prefixes.", bills=True, slots=256
+    ),
+    "llama-server": EngineProfile(
+        "Start llama-server without --no-cache-prompt, and with --swa-full for a sliding window.",
+        cache_per_slot=True,
+        shows_reuse=True,
+        step_chars=0,  # a warm-up here computes nothing but the new text
+    ),
+    "ollama": EngineProfile(
+        "Keep the model loaded, with --backend-options '{\"keep_alive\": -1}', and give every "
+        "client of this Ollama the same num_ctx.",
+        cache_per_slot=True,
+        step_chars=16,  # each request has some 50 ms of overhead
+        may_end_early=True,
+        shifts_context=True,
+    ),
+    "vllm": EngineProfile(
+        "Start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details.",
+        salts_cache=True,
+        shows_reuse=True,
+    ),
+    "sglang": EngineProfile(
+        "Start SGLang without --disable-radix-cache, and with --enable-cache-report.",
+        salts_cache=True,
+        shows_reuse=True,
+    ),
+}

@@ -1,0 +1,78 @@
+"""This module passes an application's request to the engine, and its answer back unchanged."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+
+import httpx
+
+from ...core import Finish, Verbatim
+from ...wire.interface import AnswerPiece, Json, ReportedError, Wire
+from ..interface import DraftState
+from .call import Call
+from .client import Client
+from .errors import EngineError, is_busy
+
+_HEADERS = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry")
+_UNREAD_BYTES = 2**20  # past this, the engine has to wait for a slow client
+
+
+async def relay_models(client: Client) -> AnswerPiece:
+    async with client.silence(client.seconds), client.answer("/v1/models", None, {}) as answer:
+        return await _whole(client, answer)
+
+
+async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
+    """Whatever the engine answers to a sent request is its reply. A draft must be a proper one."""
+    control, reader = call.control, wire.reader()
+
+    def is_sent() -> bool:
+        return control is not None and control.state is DraftState.ADOPTED
+
+    async def pass_on(answer: httpx.Response) -> AsyncIterator[bytes]:
+        head = AnswerPiece(b"", answer.status_code, _headers(answer), reader)
+        if control:
+            control.emit(Verbatim(head))
+        async for data in answer.aiter_bytes():
+            if control:
+                control.emit(Verbatim(head._replace(data=data)), len(data))
+            yield data
+            if control:
+                await control.wait_for_reader(_UNREAD_BYTES)
+
+    async with (
+        client.silence(client.relay_seconds) as heard,
+        client.answer(wire.path, body, call.headers) as answer,
+    ):
+        if not answer.is_success:
+            # The engine has done nothing with a draft that it refuses, maybe for a field of ours.
+            is_refusal = answer.is_client_error or is_busy(answer.status_code)
+            if not (control and is_sent()) or (call.is_unsent and is_refusal):
+                await client.check(answer, body)
+            assert control
+            control.emit(Verbatim(await _whole(client, answer)))
+            return Finish()
+        kind = answer.headers.get("content-type", "")
+        async with aclosing(wire.events(body, kind, pass_on(answer))) as events:
+            async for data in events:
+                heard()
+                try:
+                    with suppress(ValueError, AttributeError, LookupError, TypeError):
+                        if reader.push(data) and control:
+                            control.count_token()
+                except ReportedError as error:
+                    if not is_sent():
+                        raise client.reported(error, body) from None
+    if not (reader.reply or is_sent()):
+        raise EngineError("ended its answer early")
+    return Finish(usage=reader.usage)
+
+
+def _headers(answer: httpx.Response) -> tuple[tuple[str, str], ...]:
+    raw = ((name.decode().lower(), value.decode("latin-1")) for name, value in answer.headers.raw)
+    return tuple(each for each in raw if each[0].startswith(_HEADERS))
+
+
+async def _whole(client: Client, answer: httpx.Response) -> AnswerPiece:
+    data = await answer.aread()
+    data = data if answer.is_success else client.redacted(data)
+    return AnswerPiece(data, answer.status_code, _headers(answer))

@@ -1,1 +1,0 @@
-"""Early prefill in front of another server, through its prefix cache."""
