@@ -157,7 +157,8 @@ class RequestBudget:
         cost = self.cost_of(account)
         over = sum((each - self.cap) * n for each, n in self._costs.items() if each > self.cap)
         saved = self.cap * len(self._sent) - sum(self._sent) - over + max(0, cost - self.cap)
-        return max(0, int(self.cap + min(max(saved, 0), 1) - cost + 1e-9))
+        spare = 0 if self._debt else min(max(saved, 0), 1)
+        return max(0, int(self.cap + spare - cost + 1e-9))
 
     def pay(self, account: Account) -> bool:
         credit = self._debt + sum(cost * count for cost, count in self._costs.items())
