@@ -4,7 +4,7 @@ JSON is held as text, so that nothing in a request can change once it is a draft
 """
 
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
@@ -193,7 +193,10 @@ class Request:
 
     def with_last_text(self, text: str) -> Self:
         """Return the same request, with `text` as the text of its last message."""
-        return replace(self, messages=(*self.messages[:-1], self.messages[-1].with_text(text)))
+        request = object.__new__(type(self))  # at every key, and far quicker than `replace`
+        messages = (*self.messages[:-1], self.messages[-1].with_text(text))
+        vars(request).update(vars(self), messages=messages)
+        return request
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from .errors import EarlyfillError, SetupError
 
 OPEN, CLOSE = "<think>", "</think>"
 JSON_BYTES_PER_CHAR = 12  # at most: an escaped surrogate pair
-MOST_JSON_VALUES = 200_000
 
-_VALUE_BYTES = 200
-_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
+_MOST_VALUES, _VALUE_BYTES = 100_000, 200
+_VALUE_DIGITS = 40  # so many count as one more value, since a long number is slow to parse
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[{,0123456789'))
 _NOUNS = "apple river stone cloud horse table window garden letter mountain bread engine"
 
 
@@ -30,10 +30,10 @@ def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     return low
 
 
-def parse_json(data: bytes) -> Any:
+def parse_json(data: bytes, is_sized: bool = False) -> Any:
     """Parse a client's JSON. A lone surrogate, NaN or deep nesting raises EarlyfillError."""
-    if len(data) > 2 * MOST_JSON_VALUES and _values_in(data) > MOST_JSON_VALUES:
-        raise EarlyfillError("too_long", f"Send at most {MOST_JSON_VALUES:,} JSON values.")
+    if len(data) > 2 * _MOST_VALUES and not is_sized:
+        parsed_size(data)
     try:
         return from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError:
@@ -41,16 +41,20 @@ def parse_json(data: bytes) -> Any:
 
 
 def parsed_size(data: bytes) -> int:
-    """Estimate the bytes of memory that this JSON takes once it is parsed."""
-    return len(data) + _VALUE_BYTES * _values_in(data)
+    """Estimate the memory that this JSON would take. Too many values raise EarlyfillError."""
+    if (values := _values_in(data)) > _MOST_VALUES:
+        raise EarlyfillError("too_long", f"Send at most {_MOST_VALUES:,} JSON values.")
+    return len(data) + _VALUE_BYTES * values
 
 
 def _values_in(data: bytes) -> int:
     """Count without parsing, which can take a hundred times the text's size in memory."""
-    bare = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
-    if (quotes := bare.count(b'"')) > 4 * MOST_JSON_VALUES:  # a value and its key have four
+    bare = data.replace(b"\\\\", b"..").replace(b'\\"', b"..").translate(None, _NO_STRUCTURE)
+    if (quotes := bare.count(b'"')) > 4 * _MOST_VALUES:  # a value and its key have four
         return quotes // 2
-    return sum(map(len, bare.split(b'"')[::2]))
+    outside = b"".join(bare.split(b'"')[::2])
+    marks = len(outside.translate(None, b"0123456789"))
+    return marks + (len(outside) - marks) // _VALUE_DIGITS
 
 
 def filler(words: int, rng: random.Random) -> str:

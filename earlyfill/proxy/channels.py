@@ -55,7 +55,7 @@ class Channels:
     ) -> Channel:
         """Replace the hint of this name and caller. Past a limit, it raises EarlyfillError."""
         channel, settings = self.find(name, request.key.caller), self._settings
-        added = request.size - (channel.request.size if channel else 0)
+        added = _size(request) - (_size(channel.request) if channel else 0)
         is_full = not channel and self._count >= settings.max_channels
         if is_full or self._bytes + added > KEPT_HINTS * max(settings.max_hint_size, 2**24):
             raise EarlyfillError("rate_limited", "Too many boxes have a hint. Try again soon.")
@@ -109,7 +109,7 @@ class Channels:
         del self._by_caller[caller][channel.name]
         if not self._by_caller[caller]:
             del self._by_caller[caller]
-        self._count, self._bytes = self._count - 1, self._bytes - channel.request.size
+        self._count, self._bytes = self._count - 1, self._bytes - _size(channel.request)
         if channel.expiry:
             channel.expiry.cancel()
         return channel.chat
@@ -158,6 +158,10 @@ def _rank(channel: Channel, name: Hashable, sent: WireRequest) -> _Rank:
     has_all = has_draft or is_equal or (goes_on and len(typed) == channel.longest_text)
     is_its_own = has_draft or is_named or ((is_same_chat or is_same_text) and not is_another)
     return _Rank(is_its_own, has_all, has_draft, is_equal, is_named, shared)
+
+
+def _size(request: WireRequest) -> int:
+    return request.size + len(request.last_text)  # which may be newer than its body
 
 
 def _said(request: WireRequest) -> list[str]:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 
 from ..core import Verbatim
 from ..errors import EarlyfillError
@@ -28,7 +27,7 @@ class Proxy:
 
     def hint(self, wire: Wire, name: str, body: Json, data: bytes) -> None:
         """Take a hint and its bytes. One that is malformed or past a limit raises an error."""
-        channel = self._channels.find(name, wire.caller_key(body))
+        channel = self._channels.find(name, caller := wire.caller_key(body))
         if channel and not channel.rate.allows():
             limit = self.settings.hints_per_second
             raise EarlyfillError("rate_limited", f"Send at most {limit} hints a second for a box.")
@@ -37,12 +36,11 @@ class Proxy:
         if self.settings.mode == "off" or not wire.is_safe_early(body):
             self._channels.drop(channel)
             return
-        stated, body = self._forms.expected(wire, name, body)
+        stated, body = self._forms.expected(wire, name, caller, body)
         text, before = wire.text_of(turns[-1]), channel and channel.request
         if before and before.wire is wire and wire.frame(before.body) == wire.frame(body):
             # Only the text is new, so the history isn't read or hashed again.
-            grown = len(text) - len(before.last_text)
-            request = replace(before.with_last_text(text), size=before.size + grown)
+            request = before.with_last_text(text)
         else:
             request = self._read(wire, body, parsed_size(data))
         self._channels.hint(name, request, text, self.settings.mode).stated_form = stated
@@ -64,7 +62,7 @@ class Proxy:
         arrived, request = time.monotonic(), self._read(wire, body, size)
         arrival = self.ties.arrive(request)
         match = self._channels.take((arrival and arrival.page) or name, request)
-        self._forms.learn(wire, body, match.channel)
+        self._forms.learn(request, match.channel)
         if arrival:
             self.ties.begin(arrival)
         box, outcome, reader = match.chat.box, "", None

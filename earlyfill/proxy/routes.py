@@ -1,6 +1,7 @@
 """These are each API's routes and its hints, with their key, their limits and their errors."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -35,6 +36,7 @@ _HINT_BYTES_A_SECOND = 64 * 2**20  # which takes a small part of a core to parse
 _KEPT_BODIES = 8  # the bodies in flight may take the memory of so many of the largest
 _SMALL_BODY = 2**18  # such a body is never refused for the size of others
 _UPLOAD_SECONDS = 120
+_UNCOLLECTED_BYTES = 48 * 2**20
 _STATUSES = {
     **dict.fromkeys(("bad_message", "too_long"), 400),
     **{"unauthorized": 401, "forbidden": 403, "rate_limited": 429},
@@ -66,7 +68,7 @@ class _Api:
             self._settings.hints_per_second * _BUSY_CHANNELS, HINT_BURST_SECONDS
         )
         self._hint_bytes = RateLimit(max(_HINT_BYTES_A_SECOND, self._settings.max_hint_size), 1)
-        self._bytes_in_flight = 0
+        self._bytes_in_flight = self._uncollected_bytes = 0
         self._routes: dict[str, tuple[Wire, dict[str, _Endpoint]]] = {
             "/v1/models": (WIRES[0], dict.fromkeys(("GET", "HEAD"), self._list_models))
         }
@@ -130,9 +132,10 @@ class _Api:
 
     async def _complete(self, wire: Wire, request: Request, send: Send, held: ExitStack) -> None:
         data = await self._read(request, self._settings.max_body_size, held)
-        body, size = _parse(data), parsed_size(data)
-        self._hold(size - len(data), size, held)
+        self._hold((size := parsed_size(data)) - len(data), size, held)
+        body = _parse(data, is_sized=True)
         del data
+        held.callback(self._collect_after, size)
         self._replies.admit("")
         held.callback(self._replies.release, "")
         hang_up = asyncio.create_task(_until_disconnect(request.receive))
@@ -185,12 +188,19 @@ class _Api:
         self._add_bytes(added)
         held.callback(self._add_bytes, -added)
 
+    def _collect_after(self, size: int) -> None:
+        """Errors and httpx leave a body in a circle of references, and Python counts no bytes."""
+        self._uncollected_bytes += size * (size > _SMALL_BODY)
+        if self._uncollected_bytes > _UNCOLLECTED_BYTES:
+            self._uncollected_bytes = 0
+            asyncio.get_running_loop().call_later(0.01, gc.collect)
+
     def _add_bytes(self, count: int) -> None:
         self._bytes_in_flight += count
 
 
-def _parse(data: bytes) -> Json:
-    if not isinstance(body := parse_json(data), dict):
+def _parse(data: bytes, is_sized: bool = False) -> Json:
+    if not isinstance(body := parse_json(data, is_sized), dict):
         raise EarlyfillError("bad_message", "Send a JSON object.")
     return body
 

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 from uuid import uuid4
 
 from pydantic import BaseModel, Field, ValidationError
@@ -32,6 +32,10 @@ _ENGINE_ONLY: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "web_search_options": (),
 }
+
+
+_Item = TypeVar("_Item")
+_List: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]  # an error for each would be slow
 
 
 class _TextPart(BaseModel):
@@ -64,10 +68,10 @@ class _Tool(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | str | None = (
+    content: _List[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | str | None = (
         None
     )
-    tool_calls: list[_Tool] | None = None
+    tool_calls: _List[_Tool] | None = None
     tool_call_id: str | None = None
 
 
@@ -81,9 +85,9 @@ class _Format(BaseModel):
 
 
 class _Body(Options):
-    messages: list[_Message] = Field(min_length=1, fail_fast=True)
+    messages: _List[_Message] = Field(min_length=1)
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    tools: Annotated[list[_Tool], Field(fail_fast=True)] | None = None
+    tools: _List[_Tool] | None = None
     response_format: _Format | None = None
     stream: bool | None = None
     user: str | None = None

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, TypeAlias, get_args
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 from ..backends.interface import Backend, Owner
 from ..core import Event, Finish, Message, Mode, Progress, Request, Role, Sampling, User, Verbatim
@@ -16,9 +16,20 @@ from ..settings import Settings
 from ..text import well_formed
 from .budget import Budget
 from .drafts import Draft, Drafts
+from .load import LoopLoad
 from .planner import Planner, Wanted
 
 History: TypeAlias = Iterable[Message | Mapping[str, Any]]
+
+
+class Shared(NamedTuple):
+    """All boxes of one Speculator share these. None of them holds any text."""
+
+    settings: Settings
+    backend: Backend
+    budget: Budget
+    predictor: Predictor | None  # the host's, which replaces ours and the model's
+    load: LoopLoad
 
 
 class Listener:
@@ -45,15 +56,8 @@ class TextBox:
     state: Any = None
     user: User | None = None
 
-    def __init__(
-        self,
-        backend: Backend,
-        budget: Budget,
-        settings: Settings,
-        predictor: Predictor | None,
-        owner: Owner,
-        listener: Listener,
-    ) -> None:
+    def __init__(self, shared: Shared, owner: Owner, listener: Listener) -> None:
+        settings, backend, budget, predictor, self._load = shared
         self.session = backend.open(owner, self._show)
         self._settings, self._metrics, self._listener = settings, backend.metrics, listener
         self._account, self._needs_seed = budget.open(self.session), backend.info.needs_seed
@@ -119,7 +123,9 @@ class TextBox:
         self._typed = typed
         if mode != "off" and not self._is_replying and not self.declines():
             typing = self._rhythm.typing(typed, is_sent)
-            self._planner.update(Wanted(self._seeded(request), typing, mode))
+            self._planner.update(
+                Wanted(self._seeded(request), typing, mode), self._load.count_key()
+            )
 
     def declines(self) -> bool:
         """Tell whether an edit would be ignored, since the backend is overloaded."""

@@ -27,6 +27,7 @@ _SETTLE_SECONDS = 0.5  # after this much quiet, the word being typed is prefille
 _CROWDED = 0.5  # the load from other users at which speculation is cut to what pays best
 _CROWDED_CHARS = 24  # then, text is prefilled in pieces of this size
 _LOAD_CHECKS = 6
+_BUSY_GAPS, _BUSY_SECONDS = 2.5, 0.8  # the pause that is waited for on a busy event loop
 _ANY_TEXT = Ending("", 0.002)  # so that a long pause is drafted, however the text looks
 
 
@@ -52,19 +53,36 @@ class Planner:
         self._pace = Throttler(rate_limit=PACE_UPDATES, period=PACE_SECONDS)
         self._context: tuple[Messages, Context] = (), Context()  # kept while the history stays
         self._handed_over = 0  # the length of the text that the backend last saw, under load
+        self._pausing: asyncio.TimerHandle | None = None
         self._waiting: asyncio.Task[None] | None = None
         self._working: asyncio.Task[None] | None = None
 
-    def update(self, wanted: Wanted) -> None:
-        if wanted != self.wanted:
-            self.wanted = wanted
-            self._waiting = self._waiting or asyncio.create_task(self._take_turn())
+    def update(self, wanted: Wanted, is_busy: bool) -> None:
+        """On a busy event loop, most keys cost only a timer, and work starts at a pause."""
+        if self.wanted and wanted.typing == self.wanted.typing and wanted == self.wanted:
+            return
+        self.wanted, typing = wanted, wanted.typing
+        if self._pausing:
+            self._pausing.cancel()
+        if not is_busy or typing.is_sent or ends_sentence(typing.text) or self._drafts.held():
+            self._start()
+            return
+        self._stop_working()
+        pause = min(_BUSY_GAPS * typing.gap, _BUSY_SECONDS)
+        self._pausing = asyncio.get_running_loop().call_later(pause, self._start)
 
     def stop(self) -> None:
-        for task in filter(None, (self._waiting, self._working)):
-            task.cancel()
-        self.wanted = self._waiting = self._working = None  # a cancelled task keeps its arguments
-        self._context, self._handed_over = ((), Context()), 0
+        self._stop_working()
+        self.wanted, self._context, self._handed_over = None, ((), Context()), 0
+
+    def _start(self) -> None:
+        self._waiting = self._waiting or asyncio.create_task(self._take_turn())
+
+    def _stop_working(self) -> None:
+        for each in (self._pausing, self._waiting, self._working):
+            if each:
+                each.cancel()
+        self._pausing = self._waiting = self._working = None  # a cancelled task keeps its arguments
 
     async def _take_turn(self) -> None:
         await self._pace.acquire()

@@ -11,8 +11,9 @@ from ..metrics import Metrics
 from ..predictors.fitted import default_predictor
 from ..predictors.interface import Predictor
 from ..settings import Settings
-from .box import Listener, TextBox
+from .box import Listener, Shared, TextBox
 from .budget import BUDGETS
+from .load import LoopLoad
 
 
 class Speculator:
@@ -41,8 +42,9 @@ class Speculator:
         if not isinstance(backend, Backend):
             settings = settings.for_function_backend() if backend else settings
             backend = start_backend(settings, Metrics(), backend, is_verbatim=True)
-        self.settings, self.backend, self._predictor = settings, backend, predictor
+        self.settings, self.backend = settings, backend
         self.budget = BUDGETS[backend.info.paid_in](settings)
+        self._shared = Shared(settings, backend, self.budget, predictor, LoopLoad())
         self._boxes: WeakSet[TextBox] = WeakSet()
         default_predictor()  # loads it, so that no key has to wait for that
 
@@ -58,14 +60,12 @@ class Speculator:
     def box(self, *, state: Any = None, user: User | None = None) -> TextBox:
         """Return a new text box. Its requests have this `state` and this `user`."""
         id = uuid4().hex
-        owner = Owner(id, repr((user.tenant, user.id)) if user else id, "", is_stored=False)
-        box = self.open(owner._replace(tenant=(user and user.tenant) or ""))
+        name, tenant = (repr((user.tenant, user.id)), user.tenant or "") if user else (id, "")
+        box = self.open(Owner(id, name, tenant, is_stored=False))
         box.state, box.user = state, user
         return box
 
     def open(self, owner: Owner, listener: Listener | None = None) -> TextBox:
         """Return a new text box for one of earlyfill's own callers, which builds its requests."""
-        listener = listener or Listener()
-        box = TextBox(self.backend, self.budget, self.settings, self._predictor, owner, listener)
-        self._boxes.add(box)
+        self._boxes.add(box := TextBox(self._shared, owner, listener or Listener()))
         return box

@@ -215,10 +215,12 @@ def _object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _sorted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _sorted(value[key]) for key in sorted(value) if value[key] not in (None, [])}
-    return [_sorted(each) for each in value] if isinstance(value, list) else value
+def _sorted(value: Any, depth: int = 4) -> Any:
+    """No field that the API knows is deeper in a turn than that, so the rest stays as it is."""
+    if depth and isinstance(value, dict):
+        names = (name for name in sorted(value) if value[name] not in (None, []))
+        return {name: _sorted(value[name], depth - 1) for name in names}
+    return [_sorted(each, depth - 1) for each in value] if depth and type(value) is list else value
 
 
 def _content(content: Any, kind: type[Text | Reasoning]) -> Iterator[Text | Reasoning]:

@@ -28,7 +28,7 @@ def values_in(value):
 def random_json(rng, depth=0):
     word = "".join(rng.choices('a,[{"\\é', k=rng.randrange(6)))
     if depth > 3 or rng.random() < 0.3:
-        return rng.choice([word, 1.5, None])
+        return rng.choice([word, True, None])
     items = [random_json(rng, depth + 1) for _ in range(rng.randrange(4))]
     return rng.choice([items, {f"{word}{at}": each for at, each in enumerate(items)}])
 
@@ -44,10 +44,11 @@ def test_values_are_counted_whatever_the_strings_hold():
     [
         lambda: {"messages": [{}] * 1_000_000},
         lambda: asking("why", tools=[""] * 1_000_000),
+        lambda: asking("why", numbers=[10**4000] * 1100),
         lambda: asking(*"a" * 10_001),
         lambda: asking("why", **dict.fromkeys(map(str, range(300)))),
     ],
-    ids=["values", "strings", "messages", "fields"],
+    ids=["values", "strings", "digits", "messages", "fields"],
 )
 async def test_too_many_of_anything_is_refused_in_little_memory(app, path, body):
     data = json.dumps(body()).encode()
@@ -94,7 +95,7 @@ async def test_hints_and_tied_pages_are_limited_in_bytes(monkeypatch):
     for module in ("channels", "ties"):
         monkeypatch.setattr(f"earlyfill.proxy.{module}.KEPT_HINTS", 1 / 16)
     async with in_front_of_a_service(draft_requests=0) as app:
-        hints = [await app.hint(asking("x" * 400_000), channel) for channel in "abca"]
+        hints = [await app.hint(asking("x" * 200_000), channel) for channel in "abca"]
         assert [each.status_code for each in hints] == [202, 202, 429, 202]
         async with visitor(app) as ann, visitor(app) as bob:
             for page in (ann, bob):

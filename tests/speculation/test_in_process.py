@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.clock import run_on_fake_clock
-from earlyfill import EarlyfillError, Finish, Settings, Speculator, Text
+from earlyfill import EarlyfillError, Ending, Finish, Settings, Speculator, Text
 from tests.support.servers import eventually
 from tests.support.stand_in import stand_in
 
@@ -159,3 +159,30 @@ def test_a_livekit_agent_drafts_from_partial_transcripts():
     assert first.startswith("Question 1 was: what is the capital of france (")
     assert second.startswith("Question 2 was: and of spain (")
     assert (asked.count("capital of france'"), asked.count("of spain'")) == (1, 1)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.9])
+def test_on_a_busy_loop_only_pauses_are_planned_for_and_clicks_still_wait_nothing(
+    share, monkeypatch
+):
+    async def predictor(_request, typing):
+        asked.append(typing.text)
+        return [Ending("", 0.5)] * typing.text.endswith("sky")
+
+    async def typist(speculator):
+        box, now = speculator.box(state=[]), asyncio.get_running_loop().time
+        for length in range(1, len(text) + 1):
+            await asyncio.sleep(0.16)
+            box.update(text[:length])
+        await asyncio.sleep(1.8)
+        clicked = now()
+        return min([now() - clicked async for _ in box.submit(text)])
+
+    async def scenario():
+        monkeypatch.setattr("time.thread_time", lambda: share * asyncio.get_running_loop().time())
+        async with Speculator(Settings(mode="draft"), backend=agent, predictor=predictor) as ours:
+            return await asyncio.gather(*(typist(ours) for _ in range(40)))
+
+    asked, text = [], "tell me about the colour of the sky"
+    assert run_on_fake_clock(scenario()) == [0] * 40
+    assert (len(asked) < 40 * len(text) / 4) == (share > 0.5)

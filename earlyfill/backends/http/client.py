@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import httpx
@@ -101,8 +101,7 @@ class Client:
         """Fail after so long, unless the function that this yields is called meanwhile."""
         with self.failures():
             async with asyncio.timeout(seconds) as limit:
-                now = asyncio.get_running_loop().time
-                yield lambda: limit.reschedule(seconds and now() + seconds)
+                yield partial(_extend, limit, seconds or 0)
 
     async def check(self, answer: httpx.Response, sent: Json | None) -> None:
         if not answer.is_success:
@@ -160,6 +159,12 @@ class Client:
     ) -> EngineError:
         detail = self.redacted(data).decode(errors="replace")[:500]
         return classify(status, detail, sent or {}, headers)
+
+
+def _extend(limit: asyncio.Timeout, seconds: float) -> None:
+    """Moving a timer at every token would be a good part of a relayed stream's cost."""
+    if (limit.when() or 0) < (later := asyncio.get_running_loop().time() + seconds):
+        limit.reschedule(later + seconds / 100)
 
 
 def without(names: Collection[str], body: Json) -> Json:

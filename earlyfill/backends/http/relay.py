@@ -34,7 +34,7 @@ async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
             control.emit(Verbatim(head))
         async for data in answer.aiter_bytes():
             if control:
-                control.emit(Verbatim(head._replace(data=data)), len(data))
+                control.emit(Verbatim(AnswerPiece(data, *head[1:])), len(data))
             yield data
             if control:
                 await control.wait_for_reader(_UNREAD_BYTES)
