@@ -1,4 +1,4 @@
-"""What `/metrics` reports. Labels come from fixed sets, so no user's text or name gets in."""
+"""`/metrics` reports these. Labels come from fixed sets, so no user's text or name gets in."""
 
 import time
 

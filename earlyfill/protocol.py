@@ -1,4 +1,4 @@
-"""The messages of WebSocket protocol version 1, and their validation."""
+"""These are the messages of WebSocket protocol version 1, and their validation."""
 
 from typing import Annotated, Any, Literal, TypeAlias, get_args
 
@@ -25,7 +25,7 @@ class _Message(BaseModel):
 
 
 class Options(_Message):
-    """How the replies on a connection are sampled. None leaves a choice to the server.
+    """These tell how a connection's replies are sampled. None leaves a choice to the server.
 
     Attributes:
         max_tokens: The longest reply. The server lowers it to its own limit.
@@ -150,7 +150,7 @@ class Status(_Message):
 
 
 class Draft(_Message):
-    """Replaces what a slot holds. With no reply and no reasoning, it empties the slot."""
+    """This replaces what a slot holds. With no reply and no reasoning, it empties the slot."""
 
     type: Literal["draft"] = "draft"
     slot: int
@@ -176,7 +176,7 @@ class Reasoning(_Message):
 
 
 class Stats(_Message):
-    """What a turn cost. None stands for a figure that wasn't measured."""
+    """This tells what a turn cost. None stands for a figure that wasn't measured."""
 
     prompt_tokens: int | None = None
     reused_tokens: int | None = None
@@ -243,7 +243,7 @@ def parse_client_message(frame: str) -> ClientMessage:
 
 
 def parse_server_message(frame: str | bytes) -> ServerMessage | None:
-    """None for a type that a later server added."""
+    """Return None for a type that a later server added."""
     fields = from_json(frame)
     kind = _SERVER_TYPES.get(fields["type"])
     return kind.model_validate(fields) if kind else None

@@ -1,1 +1,1 @@
-"""The Starlette app."""
+"""This package is the Starlette app, with its pages and its listener."""

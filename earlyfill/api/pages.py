@@ -1,4 +1,4 @@
-"""The widget and the pages, which are built from `frontend/` into `static/`."""
+"""The widget and the pages are built from `frontend/` into `static/`."""
 
 from pathlib import Path
 

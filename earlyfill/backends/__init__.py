@@ -1,1 +1,1 @@
-"""The engines that run a model, behind one small interface."""
+"""The engines that run a model are behind one small interface."""

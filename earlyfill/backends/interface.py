@@ -77,7 +77,7 @@ class Control:
         self.began_early = self.has_output = False
         self.paid_requests = self.tokens = self.early_tokens = 0
         self._began_at = self._first_token_at = self._adopted_at = math.inf  # the loop's clock
-        self._unread, self._was_read = 0, asyncio.Event()
+        self.unread, self._was_read = 0, asyncio.Event()
 
     @property
     def is_held(self) -> bool:
@@ -113,17 +113,16 @@ class Control:
         """Pass on the reply's next piece, with any `<think>` tags left in."""
         if not isinstance(piece, Verbatim):  # which may be no more than a head, or a comment
             self._first_token_at = min(self._first_token_at, self._loop.time())
-        self.has_output, self._unread = True, self._unread + size
+        self.has_output, self.unread = True, self.unread + size
         self._receive(piece)
 
-    async def wait_for_reader(self, most: int) -> None:
-        """Wait while the sizes of the pieces that nobody has read add up to more than `most`."""
-        if self._unread > most:
-            self._was_read.clear()
-            await self._was_read.wait()
+    async def wait_for_reader(self) -> None:
+        """Wait until the pieces so far have been read. Their sizes add up to `unread`."""
+        self._was_read.clear()
+        await self._was_read.wait()
 
     def mark_read(self) -> None:
-        self._unread = 0
+        self.unread = 0
         self._was_read.set()
 
     async def wait_for(self, work: asyncio.Future[Any]) -> None:

@@ -1,1 +1,1 @@
-"""The WebSocket chat's conversations: history, hooks, retrieval and stores. No sockets."""
+"""This is our own chat: its socket, history, hooks, retrieval and stores."""

@@ -1,4 +1,4 @@
-"""A connected client, and what a conversation tells it."""
+"""This module describes a connected client, and what a conversation tells it."""
 
 import json
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class ReplyPiece(NamedTuple):
 
 
 class DraftStart(NamedTuple):
-    """How a draft begins, with all that a submit must match for that to be its reply."""
+    """This tells how a draft begins, and all that a submit must match for that to be its reply."""
 
     text: str
     after: str  # the id of the last stored turn, or ""
@@ -39,7 +39,7 @@ Notice: TypeAlias = Progress | HeldDrafts | ReplyPiece | StoredTurn | EarlyfillE
 
 @dataclass(frozen=True, eq=False)
 class ClientState:
-    """Who it is, and what it asked for, within what the server allows."""
+    """This tells who a client is and what it asked for, within what the server allows."""
 
     send: Callable[[Notice], None]
     mode: Mode
@@ -51,5 +51,5 @@ class ClientState:
 
     @property
     def owner(self) -> str:
-        """As stores know it. Users of two tenants may have the same id."""
+        """Return the name by which stores know it. Users of two tenants may have the same id."""
         return json.dumps([self.user.tenant, self.user.id]) if self.user else ""

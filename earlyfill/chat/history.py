@@ -1,4 +1,4 @@
-"""A conversation's stored turns."""
+"""A history has a conversation's stored turns."""
 
 import hashlib
 import logging
@@ -17,7 +17,7 @@ _CLOCK_SECONDS = 1  # the store's idea of when a conversation expires may differ
 
 
 def public_id(session: str) -> str:
-    """Names a conversation in stores, logs and hooks, without giving access to it."""
+    """This id names a conversation in stores, logs and hooks, without giving access to it."""
     return hashlib.sha256(session.encode()).hexdigest()[:32]
 
 
@@ -40,7 +40,7 @@ class History:
         return next((turn for turn in self.record.turns if turn.id == id), None)
 
     def position(self, replaces: str | None) -> int | None:
-        """Where a message would go; None if it replaces no turn that we have."""
+        """Return where a message would go, or None if it replaces no turn that we have."""
         ids: list[str | None] = [*(turn.id for turn in self.record.turns), None]
         if replaces in ids:
             return ids.index(replaces)
@@ -52,7 +52,7 @@ class History:
         return earlier[earlier[-1].stats.dropped_turns :] if earlier else []
 
     def event(self, position: int, text: str) -> HookEvent:
-        """What a hook is told of a message."""
+        """Return what a hook is told of a message."""
         before = [turn.shown() for turn in self.record.turns[:position]]
         return {**self.identity, "history": before, "text": text}
 

@@ -1,4 +1,4 @@
-"""The application's hooks. Each is an async function, or a URL that is wrapped as one."""
+"""Each of the application's hooks is an async function, or a URL that is wrapped as one."""
 
 import asyncio
 import json
@@ -38,7 +38,7 @@ class Hooks:
         self.on_turn = self._posting_to(turn_url) if turn_url else self.on_turn
 
     async def retrieve(self, event: HookEvent) -> str:
-        """Raises only `context_error`, whose cause is left for the caller to log or not."""
+        """This raises only `context_error`, whose cause is left for the caller to log or not."""
         assert self.context
         try:
             async with asyncio.timeout(self.settings.hook_timeout):

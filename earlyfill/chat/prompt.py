@@ -1,4 +1,4 @@
-"""Makes the request for a message, and leaves old turns out of one that is too long."""
+"""This module makes the request for a message, and leaves old turns out of one that is too long."""
 
 import hashlib
 from dataclasses import replace
@@ -12,7 +12,7 @@ from .history import History
 def build_request(
     client: ClientState, history: History, at: int, context: str, text: str, prefix: str | None
 ) -> Request:
-    """For the turn at `at`. It is made of text alone, so it never depends on what is cached."""
+    """Make the request for the turn at `at` from text alone, and never from what is cached."""
     messages = [] if client.system is None else [Message("system", client.system)]
     for turn in history.in_prompt(at):
         messages += [_asked(turn.context, turn.text), Message("assistant", turn.reply)]
@@ -35,14 +35,14 @@ def turns_in(request: Request) -> int:
 
 
 def halved(request: Request) -> Request:
-    """Without the older half of its turns. Each cut voids the cache, so cuts are large and rare."""
+    """Drop the older half of its turns. Each cut voids the cache, so cuts are large and rare."""
     messages, start = request.messages, int(request.messages[0].role == "system")
     kept = messages[start + 2 * ((turns_in(request) + 1) // 2) :]
     return replace(request, messages=messages[:start] + kept)
 
 
 async def fitted(request: Request, session: Session, context_tokens: int, urgent: bool) -> Request:
-    """With room for the reply. It depends on the text alone."""
+    """Leave room for the reply. The result depends on the text alone."""
     room = context_tokens - min(request.sampling.max_tokens or 0, context_tokens // 2)
     while turns_in(request):
         prompt = await session.tokenize(request, urgent=urgent)

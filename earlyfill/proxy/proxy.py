@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from ..core import Verbatim
 from ..errors import EarlyfillError
@@ -38,11 +39,12 @@ class Proxy:
             return
         stated, body = self._forms.expected(wire, name, caller, body)
         text, before = wire.text_of(turns[-1]), channel and channel.request
-        if before and before.wire is wire and wire.frame(before.body) == wire.frame(body):
+        if before and before.wire is wire and before.body == wire.frame(body):
             # Only the text is new, so the history isn't read or hashed again.
             request = before.with_last_text(text)
         else:
-            request = self._read(wire, body, parsed_size(data))
+            # Its body outlasts this text, which may be deleted at the next key.
+            request = replace(self._read(wire, body, parsed_size(data)), body=wire.frame(body))
         self._channels.hint(name, request, text, self.settings.mode).stated_form = stated
 
     def withdraw(self, wire: Wire, name: str, body: Json) -> None:
@@ -51,7 +53,9 @@ class Proxy:
 
         def is_meant(request: WireRequest) -> bool:
             hinted = request.wire.caller(request.body)
-            return caller.items() <= hinted.items() if caller else bool(name or not hinted)
+            return (
+                caller.items() <= hinted.items() if caller else bool(name) or "user" not in hinted
+            )
 
         self._channels.drop_where(lambda each: each.name == name and is_meant(each.request))
 

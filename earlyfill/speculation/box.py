@@ -68,7 +68,7 @@ class TextBox:
         self._rhythm, self._typed = Rhythm(), ""
         self._progress = Progress()  # the backend's latest
         self._reply: Draft | None = None
-        self._seed = secrets.randbits(64)
+        self._seed, self._is_closed = secrets.randbits(64), False
 
     def update(self, text: str, *, history: History = ()) -> None:
         """Take note of an edit, and return at once. It is ignored while a reply is running.
@@ -111,7 +111,7 @@ class TextBox:
         """Stop all work and free the cache. With `erase`, its files are deleted too."""
         if self._reply:  # at once, or it could still reach the backend after this
             self._reply.abort()
-        self._reply = None
+        self._reply, self._is_closed = None, True
         self.clear()
         self.drafts.close()
         self.session.close(erase)
@@ -121,7 +121,7 @@ class TextBox:
         if typed != self._typed:
             self._rhythm.key(asyncio.get_running_loop().time(), len(typed) - len(self._typed))
         self._typed = typed
-        if mode != "off" and not self._is_replying and not self.declines():
+        if mode != "off" and not (self._is_closed or self._is_replying or self.declines()):
             typing = self._rhythm.typing(typed, is_sent)
             self._planner.update(
                 Wanted(self._seeded(request), typing, mode), self._load.count_key()

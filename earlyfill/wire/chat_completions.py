@@ -102,12 +102,10 @@ class ChatCompletions(Wire):
         return [answer, following]
 
     def is_safe_early(self, body: Json) -> bool:
-        tools = body.get("tools") or []
         return (
             all(body.get(name) in (None, False, []) for name in _ACTING_FIELDS)
             and not _SEARCHING_MODEL.search(str(body.get("model"))[:256])
-            and isinstance(tools, list)
-            and all(type(each) is dict and each.get("type") in _HARMLESS_TOOLS for each in tools)
+            and not _has_acting_tool(body)
         )
 
     def warm_up(self, body: Json, is_hosted: bool) -> Json:
@@ -115,7 +113,8 @@ class ChatCompletions(Wire):
         limits = [n for n in ("max_completion_tokens", "max_tokens", "n_predict") if body.get(n)]
         if not (is_hosted and limits):
             limits.append("max_tokens")
-        kept = {name: value for name, value in body.items() if name not in ("n", "min_tokens")}
+        unwanted = ("n", "min_tokens", *_ACTING_FIELDS, *["tools"] * _has_acting_tool(body))
+        kept = {name: value for name, value in body.items() if name not in unwanted}
         form = {"stream": True, "stream_options": {"include_usage": True}}
         return kept | dict.fromkeys(limits, 1) | form
 
@@ -205,6 +204,13 @@ def as_event(value: Json) -> bytes:
 
 async def _whole(chunks: AsyncIterable[bytes]) -> AsyncGenerator[bytes]:
     yield b"".join([each async for each in chunks])
+
+
+def _has_acting_tool(body: Json) -> bool:
+    tools = body.get("tools") or []
+    return not isinstance(tools, list) or any(
+        _object(t).get("type") not in _HARMLESS_TOOLS for t in tools
+    )
 
 
 def _is_text(part: Any) -> bool:

@@ -5,13 +5,14 @@ import pytest
 from click.testing import CliRunner
 
 from earlyfill.cli import main
+from earlyfill.protocol import Submit
 from tests.support.servers import serve
 
 
 @pytest.fixture
 def traces(tmp_path):
-    events = [[0, 0, 0, "what is the university."], [300, 12, 11, "universe?"]]
-    trace = {"id": "t", "events": events, "submit_ms": 700, "text": "what is the universe?"}
+    events = [[0, 0, 0, "what is the university."], [600, 12, 11, "universe?"]]
+    trace = {"id": "t", "events": events, "submit_ms": 1600, "text": "what is the universe?"}
     path = tmp_path / "traces.jsonl"
     path.write_text(f"{json.dumps(trace)}\n" * 3)
     return str(path)
@@ -76,12 +77,17 @@ async def test_crowds_are_plotted_against_their_size(server, traces, tmp_path):
     assert "against the number of typists" in html.read_text()
 
 
-async def test_an_added_round_trip_is_in_every_wait_but_that_for_a_draft_sent_ahead(tiny, tmp_path):
-    trace = {"id": "t", "events": [[0, 0, 0, "what is?"]], "submit_ms": 1500, "text": "what is?"}
+async def test_an_added_round_trip_is_in_the_wait_and_a_draft_sent_ahead_is_shown(
+    tiny, tmp_path, monkeypatch
+):
+    trace = {"id": "t", "events": [[0, 0, 0, "what is?"]], "submit_ms": 3000, "text": "what is?"}
     (path := tmp_path / "slow.jsonl").write_text(json.dumps(trace))
+    submits, dump = [], Submit.model_dump_json
+    monkeypatch.setattr(Submit, "model_dump_json", lambda s, **k: submits.append(s) or dump(s, **k))
     flags = ["--modes=draft", "--send-drafts", "--round-trip=300", "--max-tokens=8", "--json"]
     result = await bench("--model", tiny, "--traces", str(path), *flags)
     report = json.loads(result.stdout)
     plain, ahead = report["modes"].values()
-    assert ahead["first_text_ms"]["p50"] < report["round_trip_ms"] <= plain["first_text_ms"]["p50"]
+    assert plain["first_text_ms"]["p50"] >= report["round_trip_ms"] == 300  # on any machine
     assert ahead["same_replies"] == 1
+    assert [bool(each.shown) for each in submits if each.text == "what is?"] == [False, True]

@@ -221,6 +221,7 @@ async def test_a_hinted_request_that_has_not_gone_out_is_sent_as_the_completion_
 
 async def test_the_log_says_once_when_the_slots_are_the_limit(caplog):
     async with in_front_of_a_service(backend_slots=1) as app:
+        app.service.flowing.clear()
         for text in ("one?", "two?", "three?"):
             await app.hint(asking(text), text)
         await eventually(lambda: app.metric("shed_total", reason="load") > 2)

@@ -1,12 +1,14 @@
 """Unsent text causes no action, is stored nowhere, and can't be read back by another caller."""
 
 import asyncio
+import gc
 import hashlib
 import json
 
 import pytest
 from starlette.responses import StreamingResponse
 
+from earlyfill.wire.interface import WireRequest
 from tests.support.application import application, asking, chunks_of, in_front_of_a_service
 from tests.support.scripted import refuses, says, scripted
 from tests.support.servers import ask, eventually, serve
@@ -169,3 +171,39 @@ async def test_a_salt_is_keyed_with_the_servers_secret_and_follows_any_name_for_
         salts.append([each["cache_salt"] for each in engine.requests[-6:]])
     assert salts[0] == salts[1]
     assert len({*salts[0], *salts[2], hashlib.sha256(b"api:ann").hexdigest()}) == 13
+
+
+@pytest.mark.parametrize("backend", ["vllm", "llama-server"])
+async def test_a_hint_that_was_sent_costs_later_callers_nothing(backend):
+    async with (
+        stand_in() as engine,
+        application(serve(None, api=True, backend=backend, backend_url=[engine.url])) as app,
+    ):
+        await probe(app, ["why?"], "why?", USAGE, {})
+        engine.requests.clear()
+        for text in "abc":
+            await app.complete(asking(text, max_tokens=2))
+    assert engine.texts() == list("abc")
+
+
+async def test_the_warm_up_that_hides_unsent_text_neither_acts_nor_is_stored():
+    async with stand_in() as engine:
+        settings = {"backend": "llama-server", "backend_url": [engine.url], "backend_slots": 1}
+        async with application(serve(None, api=True, **settings)) as app:
+            await probe(app, ["secret"], "other", {}, {"store": True, "tools": [{"type": "mcp"}]})
+    warm_up, sent = engine.requests[-2:]
+    assert [len({"store", "tools"} & each.keys()) for each in (warm_up, sent)] == [0, 2]
+
+
+async def test_a_hint_with_a_cache_key_is_withdrawn_as_any_other_and_deleted_text_goes(app):
+    def is_kept():
+        gc.collect()
+        return any(
+            type(each) is WireRequest and "xylo" in str(each.body) for each in gc.get_objects()
+        )
+
+    for text in ("xylophone", "", "hello"):
+        await app.hint(asking(text, prompt_cache_key="shop"))
+    assert not is_kept()
+    await app.withdraw()
+    assert not app.metric("channels")

@@ -186,3 +186,21 @@ def test_on_a_busy_loop_only_pauses_are_planned_for_and_clicks_still_wait_nothin
     asked, text = [], "tell me about the colour of the sky"
     assert run_on_fake_clock(scenario()) == [0] * 40
     assert (len(asked) < 40 * len(text) / 4) == (share > 0.5)
+
+
+def test_a_slow_reader_is_no_silent_agent_and_a_closed_box_runs_nothing():
+    async def talkative(request):
+        runs.append(request.messages[-1].text)
+        for _ in range(5):
+            yield "x" * 40_000
+
+    async def scenario(speculator):
+        box, count = speculator.box(), 0
+        async for _ in box.submit("Why?"):
+            count += await asyncio.sleep(5, 1)
+        box.close()
+        box.update("How?")
+        return await asyncio.sleep(5, count)
+
+    runs = []
+    assert (in_process(talkative, scenario, backend_timeout=1), runs) == (5, ["Why?"])

@@ -1,1 +1,1 @@
-"""A host's own async generator as a backend."""
+"""This backend is a host's own async generator."""

@@ -73,7 +73,9 @@ class Call:
                     self._may_be_acting = False
                     self._receive(item)
                     await asyncio.sleep(0)  # a function that never waits would stall everyone
-                    await self.control.wait_for_reader(_DRAFT_CHARS)
+                    if self.control.unread > _DRAFT_CHARS:
+                        await self.control.wait_for_reader()
+                        self._restart_timer()
         except BaseException as error:  # even SystemExit is one user's problem
             if self.is_verbatim and isinstance(error, Exception) and self.control.submitted.done():
                 self.error = error
@@ -133,5 +135,7 @@ class Call:
             self._timer = self._loop.call_later(self._timeout, self._time_out)
 
     def _time_out(self) -> None:
+        if self.control.unread > _DRAFT_CHARS:  # it is the reader that is slow
+            return
         log.warning("The backend function was silent for longer than --backend-timeout")
         self.end(None)

@@ -97,7 +97,7 @@ class Client:
                 yield answer
 
     @asynccontextmanager
-    async def silence(self, seconds: float | None) -> AsyncIterator[Callable[[], None]]:
+    async def silence(self, seconds: float | None) -> AsyncIterator[Callable[..., None]]:
         """Fail after so long, unless the function that this yields is called meanwhile."""
         with self.failures():
             async with asyncio.timeout(seconds) as limit:
@@ -161,9 +161,11 @@ class Client:
         return classify(status, detail, sent or {}, headers)
 
 
-def _extend(limit: asyncio.Timeout, seconds: float) -> None:
+def _extend(limit: asyncio.Timeout, seconds: float, is_waiting: bool = False) -> None:
     """Moving a timer at every token would be a good part of a relayed stream's cost."""
-    if (limit.when() or 0) < (later := asyncio.get_running_loop().time() + seconds):
+    if is_waiting:  # for a slow client, which is no fault of the engine's
+        limit.reschedule(None)
+    elif (limit.when() or 0) < (later := asyncio.get_running_loop().time() + seconds):
         limit.reschedule(later + seconds / 100)
 
 

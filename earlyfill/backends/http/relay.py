@@ -36,8 +36,10 @@ async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
             if control:
                 control.emit(Verbatim(AnswerPiece(data, *head[1:])), len(data))
             yield data
-            if control:
-                await control.wait_for_reader(_UNREAD_BYTES)
+            if control and control.unread > _UNREAD_BYTES:
+                heard(is_waiting=True)
+                await control.wait_for_reader()
+                heard()
 
     async with (
         client.silence(client.relay_seconds) as heard,

@@ -59,7 +59,7 @@ class HttpSession(Session):
         usage = replace(finish.usage, **self._timings)
         if warmer := self._prefiller or self._home:
             usage = warmer.usage.close_turn(request, usage, control.early_tokens > 0)
-            warmer.start_over()
+            warmer.start_over(was_sent=True)
             warmer.answered = fingerprints(request.messages)
         return Finish(finish.reason, usage)
 

@@ -38,7 +38,7 @@ class SlotPool:
         self.early: dict[asyncio.Task[Any], Lease] = {}  # the oldest first
         self._holders: dict[int, Lease] = {}
         # Who has unsent text in each slot's cache, or under None in a cache that any slot may use.
-        self._authors: dict[int | None, set[object]] = {}
+        self._authors: dict[int | None, set[Lease | None]] = {}
 
     def room_for(self, lease: Lease | None) -> int:
         """Return how many early requests it may have in flight."""
@@ -83,18 +83,24 @@ class SlotPool:
         if lease := self.early.pop(task, None):
             lease.early.remove(task)
 
-    def note_unsent(self, slot: int | None, author: object) -> None:
-        if len(authors := self._authors.setdefault(slot, set())) < 2:  # enough to tell of others
-            authors.add(author)
+    def note_unsent(self, lease: Lease, slot: int | None) -> None:
+        self._authors.setdefault(slot, set()).add(lease)
 
-    def note_overwritten(self, slot: int | None, author: object = None) -> None:
+    def note_overwritten(self, lease: Lease, slot: int | None) -> None:
         """A request has run to its end in this slot, and left only its own text there."""
-        if slot is not None:
-            self._authors[slot] = {author} if author else set()
+        if slot in self._authors and slot is not None:
+            self._authors[slot] &= {lease}
 
-    def holds_others_text(self, slot: int | None, author: object) -> bool:
+    def disown(self, lease: Lease, was_sent: bool) -> None:
+        """Its message has ended. Text that was withdrawn may stay cached, and is now nobody's."""
+        for authors in self._authors.values():
+            if lease in authors:
+                authors.remove(lease)
+                authors.update([] if was_sent else [None])
+
+    def holds_others_text(self, lease: Lease, slot: int | None) -> bool:
         places = self._authors if slot is None else (slot, None)
-        return any(self._authors.get(each, set()) - {author} for each in places)
+        return any(each is not lease for place in places for each in self._authors.get(place, ()))
 
     def _displaceable(self) -> list[Lease]:
         return [each for each in self._holders.values() if each not in self.replying]

@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,7 +42,9 @@ class Warmer:
         self.answered: Sequence[int] = ()  # cached with its reply, while the slot is ours
         self.drafts: dict[Control, asyncio.Task[Finish]] = {}  # those sent, the oldest first
         self._owner, self._report, self._metrics = owner, report, replica.metrics
-        self._author = owner.user if owner.is_known else object()  # of the unsent text
+        self._has_unsent = self._has_withdrawn = False  # text of these kinds may be in the cache
+        self._is_salted = owner.is_known  # an unknown caller shares the cache until they type
+        self._salt = hmac.digest(replica.salt_key, owner.user.encode(), "sha256").hex()
         self._backing_off = Backoff()
         self._target: WarmTarget | None = None
         self._warm_up: asyncio.Task[Finish] | None = None
@@ -53,13 +54,12 @@ class Warmer:
 
     def call(self, request: Request, control: Control | None = None) -> Call:
         replica, owner = self.replica, self._owner
-        salt = hmac.digest(replica.salt_key, owner.user.encode(), "sha256").hex()
         return Call(
             replica.model_for(request),
             replica.within_context(request),
             control=control,
             slot=self.lease.slot,
-            salt=salt if owner.is_known else None,
+            salt=self._salt if self._is_salted else None,
             headers={name: owner.conversation for name in [replica.affinity_header] if name},
         )
 
@@ -94,22 +94,24 @@ class Warmer:
         the cache, the request's whole prompt is warmed first, and all of it then counts as cached.
         """
         replica, slots, request = self.replica, self.replica.slots, call.request
-        is_relayed = isinstance(request, WireRequest)
-        has_own_slot = isinstance(request, WireRequest) and "id_slot" in request.body
-        slot = call.slot if replica.dialect.names_slots and not has_own_slot else None
-        is_shared = not (replica.profile.salts_cache and call.salt)
-        is_exposed = is_relayed and is_shared and call.control and replica.shows_reuse
-        has_others = slots.holds_others_text(slot, self._author)
-        if call.is_unsent and is_shared:
-            slots.note_unsent(slot, self._author)
-        if is_exposed and has_others:
+        body = request.body if isinstance(request, WireRequest) else None
+        slot = call.slot if replica.dialect.names_slots and "id_slot" not in (body or ()) else None
+        if replica.profile.salts_cache:  # only this session's own text is in its cache
+            has_others = self._has_withdrawn and not self._owner.is_known
+        else:
+            has_others = slots.holds_others_text(self.lease, slot)
+            if call.is_unsent:
+                slots.note_unsent(self.lease, slot)
+        if has_others and body and call.control and replica.shows_reuse:
             self._metrics.extra_requests.labels("warm_up").inc()
-            with suppress(EngineError):  # the request itself will get the engine's answer
+            try:
                 await replica.dialect.complete(call.as_warm_up())
+            except EngineError as error:
+                if error.kind == "down":  # else the request itself gets the engine's answer
+                    raise
         finish = await replica.dialect.complete(call)
         if finish.usage.prompt_tokens or finish.usage.reused_tokens is not None:  # so it has run
-            is_unsent = call.is_unsent and not (call.control and call.control.submitted.done())
-            slots.note_overwritten(slot, self._author if is_unsent else None)
+            slots.note_overwritten(self.lease, slot)
         replica.shows_reuse |= finish.usage.reused_tokens is not None and not replica.profile.bills
         return finish
 
@@ -120,20 +122,21 @@ class Warmer:
         if self._warm_up and not self._warm_up.cancelling():
             self._warm_up.cancel()
 
-    def start_over(self) -> None:
+    def start_over(self, was_sent: bool) -> None:
         """The text that was warmed has been submitted or withdrawn."""
         self.stop()
-        self.warmed = ()
+        self._has_withdrawn |= self._has_unsent and not was_sent
+        self.warmed, self._has_unsent = (), False
         self.drafts = {each: sent for each, sent in self.drafts.items() if not sent.done()}
+        self.replica.slots.disown(self.lease, was_sent)
 
     def forget_unsent(self) -> None:
-        self.start_over()
+        self.start_over(was_sent=False)
         self.lease.retire()
         self.usage.forget_unsent()
-        self._author = self._owner.user if self._owner.is_known else object()
 
     def leave(self) -> None:
-        self.stop()
+        self.start_over(was_sent=False)
         self.replica.slots.release(self.lease)
 
     def _sends_beside(self, request: Request) -> bool:
@@ -276,7 +279,9 @@ class Warmer:
         return sent
 
     def _send(self, call: Call) -> asyncio.Task[Finish]:
-        sent = asyncio.create_task(self._complete_early(replace(call, is_unsent=True)))
+        self._has_unsent = self._is_salted = True
+        call = replace(call, is_unsent=True, salt=self._salt)
+        sent = asyncio.create_task(self._complete_early(call))
         self.replica.slots.start_early(self.lease, sent)
         sent.add_done_callback(_has_succeeded)  # or asyncio would log an error that may quote it
         return sent

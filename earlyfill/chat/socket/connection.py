@@ -1,4 +1,4 @@
-"""One WebSocket: frames in, calls on its chat, frames out."""
+"""A connection reads one WebSocket's frames, calls its chat, and writes the answers."""
 
 import asyncio
 import time

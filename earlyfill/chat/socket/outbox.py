@@ -1,4 +1,4 @@
-"""The messages that wait to be sent on one connection."""
+"""An outbox has the messages that wait to be sent on one connection."""
 
 import asyncio
 from collections import deque
@@ -55,7 +55,7 @@ class Outbox:
             self.ended.set()
 
     async def get(self) -> ServerMessage | None:
-        """None after the last."""
+        """Return the next message, or None after the last."""
         while not self._messages and not self.ended.is_set():
             self._has_messages.clear()
             await self._has_messages.wait()

@@ -1,4 +1,4 @@
-"""The drafts that one client holds under --send-drafts, and what became of those that it showed."""
+"""This module follows the drafts that a client holds, and what became of those that it showed."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ from ..client_state import DraftStart
 
 
 class SentDrafts:
-    """Mirrors the client's slots, and sends only those that change."""
+    """This mirrors the client's slots, and sends only those that change."""
 
     def __init__(self, send: Callable[[wire.Draft], None], metrics: Metrics) -> None:
         self._send, self._metrics = send, metrics

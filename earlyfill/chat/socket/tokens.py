@@ -1,4 +1,4 @@
-"""Reads a user from a JWT, signed with the server's secret or an identity provider's key."""
+"""A JWT names a user, and is signed with the server's secret or an identity provider's key."""
 
 import asyncio
 import logging
@@ -89,7 +89,7 @@ def _advice(error: Exception) -> str:
 
 
 class _PublicKeys:
-    """Not PyJWT's client, which blocks, and has no keys at all while the provider is down."""
+    """PyJWT's own client blocks, and has no keys at all while the provider is down."""
 
     def __init__(self, url: str) -> None:
         self._url = url

@@ -18,7 +18,7 @@ export interface Hello {
   drafts?: boolean;
 }
 /**
- * How the replies on a connection are sampled. None leaves a choice to the server.
+ * These tell how a connection's replies are sampled. None leaves a choice to the server.
  */
 export interface Options {
   max_tokens?: number;
@@ -91,7 +91,7 @@ export interface Status {
   debounce_ms: number;
 }
 /**
- * Replaces what a slot holds. With no reply and no reasoning, it empties the slot.
+ * This replaces what a slot holds. With no reply and no reasoning, it empties the slot.
  */
 export interface Draft {
   type: "draft";
@@ -122,7 +122,7 @@ export interface Done {
   stats: Stats;
 }
 /**
- * What a turn cost. None stands for a figure that wasn't measured.
+ * This tells what a turn cost. None stands for a figure that wasn't measured.
  */
 export interface Stats {
   prompt_tokens: number | null;
