@@ -15,6 +15,7 @@ OPEN, CLOSE = "<think>", "</think>"
 JSON_BYTES_PER_CHAR = 12  # at most: an escaped surrogate pair
 
 _MOST_VALUES, _VALUE_BYTES = 100_000, 200
+_QUICK_BYTES = 2**20  # less is quick to parse, whatever it holds
 _VALUE_DIGITS = 40  # so many count as one more value, since a long number is slow to parse
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[{,0123456789'))
 _NOUNS = "apple river stone cloud horse table window garden letter mountain bread engine"
@@ -32,7 +33,7 @@ def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
 
 def parse_json(data: bytes, is_sized: bool = False) -> Any:
     """Parse a client's JSON. A lone surrogate, NaN or deep nesting raises EarlyfillError."""
-    if len(data) > 2 * _MOST_VALUES and not is_sized:
+    if len(data) > _QUICK_BYTES and not is_sized:
         parsed_size(data)
     try:
         return from_json(data, allow_inf_nan=False, cache_strings="keys")

@@ -1,5 +1,6 @@
 """This module passes an application's request to the engine, and its answer back unchanged."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 
@@ -35,6 +36,8 @@ async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
         async for data in answer.aiter_bytes():
             if control:
                 control.emit(Verbatim(AnswerPiece(data, *head[1:])), len(data))
+            if is_sent():
+                await asyncio.sleep(0)  # let it go out before it is parsed, and more is read
             yield data
             if control and control.unread > _UNREAD_BYTES:
                 heard(is_waiting=True)
