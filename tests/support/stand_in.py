@@ -50,7 +50,7 @@ class StandIn:
         prompt = _render(body)
         if len(prompt) > self.context:
             return JSONResponse({"message": "longer than the model's context length"}, 400)
-        return StreamingResponse(self._stream(body, prompt))
+        return StreamingResponse(self._stream(body, prompt), media_type="text/event-stream")
 
     async def _stream(self, body, prompt):
         def event(finish=None, usage=None, **delta):
