@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,19 @@ from safetensors.torch import load_file, save_file
 
 from .loopback import find_program, free_port, running
 
+# This is ChatML with the tools after the system prompt. SmolLM2's own template takes no tools.
+TOOLS_TEMPLATE = """<|im_start|>system
+{{ .System }}{{ if .Tools }}
+
+You may call these tools:
+{{ range .Tools }}{{ . }}
+{{ end }}{{ end }}<|im_end|>
+{{ range .Messages }}{{ if ne .Role "system" }}<|im_start|>{{ .Role }}
+{{ .Content }}{{ range .ToolCalls }}<tool_call>{"name": "{{ .Function.Name }}", \
+"arguments": {{ .Function.Arguments }}}</tool_call>{{ end }}<|im_end|>
+{{ end }}{{ end }}<|im_start|>assistant
+"""
+
 
 @dataclass(frozen=True)
 class Ollama:
@@ -28,7 +42,9 @@ class Ollama:
         private = {"HOME": str(self.folder), "OLLAMA_MODELS": str(self.folder / "models")}
         return {**os.environ, **private, "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
 
-    def create(self, name: str, model: str, dtype: str, quantize: str = "") -> None:
+    def create(
+        self, name: str, model: str, dtype: str, quantize: str = "", template: str = ""
+    ) -> None:
         """Add a model to Ollama, which converts it and keeps its type unless it quantises."""
         source = Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
         with TemporaryDirectory(dir=self.folder) as copy:
@@ -39,9 +55,19 @@ class Ollama:
                     key: each.to(getattr(torch, dtype)) for key, each in load_file(path).items()
                 }
                 save_file(tensors, Path(copy, path.name))
-            Path(copy, "Modelfile").write_text("FROM .\n")
+            Path(copy, "Modelfile").write_text(
+                "FROM .\n" + f'TEMPLATE """{template}"""' * bool(template)
+            )
             command = [self.program, "create", name, *(["--quantize", quantize] * bool(quantize))]
             subprocess.run(command, cwd=copy, env=self.environment, check=True, capture_output=True)
+
+    def unload(self, name: str) -> None:
+        with httpx.Client(base_url=self.url, trust_env=False, timeout=None) as http:
+            http.post("/api/generate", json={"model": name, "keep_alive": 0})
+            while any(
+                each["name"].startswith(name) for each in http.get("/api/ps").json()["models"]
+            ):
+                time.sleep(0.05)
 
     def gguf(self, name: str) -> Path:
         """Return the path of the converted model, which llama-server can run too."""
@@ -51,8 +77,8 @@ class Ollama:
 
 
 @contextmanager
-def start_ollama() -> Iterator[Ollama]:
+def start_ollama(**variables: str) -> Iterator[Ollama]:
     with TemporaryDirectory() as folder:
         ollama = Ollama(find_program("ollama"), f"http://127.0.0.1:{free_port()}", Path(folder))
-        with running([ollama.program, "serve"], ollama.url, env=ollama.environment):
+        with running([ollama.program, "serve"], ollama.url, env=ollama.environment | variables):
             yield ollama

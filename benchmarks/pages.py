@@ -30,6 +30,7 @@ class ChatPage(NamedTuple):
     busy: str  # there only while a reply is being written
 
 
+PLAIN = ChatPage("#box", "#send", ".assistant", ".busy")  # chat.html
 GRADIO = ChatPage(
     "textarea[data-testid=textbox]", "button.submit-button", "[data-testid=bot]", ".stop-button"
 )

@@ -47,6 +47,9 @@ class Metrics:
         self.misses = counter("misses", "Completions that adopted no draft.", "field")
         self.channels = gauge("channels", "Text boxes whose hint is being worked on.")
         self.typing_sockets = gauge("typing_sockets", "Open sockets of attached pages.", "state")
+        self.known_chat_bytes = gauge(
+            "known_chat_bytes", "Memory in the chats that pages can prove."
+        )
         self.first_text = wait("first_text", "From a submit to its first text.")
         self._queue = wait("queue", "From a submit to the start of its work.")
         self._prefill = wait("prefill", "From there to its first token.")

@@ -172,6 +172,12 @@ class _Api(BaseModel):
     max_hint_size: ByteSize = Field(cast(ByteSize, "16MiB"), description="The largest hint.")
     hints_per_second: int = Field(50, ge=1, description="The most for one channel.")
     max_channels: int = Field(1024, ge=1, description="The most text boxes with a hint, at once.")
+    chat_memory: ByteSize = Field(
+        cast(ByteSize, "128MiB"), description="The cap on memory for chats that a page may reopen."
+    )
+    chat_memory_hours: float = Field(
+        24, gt=0, le=8760, description="How long a chat stays in that memory after its last reply."
+    )
 
 
 class _Hooks(BaseModel):

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..core import Finish, Piece, Progress, Request, Verbatim
+from ..core import Finish, Piece, Progress, Reasoning, Request, Text, Verbatim
 from ..metrics import Metrics
 from ..predictors.interface import Predictor
 from ..wire.interface import AnswerPiece
@@ -34,6 +34,8 @@ class BackendInfo(NamedTuple):
     undo_seconds: float = 0  # how long a draft may outlast an edit, which may be undone
     needs_seed: bool = True  # if not, a request has one only if its client gave it
     relays: bool = False  # it passes an application's body on, and answers with the engine's bytes
+    bills: bool = False  # for each request
+    salts_cache: bool = False  # a user's requests reuse nothing of a session that isn't theirs
     caveats: Sequence[str] = ()  # what it can't promise
     cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait
 
@@ -46,6 +48,14 @@ class Owner(NamedTuple):
     tenant: str
     is_stored: bool = True  # if not, nothing of it may reach a disk
     is_known: bool = True  # if not, a stranger may get this session next
+
+
+class Prefix(NamedTuple):
+    """A prefix is all of a request before its last message's text. None of it is unsent."""
+
+    request: Request
+    is_new_chat: bool = False  # someone is about to begin one; else it follows this box's reply
+    ends_in_system: bool = False  # it ends with the system prompt's text, as what follows varies
 
 
 class SessionState(NamedTuple):
@@ -75,6 +85,7 @@ class Control:
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
         self.sent_request: Request | None = None  # it equals the draft's, but its JSON may differ
         self.began_early = self.has_output = False
+        self.written: list[Text | Reasoning] = []  # which the engine then has cached
         self.paid_requests = self.tokens = self.early_tokens = 0
         self._began_at = self._first_token_at = self._adopted_at = math.inf  # the loop's clock
         self.unread, self._was_read = 0, asyncio.Event()
@@ -103,8 +114,9 @@ class Control:
         """The backend starts the work, or starts it again."""
         self._began_at, self.began_early = self._loop.time(), not self.submitted.done()
 
-    def count_token(self) -> None:
+    def count_token(self, *output: Text | Reasoning) -> None:
         """A backend that has no count of its own calls this for each piece of the reply."""
+        self.written += output
         self._first_token_at = min(self._first_token_at, self._loop.time())
         self.tokens += 1
         self.early_tokens += self.is_held
@@ -169,6 +181,9 @@ class Session(ABC):
 
     async def prefill(self, request: Request, until: PrefillUntil, pay: PayForWarmUp) -> None:
         """Start to cache an unsent request."""
+
+    async def warm(self, prefix: Prefix, pay: PayForWarmUp) -> None:
+        """Start to cache a prefix, unless that would displace a chat or a model that is in use."""
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int] | None:
         """Return the prompt, if the backend has a tokenizer. It is `urgent` after a submit."""

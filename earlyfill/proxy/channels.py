@@ -93,16 +93,20 @@ class Channels:
         if not ranks:
             others = (c.request for each in self._by_caller.values() for c in each.values())
             is_anothers = any(each.last_text == sent.last_text for each in others)
-            return Match(self.idle.take(sent), None, False, "user" if is_anothers else "no_hint")
+            return self._unhinted(sent, "user" if is_anothers else "no_hint")
         nearest = max(reversed(ranks), key=ranks.__getitem__)
         difference = first_difference(nearest.request, sent) or "not_drafted"
         if not ranks[nearest].is_its_own:
-            return Match(self.idle.take(sent), None, False, difference)
+            return self._unhinted(sent, difference)
         chat = self._remove(nearest)
         if not ranks[nearest].has_all_of_it:  # so its answer must tell nothing about the hint
             chat.box.clear()
         is_prefilled = chat.box.has_prefilled and difference not in BEFORE_THE_TEXT
         return Match(chat, nearest, is_prefilled, difference)
+
+    def _unhinted(self, sent: WireRequest, difference: str) -> Match:
+        chat = self.idle.take(sent)  # whose prefix may have been warmed
+        return Match(chat, None, chat.box.has_prefilled, difference)
 
     def _remove(self, channel: Channel) -> CachedChat:
         caller = channel.request.key.caller

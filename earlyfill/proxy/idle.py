@@ -15,6 +15,7 @@ from ..text import shared_length
 from ..wire.interface import WireRequest
 
 _IDLE_SECONDS = 600
+_SPARE_SECONDS = 240  # a service keeps a cache for five minutes, so the start is then warmed again
 
 
 class CachedChat(NamedTuple):
@@ -24,22 +25,39 @@ class CachedChat(NamedTuple):
     prefixes: Sequence[int] = ()
 
 
+class _Spare(NamedTuple):
+    box: TextBox
+    start: WireRequest
+    expiry: asyncio.TimerHandle
+
+
 class IdleChats:
     """Each has a session in the backend: a cache, a slot or a replica. None holds unsent text."""
 
     def __init__(self, speculator: Speculator) -> None:
         self._speculator = speculator
         self._idle: dict[TextBox, tuple[CachedChat, asyncio.TimerHandle]] = {}  # the oldest first
+        self._spare: _Spare | None = None
+
+    def spare_for(self, start: WireRequest) -> TextBox:
+        """Return a box in which to warm this start. The next new chat that has it gets the box."""
+        if self._spare and self._spare.start != start:
+            self._close_spare()
+        if not self._spare:
+            expiry = asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._close_spare)
+            self._spare = _Spare(self._open(b""), start, expiry)
+        return self._spare.box
 
     def take(self, request: WireRequest, is_sent: bool = True) -> CachedChat:
         """Return the chat that has the most of this request cached, or else a new one."""
         caller = request.key.caller
         wanted = _prefixes(caller, request.messages if is_sent else request.messages[:-1])
         related = [c for c, _ in self._idle.values() if wanted and c.prefixes[0] == wanted[0]]
+        is_first = not any(each.role == "assistant" for each in request.messages)
+        if (is_first or not related) and (box := self._take_spare(request)):
+            return CachedChat(box)
         if not related:
-            id = uuid4().hex
-            owner = Owner(id, caller.hex() or id, "", is_stored=False, is_known=bool(caller))
-            return CachedChat(self._speculator.open(owner))
+            return CachedChat(self._open(caller))
         best = max(reversed(related), key=lambda chat: shared_length(chat.prefixes, wanted))
         self._idle.pop(best.box)[1].cancel()
         return best
@@ -57,8 +75,33 @@ class IdleChats:
             self._close(next(iter(self._idle)))
 
     def close(self) -> None:
+        self._close_spare()
         for box in list(self._idle):
             self._close(box)
+
+    def _open(self, caller: bytes) -> TextBox:
+        id = uuid4().hex
+        owner = Owner(id, caller.hex() or id, "", is_stored=False, is_known=bool(caller))
+        return self._speculator.open(owner)
+
+    def _take_spare(self, request: WireRequest) -> TextBox | None:
+        is_apart = request.key.caller and self._speculator.backend.info.salts_cache
+        if not (spare := self._spare) or is_apart:
+            return None
+        pairs = zip(request.messages, spare.start.messages[:-1], strict=False)
+        ours, theirs = dict(request.key.fields), dict(spare.start.key.fields)
+        has_setup = all(ours.get(name) == theirs.get(name) for name in ("model", "tools"))
+        if not (has_setup and all(each.text.startswith(start.text) for each, start in pairs)):
+            return None
+        spare.expiry.cancel()
+        self._spare = None
+        return spare.box
+
+    def _close_spare(self) -> None:
+        if self._spare:
+            self._spare.expiry.cancel()
+            self._spare.box.close()
+        self._spare = None
 
     def _close(self, box: TextBox) -> None:
         self._idle.pop(box)[1].cancel()

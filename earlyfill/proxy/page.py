@@ -1,30 +1,22 @@
-"""A page is what one typing socket reports: the text in its box, and what it has sent."""
+"""A page is what one typing socket reports: its box's text, what it has sent, and its screen."""
 
 import asyncio
+import math
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
-from enum import Enum, IntEnum, auto
+from enum import Enum, auto
+from typing import Protocol
 
 from ..core import MODES, Mode
 from ..errors import EarlyfillError
 from .channels import Channels
+from .known_chats import KnownChat
 from .prediction import Prediction
+from .proof import Proof, Send, words_of
+from .screen import Screen
 
-SEND_SECONDS = 20  # from a send to its completion, which may wait for retrieval
-LATE_SECONDS = 1  # a send may be overtaken by its own completion
 _SENDING_SECONDS = 3
-_TIE_SECONDS = 1800  # from a reply to the next message
-
-
-class Evidence(IntEnum):
-    """This tells how a completion carries a send. A request for a title quotes the text too."""
-
-    NONE = 0
-    QUOTES = 1
-    QUOTES_AND_STREAMS = 2
-    QUOTES_AND_CONTINUES = 3
-    EQUALS = 4
+_FOCUS_SECONDS = 30  # a chat may load this long after its box got the focus
 
 
 class PageState(Enum):
@@ -33,105 +25,114 @@ class PageState(Enum):
     SENDING = auto()  # the next message's keys mustn't replace the draft for the one on its way
 
 
-@dataclass(eq=False)
-class Send:
-    """A send is what the box held at an Enter or a click. Only a completion shows that it left."""
+class PageHost(Protocol):
+    def prove(self, page: "Page") -> None:
+        """Tie or untie the page, by what it now shows."""
 
-    page: "Page"
-    text: str
-    at: float
-    before: Prediction | None
-    claim: Evidence = Evidence.NONE  # that of the best completion so far
-    was_emptied: bool = False  # if not, the completion may be a stranger's with the same text
-    after: Prediction | None = None  # waiting for that
-
-    def __post_init__(self) -> None:
-        self.words = words_of(self.text)
+    def warm_new_chat(self, page: "Page") -> None: ...
 
 
 class Page:
-    def __init__(self, channels: Channels, mode: Mode, senders: set["Page"]) -> None:
-        """It joins the `senders` at each send, so that no completion has to look at idle pages."""
+    def __init__(
+        self, host: PageHost, channels: Channels, proof: Proof, mode: Mode, origin: str
+    ) -> None:
         self.state, self.text, self.is_editor = PageState.UNTIED, "", False
+        self.proof, self.origin = proof, origin
         self.sends: deque[Send] = deque(maxlen=3)
+        self.chat: KnownChat | None = None
         self.prediction: Prediction | None = None
-        self._channels, self._mode, self._senders = channels, mode, senders
+        self._host, self._channels, self._mode = host, channels, mode
         self._loop = asyncio.get_running_loop()
-        self._tied_by: Send | None = None
-        self._timers: list[asyncio.TimerHandle] = []
+        self._focused_at = -math.inf
+        self._sending: asyncio.TimerHandle | None = None
+
+    def focus(self) -> None:
+        self._focused_at = self._loop.time()
+        self._work()
 
     def edit(self, text: str) -> None:
-        self.text = text
+        self.text, self._focused_at = text, -math.inf
         if self.sends and not self.sends[-1].was_emptied and self.sends[-1].words != words_of(text):
             self.sends.pop()  # text that is then edited wasn't sent
-        self._hint(is_sent=False)
+        if text:
+            self._work()
+        elif self.state is PageState.TIED:
+            self._drop_hint()
 
     def send(self) -> None:
         if not self.text.strip():
             return
-        last, now = self.sends[-1] if self.sends else None, self._loop.time()
-        self._senders.add(self)
-        # One send can be a press, a click and a form's event.
-        if not last or last.was_emptied:
-            self.sends.append(Send(self, self.text, now, self.prediction))
-        elif not last.claim and (last.text != self.text or now - last.at > LATE_SECONDS):
-            self.sends[-1] = Send(self, self.text, now, self.prediction)
-        self._hint(is_sent=True)
+        if self.sends and not self.sends[-1].was_emptied:
+            self.sends.pop()  # one send can be a press, a click and a form's event
+        self.sends.append(Send(self.text, self._loop.time(), self.prediction))
+        self._focused_at = -math.inf
+        if self.state is PageState.TIED:
+            self._hint(is_sent=True)
 
     def emptied_by_send(self) -> None:
         self.text = ""
-        if not self.sends or (send := self.sends[-1]).was_emptied:
+        if not self.sends or self.sends[-1].was_emptied:
             self._drop_hint()
             return
-        send.was_emptied, after, send.after = True, send.after, None
-        if after:
-            self.tie(send, after)
-        elif self.state is PageState.TIED and not send.claim:
+        self.sends[-1].was_emptied = True
+        # Some pages empty the box only after the reply, which has moved the tie on by then.
+        if self.state is PageState.TIED and self.sends[-1].before is self.prediction:
             self.state = PageState.SENDING
-            self._timers.append(self._loop.call_later(_SENDING_SECONDS, self._end_sending))
+            self._sending = self._loop.call_later(_SENDING_SECONDS, self._end_sending)
 
-    def moved_by_send(self) -> None:
-        """A new chat gets its address at its first send. But the click may have been on a chat."""
-        is_new_chat = self.prediction and self.prediction.is_new_chat
-        if not (is_new_chat and self.sends and self.sends[-1] is self._tied_by):
+    def show(self, screen: Screen | None) -> None:
+        self.proof.show(screen)
+        if screen:
+            self.check()
+        else:
             self.untie()
 
-    def leave(self) -> None:
-        self.sends.clear()
-        self.untie()
+    def check(self) -> None:
+        """The screen or the known chats have changed. A new tie starts work if someone is there."""
+        before = self.chat
+        self._prove()
+        is_writing = self.text or self._loop.time() - self._focused_at < _FOCUS_SECONDS
+        is_sent = (
+            self.sends and not self.sends[-1].was_emptied
+        )  # and the page hasn't emptied it yet
+        if self.chat and self.chat is not before and is_writing and not is_sent:
+            self._hint(is_sent=False)
 
-    def tie(self, send: Send, prediction: Prediction) -> None:
-        if not send.was_emptied:
-            send.after = prediction
-            return
+    def tie(self, chat: KnownChat, prediction: Prediction) -> None:
         self.untie()
-        self.state, self.prediction, self._tied_by = PageState.TIED, prediction, send
-        self._timers = [self._loop.call_later(_TIE_SECONDS, self.leave)]
-        self._hint(is_sent=False)  # for what was typed during the reply
+        self.state, self.chat, self.prediction = PageState.TIED, chat, prediction
 
     def untie(self) -> None:
         self._drop_hint()
-        self.state, self.prediction, self._tied_by = PageState.UNTIED, None, None
-        while self._timers:
-            self._timers.pop().cancel()
+        self.state, self.chat, self.prediction = PageState.UNTIED, None, None
+        if self._sending:
+            self._sending.cancel()
 
     def _end_sending(self) -> None:
-        self.state, self._timers = PageState.TIED, self._timers[:1]
+        self.state = PageState.TIED
+        self.check()
+
+    def _prove(self) -> None:
+        if self.state is not PageState.SENDING:
+            self._host.prove(self)
+
+    def _work(self) -> None:
+        self._prove()
+        if self.state is PageState.UNTIED:
+            self._host.warm_new_chat(self)
+        elif self.state is PageState.TIED:
+            self._hint(is_sent=False)
 
     def _hint(self, is_sent: bool) -> None:
-        if self.state is not PageState.TIED or not self.prediction:
+        """With no text yet, a hint warms the history."""
+        assert self.prediction
+        if not (hint := self.prediction.hint(self.text)):
+            self._host.warm_new_chat(self)  # the start of its system prompt may still stay the same
             return
-        if not self.text:
-            self._drop_hint()
-        elif hint := self.prediction.hint(self.text):
-            mode = min(hint.mode, self._mode, key=MODES.index)
-            with suppress(EarlyfillError):  # the socket must give no sign that it is tied
-                self._channels.hint(self, hint.request, hint.typed, mode, is_sent or not hint.typed)
+        mode = min(hint.mode, self._mode, key=MODES.index)
+        with suppress(EarlyfillError):  # the socket must give no sign that it is tied
+            self._channels.hint(self, hint.request, hint.typed, mode, is_sent or not hint.typed)
 
     def _drop_hint(self) -> None:
         if self.prediction:
             self._channels.drop(self._channels.find(self, self.prediction.caller))
-
-
-def words_of(text: str) -> str:
-    return " ".join(text.split())

@@ -43,7 +43,6 @@ class Prediction:
         wire, body, size = request.wire, request.body, request.size + len(reply.text)
         self._asked, self._reply = request.messages[at].text, reply.text
         self.caller = request.key.caller
-        self.is_new_chat = last_from("assistant", request, at) is None
         self.spellings: AppSpellings = before.spellings if before else usual
         if before and not before.is_continued_by(request):
             before = None
@@ -58,7 +57,7 @@ class Prediction:
             first = read(wire, wire.with_turns(body, turns), size)
             self._difference = first_difference(before._drafted(typed), first)
             self._misses = before._misses + 1 if self._difference else 0
-        self._next = read(wire, wire.with_turns(body, self._turns(last, at)), size)
+        self.next_request = read(wire, wire.with_turns(body, self._turns(last, at)), size)
 
     def is_continued_by(self, request: Request) -> bool:
         at = last_from("assistant", request, last_from("user", request))
@@ -74,10 +73,10 @@ class Prediction:
         if self._difference == LAST and self._stable_chars < len(self._prefix):
             typed = ""
         stable = self._prefix[: self._stable_chars] + typed
-        return Hint(self._next.with_last_text(stable), typed, "prefill")
+        return Hint(self.next_request.with_last_text(stable), typed, "prefill")
 
     def _drafted(self, text: str) -> WireRequest:
-        return self._next.with_last_text(self._around(self.spellings.sent.apply(text)))
+        return self.next_request.with_last_text(self._around(self.spellings.sent.apply(text)))
 
     def _around(self, text: str) -> str:
         return self._prefix + text + self._suffix

@@ -13,10 +13,14 @@ from ..text import parsed_size
 from ..wire.interface import AnswerPiece, Json, Wire, WireRequest
 from .channels import Channels, Match
 from .forms import Forms
+from .prefixes import Prefixes
 from .ties import Ties
 from .translation import AnswerWriter, translate
 
 _HINT_TURNS = 1000  # reading more, at every key, would keep completions waiting
+# A page may work through all the events that it has before it paints any. So after a held draft's
+# first text, the rest waits for as long as a page takes to paint that.
+_PAINT_SECONDS, _BURST_TOKENS = 0.15, 8
 
 
 class Proxy:
@@ -24,7 +28,10 @@ class Proxy:
         self.backend, self.settings = speculator.backend, speculator.settings
         self._relays, self._metrics = self.backend.info.relays, self.backend.metrics
         self._channels, self._forms = Channels(speculator), Forms(self.settings.max_channels)
-        self.ties = Ties(self._channels, self._read_early, self.settings, self._metrics)
+        self._prefixes = Prefixes(speculator, self._channels.idle, self._read_early)
+        self.ties = Ties(
+            self._channels, self._prefixes, self._read_early, self.settings, self._metrics
+        )
 
     def hint(self, wire: Wire, name: str, body: Json, data: bytes) -> None:
         """Take a hint and its bytes. One that is malformed or past a limit raises an error."""
@@ -64,12 +71,13 @@ class Proxy:
     ) -> AsyncGenerator[AnswerPiece]:
         """Yield the answer in pieces, or raise EarlyfillError."""
         arrived, request = time.monotonic(), self._read(wire, body, size)
-        arrival = self.ties.arrive(request)
+        arrival = self.ties.arrive(request) if self.settings.mode != "off" else None
         match = self._channels.take((arrival and arrival.page) or name, request)
         self._forms.learn(request, match.channel)
-        if arrival:
-            self.ties.begin(arrival)
+        if arrival and arrival.page:
+            arrival.page.untie()  # its chat moves on
         box, outcome, reader = match.chat.box, "", None
+        completion = arrival and self._prefixes.begin(request, box)
         writer = None if self._relays else AnswerWriter(body, self.backend.info.model)
         try:
             async with aclosing(box.commit(request, hang_up)) as events:
@@ -81,16 +89,27 @@ class Proxy:
                     if piece:
                         reader = piece.reader
                         yield piece._replace(headers=(*piece.headers, ("x-earlyfill", outcome)))
+                        if piece.ends_first_text and box.drafted_tokens > _BURST_TOKENS:
+                            await asyncio.sleep(_PAINT_SECONDS)
         except BaseException:
             box.close()
             raise
-        self._channels.idle.give_back(match.chat, request)
-        if arrival and reader and (reply := reader.reply):
-            self.ties.answer(arrival, reply)
+        else:
+            if completion and completion.is_side and self._relays:
+                box.close()  # nothing follows it, so its slot is free for the chat again
+            else:
+                self._channels.idle.give_back(match.chat, request)
+        finally:
+            if arrival and completion:
+                reply = reader.reply if reader else None
+                self._prefixes.end(completion, reply, arrival.origin)
+                self.ties.end(arrival, request, reply)
 
     def close(self) -> None:
         self._channels.drop_where(lambda _: True)
         self._channels.idle.close()
+        self._prefixes.close()
+        self.ties.chats.close()
 
     def _read(self, wire: Wire, body: Json, size: int) -> WireRequest:
         if self._relays:

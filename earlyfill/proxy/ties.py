@@ -1,141 +1,146 @@
-"""A page is tied to a conversation by finding the text that it sent in a completion."""
+"""A page that has proved its chat is tied to it, and its typing then becomes that chat's hints."""
 
 import asyncio
+from collections import OrderedDict
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..core import Message, ToolCall
+from pydantic_core import from_json
+
+from ..core import Message
 from ..errors import EarlyfillError
+from ..limits import RateLimit
 from ..metrics import Metrics
 from ..settings import Settings
+from ..text import parsed_size
 from ..wire.interface import WireRequest
 from .channels import KEPT_HINTS, Channels
-from .page import LATE_SECONDS, SEND_SECONDS, Evidence, Page, Send, words_of
-from .prediction import Exchange, Prediction, Read, last_from
+from .known_chats import KnownChat, KnownChats
+from .page import Page
+from .prediction import Exchange, Prediction, Read
+from .prefixes import Prefixes
+from .proof import SEND_SECONDS, Proof, Send
 from .spellings import EDITOR_SPELLINGS, AppSpellings
 
-_QUOTED_CHARS = 8  # a shorter text would be found in other people's requests
-_SENDER_SECONDS = 120  # a send that came a moment late is looked for when the reply ends
-_QUOTE_REACH = 4096  # a quote is looked for this far from either end of the message
+_TIE_SECONDS = 1800  # then the page has to prove its chat again
+_COMPARISONS_A_SECOND = 100_000  # of a screen with a chat, which is a small part of a core
 
 
 class Arrival(NamedTuple):
-    """This is a completion, and the sends that it carried best when it came."""
+    """This is a completion, and the pages that have just sent a text that it carries."""
 
-    request: WireRequest
-    at: float
-    evidence: Evidence
-    sends: list[Send]
+    chat: KnownChat
+    senders: list[Page]
+    page: Page | None  # the one among them that is tied to the chat which it continues
 
     @property
-    def page(self) -> Page | None:
-        is_sure = len(self.sends) == 1 and self.evidence >= Evidence.QUOTES_AND_CONTINUES
-        return self.sends[0].page if is_sure else None
+    def origin(self) -> str | None:
+        origins = {each.origin for each in self.senders}
+        return origins.pop() if len(origins) == 1 else None
 
 
 class Ties:
     def __init__(
-        self, channels: Channels, read: Read, settings: Settings, metrics: Metrics
+        self,
+        channels: Channels,
+        prefixes: Prefixes,
+        read: Read,
+        settings: Settings,
+        metrics: Metrics,
     ) -> None:
-        self._channels, self._read, self._settings = channels, read, settings
+        self._channels, self._prefixes, self._read = channels, prefixes, read
+        self._settings, self.chats = settings, KnownChats(settings)
         self._pages: set[Page] = set()
-        self._senders: set[Page] = set()  # those that may have a recent send
-        self._sizes: dict[Page, int] = {}  # of their last requests, the oldest first
+        self._senders: set[Page] = set()  # so that no completion has to look at idle pages
+        # The size of each tied page's request and the end of its tie, the oldest first.
+        self._ties: OrderedDict[Page, tuple[int, asyncio.TimerHandle]] = OrderedDict()
+        self._comparisons = RateLimit(_COMPARISONS_A_SECOND, 2)
         self._usual = {False: AppSpellings(), True: EDITOR_SPELLINGS}  # by whether it is an editor
         metrics.typing_sockets.labels("tied").set_function(self._count_tied)
         metrics.typing_sockets.labels("untied").set_function(
             lambda: len(self._pages) - self._count_tied()
         )
+        metrics.known_chat_bytes.set_function(lambda: self.chats.bytes)
 
-    def open(self) -> Page:
-        self._pages.add(page := Page(self._channels, self._settings.mode, self._senders))
+    def open(self, origin: str) -> Page:
+        page = Page(self, self._channels, Proof(self.chats), self._settings.mode, origin)
+        self._pages.add(page)
         return page
 
     def close(self, page: Page) -> None:
         self._pages.remove(page)
         self._senders.discard(page)
-        self._sizes.pop(page, None)
-        page.leave()
+        self._end_tie(page)
 
-    def arrive(self, request: WireRequest) -> Arrival | None:
-        """Return None if the reply is of no interest to any page."""
-        if not self._pages or request.size > self._settings.max_hint_size:
-            return None
-        now = asyncio.get_running_loop().time()
+    def send(self, page: Page) -> None:
+        self._senders.add(page)
+        page.send()
+
+    def warm_new_chat(self, page: Page) -> None:
+        self._prefixes.warm_new_chat(page.origin)
+
+    def prove(self, page: Page) -> None:
+        is_allowed = self._comparisons.allows(page.proof.cost)
+        proved = page.proof.check(page.sends) if is_allowed else None
+        if not proved:
+            page.untie()
+        elif proved[0] is not page.chat:
+            page.untie()
+            with suppress(EarlyfillError):  # the next request can't be sent early
+                self._tie(page, *proved)
+
+    def arrive(self, request: WireRequest) -> Arrival:
+        chat = self.chats.begin(request)
         self._senders -= {
             page
             for page in self._senders
-            if not page.sends or now - page.sends[-1].at > _SENDER_SECONDS
+            if not page.sends or chat.at - page.sends[-1].at > SEND_SECONDS
         }
-        arrival = self._match(request, now)
-        if len(arrival.sends) == 1:
-            arrival.sends[0].claim = arrival.evidence
-        return arrival
+        senders = [page for page in self._senders if page.sends[-1].is_carried_by(chat)]
+        tied = [
+            page
+            for page in senders
+            if page.prediction
+            and page.prediction.caller == request.key.caller
+            and page.prediction.is_continued_by(request)
+        ]
+        return Arrival(chat, senders, tied[0] if len(tied) == 1 else None)
 
-    def begin(self, arrival: Arrival) -> None:
-        """Its conversation moves on, so what was predicted for it is out of date."""
-        if arrival.evidence >= Evidence.QUOTES_AND_CONTINUES:
-            for send in arrival.sends:
-                send.page.untie()
+    def end(self, arrival: Arrival, request: WireRequest, reply: Message | None) -> None:
+        """A page may have shown the whole reply a moment before its stream ended."""
+        self.chats.end(arrival.chat, request, reply, is_watched=bool(arrival.senders))
+        for page in self._pages.intersection(arrival.senders):
+            page.check()
 
-    def answer(self, arrival: Arrival, reply: Message) -> None:
-        """Tie the page, if just one has sent this text. Sends that came a moment late count too."""
-        late = self._match(arrival.request, arrival.at)
-        evidence = max(arrival.evidence, late.evidence)
-        best = (each for each in (late, arrival) if each.evidence == evidence)
-        sends = {send.page: send for each in best for send in each.sends}
-        if len(sends) != 1:
+    def _tie(self, page: Page, chat: KnownChat, send: Send | None) -> None:
+        if not (saved := chat.saved):
             return
-        ((page, send),) = sends.items()
-        if send.claim > evidence or send not in page.sends:
-            return
-        if any(isinstance(part, ToolCall) for part in reply.parts):  # the results will follow
-            send.claim, send.at = Evidence.NONE, asyncio.get_running_loop().time()
-            self._senders.add(page)
-            return
-        send.claim = evidence
-        with suppress(EarlyfillError):  # the next request can't be sent early
-            exchange = Exchange(send.text, arrival.request, reply)
-            prediction = Prediction(exchange, send.before, self._usual[page.is_editor], self._read)
-            page.tie(send, prediction)
+        request = self._read(saved.wire, from_json(saved.body), parsed_size(saved.body))
+        exchange = Exchange(send.text if send else chat.asked, request, saved.reply)
+        prediction = Prediction(
+            exchange, send.before if send else None, self._usual[page.is_editor], self._read
+        )
+        self._end_tie(page)
+        page.tie(chat, prediction)
+        if send:
             self._usual[page.is_editor] = prediction.spellings
-            self._make_room(page, arrival.request.size + len(reply.text))
-        if evidence == Evidence.EQUALS:
-            send.before = None  # no better completion can come
+        seconds = min(_TIE_SECONDS, self._settings.chat_memory_hours * 3600)
+        expiry = asyncio.get_running_loop().call_later(seconds, self._release, page)
+        self._ties[page] = request.size + len(saved.reply.text), expiry
+        most = KEPT_HINTS * max(self._settings.max_hint_size, 2**24)
+        while sum(size for size, _ in self._ties.values()) > most:
+            self._release(next(iter(self._ties)))
 
-    def _make_room(self, page: Page, size: int) -> None:
-        self._sizes[page] = max(size, self._sizes.pop(page, 0))  # a send may keep an earlier one
-        while sum(self._sizes.values()) > KEPT_HINTS * max(self._settings.max_hint_size, 2**24):
-            del self._sizes[oldest := next(iter(self._sizes))]
-            oldest.leave()
+    def _release(self, page: Page) -> None:
+        """Free the requests that the page holds. Its next key can tie it again."""
+        self._end_tie(page)
+        page.sends.clear()
+        page.proof.forget_sends()
 
-    def _match(self, request: WireRequest, at: float) -> Arrival:
-        sends = (send for page in self._senders for send in page.sends)
-        recent = [each for each in sends if -LATE_SECONDS <= at - each.at <= SEND_SECONDS]
-        last, reach = last_from("user", request), self._settings.message_chars + _QUOTE_REACH
-        text = request.messages[last].text if recent and last is not None else ""
-        asked = words_of(text if len(text) <= 2 * reach else f"{text[:reach]} {text[-reach:]}")
-        found = {each: _evidence(each, request, asked) for each in recent}
-        found = {send: evidence for send, evidence in found.items() if evidence > send.claim}
-        best = max(found.values(), default=Evidence.NONE)
-        by_page = {send.page: send for send, evidence in found.items() if evidence == best}
-        return Arrival(request, at, best, list(by_page.values()))
+    def _end_tie(self, page: Page) -> None:
+        page.untie()
+        if page in self._ties:
+            self._ties.pop(page)[1].cancel()
 
     def _count_tied(self) -> int:
         return sum(page.prediction is not None for page in self._pages)
-
-
-def _evidence(send: Send, request: WireRequest, asked: str) -> Evidence:
-    sent, reach = send.words, len(send.words) + _QUOTE_REACH
-    if len(sent) > len(asked) or (send.before and send.before.caller != request.key.caller):
-        return Evidence.NONE
-    if sent == asked:
-        return Evidence.EQUALS
-    if asked.find(sent, -reach) < 0 and (len(asked) <= reach or asked.find(sent, 0, reach) < 0):
-        return Evidence.NONE
-    if send.before and send.before.is_continued_by(request):
-        return Evidence.QUOTES_AND_CONTINUES
-    if len(sent) < _QUOTED_CHARS:
-        return Evidence.NONE
-    is_streamed = any(request.body.get(name) for name in request.wire.form_fields)
-    return Evidence.QUOTES_AND_STREAMS if is_streamed else Evidence.QUOTES

@@ -4,14 +4,14 @@ import asyncio
 from contextlib import suppress
 from typing import Literal
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketDisconnected
 
 from ..errors import ClosingError
 from ..limits import ConnectionLimit, RateLimit
-from ..settings import Settings
 from .page import Page
 from .proxy import Proxy
+from .screen import MOST_FINGERPRINTS, Screen
 
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
 
@@ -19,10 +19,12 @@ _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
 class _Report(BaseModel):
     """frontend/src/attach/reporter.ts writes these. Only that script relies on their shape."""
 
-    type: Literal["input", "send", "emptied", "moved", "leave"]
+    type: Literal["focus", "input", "send", "emptied", "screen", "leave"]
     text: str = ""
     keep: NonNegativeInt = 0
-    editor: bool = False  # with a send: whether the box is a rich editor
+    editor: bool = False  # with a screen: whether the box is a rich editor
+    salt: int = Field(0, ge=0, lt=2**32)
+    fingerprints: str = Field("", max_length=9 * MOST_FINGERPRINTS, pattern="^[0-9a-f ]*$")
 
 
 async def serve_typing(proxy: Proxy, limit: ConnectionLimit, socket: WebSocket) -> None:
@@ -31,9 +33,9 @@ async def serve_typing(proxy: Proxy, limit: ConnectionLimit, socket: WebSocket) 
     with suppress(WebSocketDisconnect, WebSocketDisconnected):
         try:
             with limit.counting():
-                page = proxy.ties.open()
+                page = proxy.ties.open(socket.headers.get("origin", ""))
                 try:
-                    await _read(socket, page, proxy.settings)
+                    await _read(socket, page, proxy)
                 finally:
                     proxy.ties.close(page)
         except ClosingError as error:
@@ -42,7 +44,8 @@ async def serve_typing(proxy: Proxy, limit: ConnectionLimit, socket: WebSocket) 
             await socket.close(_TRY_AGAIN_LATER if is_passing else _POLICY_VIOLATION, error.code)
 
 
-async def _read(socket: WebSocket, page: Page, settings: Settings) -> None:
+async def _read(socket: WebSocket, page: Page, proxy: Proxy) -> None:
+    settings = proxy.settings
     rate = RateLimit(settings.messages_per_second)
     while (event := await socket.receive())["type"] == "websocket.receive":
         await asyncio.sleep(0)  # frames that are already here would never let others run
@@ -55,15 +58,17 @@ async def _read(socket: WebSocket, page: Page, settings: Settings) -> None:
         if settings.mode == "off":
             continue
         match report.type:
+            case "focus":
+                page.focus()
             case "input":
                 text = page.text[: report.keep] + report.text
                 page.edit(text if len(text) <= settings.message_chars else "")
             case "send":
-                page.is_editor = report.editor
-                page.send()
+                proxy.ties.send(page)
             case "emptied":
                 page.emptied_by_send()
-            case "moved":
-                page.moved_by_send()
+            case "screen":
+                page.is_editor = report.editor
+                page.show(Screen(report.salt, report.fingerprints))
             case "leave":
-                page.leave()
+                page.show(None)

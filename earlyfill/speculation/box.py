@@ -4,11 +4,11 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, get_args
 
-from ..backends.interface import Backend, Owner
+from ..backends.interface import Backend, Owner, Prefix
 from ..core import Event, Finish, Message, Mode, Progress, Request, Role, Sampling, User, Verbatim
 from ..errors import EarlyfillError
 from ..predictors.interface import Predictor, Rhythm
@@ -66,7 +66,7 @@ class TextBox:
         )
         self._planner = Planner(self.drafts, settings, predictor, listener.fit)
         self._rhythm, self._typed = Rhythm(), ""
-        self._progress = Progress()  # the backend's latest
+        self._progress, self._is_warming = Progress(), False  # the backend's latest
         self._reply: Draft | None = None
         self._seed, self._is_closed = secrets.randbits(64), False
 
@@ -127,6 +127,19 @@ class TextBox:
                 Wanted(self._seeded(request), typing, mode), self._load.count_key()
             )
 
+    async def warm(self, prefix: Prefix) -> None:
+        """Start to cache a prefix. If a message is being typed, that is worked on again instead."""
+        if self._settings.mode == "off" or self._is_closed or self._is_replying or self.declines():
+            return
+        if self._planner.wanted:
+            self._planner.resume()
+            return
+        self._is_warming = True
+        with suppress(
+            EarlyfillError
+        ):  # if it still applies at the submit, the user hears of it then
+            await self.session.warm(prefix, self._account.pay_for_prefix)
+
     def declines(self) -> bool:
         """Tell whether an edit would be ignored, since the backend is overloaded."""
         if is_overloaded := self.session.state.is_overloaded:
@@ -172,7 +185,7 @@ class TextBox:
 
     @property
     def has_prefilled(self) -> bool:
-        """Tell whether any of the unsent message has reached the backend's cache."""
+        """Tell whether any of the next request has reached the backend's cache."""
         return bool(self._progress.prefilled_tokens or self._progress.prefilled_chars)
 
     @property
@@ -181,12 +194,17 @@ class TextBox:
         return bool(self._reply and self._reply.control.began_early)
 
     @property
+    def drafted_tokens(self) -> int:
+        """Return how many tokens the running reply had written by the submit."""
+        return self._reply.control.early_tokens if self._reply else 0
+
+    @property
     def _is_replying(self) -> bool:
         return bool(self._reply and self._reply.is_running)
 
     def _end_message(self) -> None:
         self._planner.stop()
-        self._typed, self._progress = "", Progress()
+        self._typed, self._progress, self._is_warming = "", Progress(), False
 
     def _request(self, text: str, history: History) -> Request:
         messages = [*map(_message, history), Message("user", well_formed(text))]
@@ -203,8 +221,9 @@ class TextBox:
         return replace(request, sampling=replace(request.sampling, seed=self._seed))
 
     def _show(self, progress: Progress | None = None) -> None:
+        if progress and (self._planner.wanted or self._is_warming):
+            self._progress = progress
         if wanted := self._planner.wanted:
-            self._progress = progress or self._progress
             progress = self.drafts.add_to(self._progress)
             # The backend also counts any context before the text, and a guessed ending after it.
             typed = len(wanted.typing.text)

@@ -61,6 +61,10 @@ class Account(ABC):
     def pay_for_warm_up(self, chars: int, drafts_follow: bool) -> bool:
         return True
 
+    def pay_for_prefix(self, chars: int) -> bool:
+        """Pay for a warm-up that comes before any key. It counts toward the message to come."""
+        return True
+
     def time_engine(self, reply: Control) -> None:
         """Learn from a reply that has ended how long the engine takes."""
 
@@ -227,6 +231,10 @@ class _RequestAccount(Account):
     def pay_for_warm_up(self, chars: int, drafts_follow: bool) -> bool:
         is_worth_a_draft = chars >= _LONG_PROMPT_CHARS and not self._budget.cost_of(self)
         return (is_worth_a_draft or not drafts_follow) and self.pay()
+
+    def pay_for_prefix(self, chars: int) -> bool:
+        self._budget.touch(self)
+        return self.pay()
 
     def time_engine(self, reply: Control) -> None:
         if reply.tokens and self._was_typed:  # a request for a title may be far quicker, or slower

@@ -65,17 +65,18 @@ class Planner:
         if self._pausing:
             self._pausing.cancel()
         if not is_busy or typing.is_sent or ends_sentence(typing.text) or self._drafts.held():
-            self._start()
+            self.resume()
             return
         self._stop_working()
         pause = min(_BUSY_GAPS * typing.gap, _BUSY_SECONDS)
-        self._pausing = asyncio.get_running_loop().call_later(pause, self._start)
+        self._pausing = asyncio.get_running_loop().call_later(pause, self.resume)
 
     def stop(self) -> None:
         self._stop_working()
         self.wanted, self._context, self._handed_over = None, ((), Context()), 0
 
-    def _start(self) -> None:
+    def resume(self) -> None:
+        """Work on the wanted request, also if work on it has been refused or displaced before."""
         self._waiting = self._waiting or asyncio.create_task(self._take_turn())
 
     def _stop_working(self) -> None:

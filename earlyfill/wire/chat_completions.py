@@ -18,6 +18,7 @@ _ACTING_FIELDS = (
     *("store", "background", "web_search_options", "search_parameters", "enable_search"),
     *("plugins", "data_sources", "mcp_servers", "compound_custom", "tool_ids"),
 )
+_PERSONAL_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "metadata", "cache_salt")
 _SEARCHING_MODEL = re.compile(r"-search-(preview|api)|:online\b|(^|/)(sonar|compound)(-|$)")
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _BROKEN_OFF = ("", "abort", "error", "insufficient_system_resource")
@@ -44,6 +45,9 @@ class ChatCompletions(Wire):
             if given := {name: str(body[name]) for name in names if body.get(name) is not None}:
                 return given
         return {}
+
+    def without_caller(self, body: Json) -> Json:
+        return {name: value for name, value in body.items() if name not in _PERSONAL_FIELDS}
 
     def turns(self, body: Json) -> list[Json]:
         turns = body.get("messages")
@@ -75,6 +79,9 @@ class ChatCompletions(Wire):
         content = turn.get("content")
         has_several = isinstance(content, list) and sum(map(_is_text, content)) > 1
         return turn if has_several else self.with_text(turn, "")
+
+    def blank_turn(self) -> Json:
+        return {"role": "user", "content": ""}
 
     def plain_turn(self, turn: Json) -> Json:
         if len(turn) == 2 and type(turn.get("role")) is type(turn.get("content")) is str:

@@ -77,6 +77,7 @@ class AnswerPiece(NamedTuple):
     status: int = 200
     headers: tuple[tuple[str, str], ...] = ()
     reader: AnswerReader | None = None  # the same for each piece
+    ends_first_text: bool = False  # a held draft's first text is in the pieces before this one
 
 
 class Wire(ABC):
@@ -90,6 +91,10 @@ class Wire(ABC):
     @abstractmethod
     def caller(self, body: Json) -> Json:
         """Return the fields that say who is asking, the most telling first."""
+
+    @abstractmethod
+    def without_caller(self, body: Json) -> Json:
+        """Return the body without any field that names a person or a chat."""
 
     @abstractmethod
     def turns(self, body: Json) -> list[Json]:
@@ -108,6 +113,10 @@ class Wire(ABC):
     @abstractmethod
     def without_text(self, turn: Json) -> Json:
         """Return the turn with no text, if `with_text` can restore it, and else as it is."""
+
+    @abstractmethod
+    def blank_turn(self) -> Json:
+        """Return a user's turn that has no text yet."""
 
     @abstractmethod
     def plain_turn(self, turn: Json) -> Json:

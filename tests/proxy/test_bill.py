@@ -81,7 +81,7 @@ async def test_reconnecting_renews_nothing_but_a_sent_message_does():
 async def test_a_page_with_the_tag_gets_one_messages_worth():
     async with service() as app, visitor(app) as page:
         page.history = list(LONG)
-        await page.say("Who are you?")
+        await page.say("Who built this place?")
         for key in range(60):
             await page.report("input", text="" if key % 7 == 6 else f"{key} " * 100)
             await asyncio.sleep(0.005)

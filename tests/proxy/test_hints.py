@@ -7,9 +7,8 @@ import pytest
 from benchmarks.service import reply_to
 from earlyfill.proxy import channels
 from earlyfill.wire.chat_completions import ChatCompletions
-from tests.support.application import application, asking, in_front_of_a_service, said
-from tests.support.servers import eventually, serve
-from tests.support.stand_in import stand_in
+from tests.support.application import asking, in_front_of_a_service, said
+from tests.support.servers import eventually
 from tests.support.typing import random_typing
 
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": {}, "b": {}}}}}
@@ -106,27 +105,6 @@ async def test_somebody_elses_completion_or_delete_leaves_a_draft_alone(app, oth
     await app.drafted("Why?")
     await app.withdraw()
     assert [await outcome(app, each) for each in (theirs, mine)] == ["miss", "draft"]
-
-
-async def test_an_uncached_history_is_warmed_in_pieces_and_a_cached_one_is_not():
-    async with stand_in() as engine:
-        settings = {"backend": "llama-server", "backend_url": [engine.url], "mode": "prefill"}
-        async with application(serve(None, api=True, **settings)) as app:
-            engine.context, history = 9000, ["a" * 100, "b" * 700, "c" * 900, "d" * 100]
-            engine.requests.clear()
-            limits = {"max_completion_tokens": 9, "n_predict": 9}
-            await app.hint(asking(*history, "Why?", **limits))
-            await eventually(lambda: "Why?" in engine.texts())
-            assert engine.requests[0]["messages"] == asking("a" * 100, "b" * 92, ".")["messages"]
-            assert all(each["messages"][-1]["role"] == "user" for each in engine.requests)
-            assert {each[name] for each in engine.requests for name in (*limits, "max_tokens")} == {
-                1
-            }
-            await app.complete(asking(*history, "Why?", max_tokens=9, stream=True))
-            engine.requests.clear()
-            await app.hint(asking(*history, "Why?", "e" * 2000, "And?"))
-            await eventually(lambda: engine.requests)
-            assert engine.texts() == ["And?"]
 
 
 async def test_delete_drops_a_draft(app):

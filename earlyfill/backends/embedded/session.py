@@ -19,7 +19,7 @@ from ...predictors.features import Context
 from ...predictors.fitted import default_predictor
 from ...predictors.interface import Ending, Typing
 from ...text import shared_length
-from ..interface import Control, Owner, PrefillUntil, Report, Session, SessionState
+from ..interface import Control, Owner, PrefillUntil, Prefix, Report, Session, SessionState
 from .model import Model
 
 # With more at once on average, the engine is free of replies for under 2% of the time.
@@ -69,6 +69,9 @@ class EmbeddedSession(Session):
         # The prompt's last token is left to the submit, which needs its logits.
         length = {"words": typed - 1, "text": typed, "turn": len(prompt) - 1}[until]
         self._begin(SpeculativeRequest(Prefill(prompt[:length])))
+
+    async def warm(self, prefix: Prefix, pay: object = None) -> None:
+        await self.prefill(prefix.request.with_last_text(""), "text")
 
     async def generate(self, request: Request, control: Control) -> Finish:
         prompt = await self._prompt(request, urgent=control.submitted.done())

@@ -62,6 +62,8 @@ class HttpBackend(Backend):
             undo_seconds=_UNDO_SECONDS,
             needs_seed=False,  # no draft here feeds another, and some services refuse one
             relays=True,
+            bills=self.replicas[0].profile.bills,
+            salts_cache=self.replicas[0].profile.salts_cache,
             caveats=self._caveats(),
             cache_advice=self.replicas[0].profile.cache_advice,
         )

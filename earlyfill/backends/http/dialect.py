@@ -35,10 +35,15 @@ class EngineInfo(NamedTuple):
         return given or (self.models[0] if len(self.models) == 1 else "")
 
 
+class LoadedModel(NamedTuple):
+    context: int | None = None
+    last_use: str = ""  # changes with each request, from any client
+
+
 class Dialect:
     """Each running engine has one. Our own requests are written out, and others are relayed."""
 
-    names_slots = warms_open_ended = False
+    names_slots = warms_open_ended = unloads_models = False
     echoes_prefix = opens_reasoning = False  # as probes have found
 
     def __init__(self, client: Client, settings: Settings) -> None:
@@ -66,9 +71,21 @@ class Dialect:
         """Tell whether a third party runs this model, and bills for it."""
         return self.profile.bills
 
+    def cache_name(self, model: str) -> str:
+        """Return one name for all spellings of a model that share a cache."""
+        return model
+
+    async def loaded_models(self) -> dict[str, LoadedModel] | None:
+        """Return the models in memory by `cache_name`, if the engine loads and unloads them."""
+        return None
+
     async def render(self, call: Call) -> str:
         """Return the prompt as the engine's template writes it, or "" if it has no way to say."""
         return ""
+
+    async def warm_prompt(self, call: Call) -> Finish:
+        """Cache `call.prompt`, which `render` has written. An engine with slots needs this."""
+        raise NotImplementedError
 
     async def prepare(self, call: Call) -> None:
         """Do what must come before a request, and may take longer than the timeout."""
@@ -91,9 +108,8 @@ class Dialect:
         while True:
             try:
                 await self.prepare(call)
-                finish = await (
-                    self._relay if isinstance(call.request, WireRequest) else self._ask
-                )(call)
+                send = self._relay if isinstance(call.request, WireRequest) else self._ask
+                finish = await (self.warm_prompt if call.prompt else send)(call)
             except EngineError as error:
                 has_begun = call.control and call.control.has_output
                 if has_begun or not (simpler := _simplified(call, error)) or not call.pay_again():
@@ -153,6 +169,8 @@ class Dialect:
     async def _relay(self, call: Call) -> Finish:
         request = call.request
         assert isinstance(request, WireRequest)
+        if call.is_unsent and call.purpose == "warm_up" and not request.last_text:
+            request = request.with_last_text(".")  # many engines refuse an empty message
         body = self.extras | (request.current_body() if call.is_unsent else request.body)
         if self.settings.mode != "off":  # else the engine gets just what it would get directly
             body = self.steer(call, body)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from ...core import Event, Finish, Usage
-from ...wire.interface import Json
+from ...wire.interface import Json, WireRequest
 from .call import Call
-from .dialect import Dialect, EngineInfo
+from .dialect import Dialect, EngineInfo, LoadedModel
 
 
 class LlamaServer(Dialect):
@@ -16,7 +16,8 @@ class LlamaServer(Dialect):
     async def inspect(self, model: str | None) -> EngineInfo:
         props = await self.client.json("/props")
         info = await super().inspect(model)
-        if "total_slots" not in props:  # a router, which has a server for each model
+        self.unloads_models = "total_slots" not in props
+        if self.unloads_models:  # it is a router, which has a server for each model
             if not (model := info.chosen(model)):
                 return info
             props = await self.client.json(f"/props?model={quote(model)}", loads_model=True)
@@ -26,9 +27,31 @@ class LlamaServer(Dialect):
     def steer(self, call: Call, body: Json) -> Json:
         return {"id_slot": call.slot if self.names_slots and call.slot is not None else -1} | body
 
+    def cache_name(self, model: str) -> str:
+        return model if self.unloads_models else ""  # a single model answers to any name
+
+    async def loaded_models(self) -> dict[str, LoadedModel] | None:
+        if not self.unloads_models:
+            return None
+        listed = (await self.client.json("/v1/models"))["data"]
+        return {m["id"]: LoadedModel() for m in listed if m["status"]["value"] != "unloaded"}
+
     async def render(self, call: Call) -> str:
-        chat = {**self.extras, "model": call.model, "messages": call.messages}
-        return str((await self.client.json("/apply-template", chat))["prompt"])
+        if isinstance(call.request, WireRequest):
+            chat = self.extras | call.request.current_body()
+        else:
+            chat = self.extras | {"model": call.model, "messages": call.messages}
+        rendered = await self.client.json("/apply-template", chat, loads_model=self.unloads_models)
+        return str(rendered["prompt"])
+
+    async def warm_prompt(self, call: Call) -> Finish:
+        sent = call.request.body if isinstance(call.request, WireRequest) else {}
+        steering = {name: sent[name] for name in ("id_slot", "lora") if name in sent}
+        body = {"model": call.model, "prompt": call.prompt, "n_predict": 0}
+        body = self.steer(call, self.extras | steering | body)
+        timings = (await self.client.json("/completion", body, headers=call.headers))["timings"]
+        reused = timings["cache_n"]
+        return Finish("length", Usage(reused + timings["prompt_n"], reused))
 
     def stream(self, call: Call) -> AsyncGenerator[Event]:
         return self._warm_open_ended(call) if call.open_ended else super().stream(call)
@@ -38,15 +61,9 @@ class LlamaServer(Dialect):
         text = call.request.messages[-1].text
         marked = replace(call, request=call.request.with_last_text(text + call.id))  # at its end
         prompt = (await self.render(marked)).partition(call.id)[0]
-        body = {
-            "model": call.model,
-            "prompt": prompt.rstrip() if text.strip() else prompt,
-            "n_predict": 0,
-        }
-        body = self.steer(call, self.extras | body)
-        timings = (await self.client.json("/completion", body, headers=call.headers))["timings"]
-        reused = timings["cache_n"]
-        yield Finish("length", Usage(reused + timings["prompt_n"], reused))
+        yield await self.warm_prompt(
+            replace(call, prompt=prompt.rstrip() if text.strip() else prompt)
+        )
 
     async def save(self, model: str, slot: int, name: str) -> None:
         await self.client.json(f"/slots/{slot}?action=save", {"model": model, "filename": name})

@@ -15,7 +15,7 @@ from ...wire.events import lines
 from ...wire.interface import Json, ReportedError, WireRequest
 from .call import Call
 from .client import Client, without
-from .dialect import Dialect, EngineInfo
+from .dialect import Dialect, EngineInfo, LoadedModel
 from .errors import EngineError
 
 _TOP_LEVEL = ("format", "keep_alive", "think")  # other settings go under `options`
@@ -23,6 +23,8 @@ _LOADED_SECONDS = 5  # for this long, a model that was seen loaded is taken to b
 
 
 class Ollama(Dialect):
+    unloads_models = True
+
     def __init__(self, client: Client, settings: Settings) -> None:
         super().__init__(client, settings)
         self._local: tuple[set[str], float] = set(), -math.inf  # the models on its disk, and when
@@ -34,8 +36,8 @@ class Ollama(Dialect):
         if not (model := EngineInfo(models).chosen(model)) or await self.is_hosted(model):
             return EngineInfo(models)
         await self._load(self._chat(model, [], {}))  # only then does Ollama tell its context
-        context = (await self._loaded(model)).get("context_length")
-        return EngineInfo(models, context_tokens=context)
+        loaded = (await self.loaded_models()).get(_full_name(model), LoadedModel())
+        return EngineInfo(models, context_tokens=loaded.context)
 
     async def is_hosted(self, model: str) -> bool:
         """A copy of a cloud model may have any name, so only one that Ollama lists is local."""
@@ -52,14 +54,42 @@ class Ollama(Dialect):
         is_known = model == seen and time.monotonic() - seen_at <= _LOADED_SECONDS
         if is_known or is_cloud_model(model) or (is_relayed and not call.is_unsent):
             return
-        is_missing = model in self._loading or not await self._loaded(model)
+        is_missing = model in self._loading or _full_name(model) not in await self.loaded_models()
         if is_missing and not await self.is_hosted(model):
             bare: Json = {"model": model, "messages": []}
             await self._load(bare if is_relayed else self._chat(model, [], {}))
         self._seen_loaded = model, time.monotonic()
 
+    def cache_name(self, model: str) -> str:
+        return _full_name(model)
+
+    async def loaded_models(self) -> dict[str, LoadedModel]:
+        loaded = {
+            _full_name(each["name"]): LoadedModel(
+                each.get("context_length"), each.get("expires_at")
+            )
+            for each in (await self.client.json("/api/ps"))["models"]
+        }
+        if _full_name(self._seen_loaded[0]) not in loaded:
+            self._seen_loaded = "", 0.0
+        return loaded
+
     async def render(self, call: Call) -> str:
-        return await self._render(self._chat(call.model, call.messages, {}))
+        await self.prepare(call)
+        if not isinstance(request := call.request, WireRequest):
+            return await self._render(self._chat(call.model, call.messages, {}))
+        body = request.wire.warm_up(self.extras | request.current_body(), is_hosted=False)
+        return await self._rendered(request.wire.path, without(request.wire.form_fields, body))
+
+    async def warm_prompt(self, call: Call) -> Finish:
+        """Its /v1 takes none of our options, and with other options the model would be reloaded."""
+        options: Json = {"num_predict": 1}
+        body = {"model": call.model, "options": options}
+        if not isinstance(call.request, WireRequest):
+            body = without(["messages", "format", "think"], self._chat(call.model, [], options))
+        raw = {"prompt": call.prompt, "raw": True, "stream": False}
+        answer = await self.client.json("/api/generate", body | raw, headers=call.headers)
+        return Finish("length", Usage(answer.get("prompt_eval_count")))
 
     def is_limited(self, call: Call) -> bool:
         is_native = call.request.is_plain_text
@@ -107,8 +137,11 @@ class Ollama(Dialect):
     async def _render(self, chat: Json) -> str:
         """A version without this field answers the chat instead, so it gets just one token."""
         options = chat["options"] | {"num_predict": 1}
-        only_render = {"stream": False, "_debug_render_only": True, "options": options}
-        debug = (await self.client.json("/api/chat", chat | only_render)).get("_debug_info")
+        return await self._rendered("/api/chat", chat | {"stream": False, "options": options})
+
+    async def _rendered(self, path: str, body: Json) -> str:
+        answer = await self.client.json(path, body | {"_debug_render_only": True})
+        debug = answer.get("_debug_info")
         return str(debug["rendered_template"]) if debug else ""
 
     async def _list(self) -> list[str]:
@@ -117,11 +150,6 @@ class Ollama(Dialect):
         is_itself_hosted = self.client.name.endswith("ollama.com")
         self._local = set() if is_itself_hosted else local, time.monotonic()
         return [each["name"] for each in listed]
-
-    async def _loaded(self, model: str) -> Json:
-        """Return what Ollama says of the model, if it is in memory."""
-        loaded = (await self.client.json("/api/ps"))["models"]
-        return next((each for each in loaded if _full_name(each["name"]) == _full_name(model)), {})
 
     async def _load(self, chat: Json) -> None:
         """A chat with no messages only loads the model. It goes on if its caller is cancelled."""

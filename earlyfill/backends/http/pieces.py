@@ -1,44 +1,42 @@
-"""An engine can't interrupt a warm-up, so an uncached history is cut into short ones."""
+"""An engine can't interrupt a warm-up, so a long one is cut into pieces that are quick."""
 
-from array import array
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+import time
 
-from ...core import Messages, Request
-from ...text import shared_length
-
-
-def fingerprints(chat: Messages) -> Sequence[int]:
-    """Return a hash for each message, by which a chat is known without keeping its text."""
-    return array("q", [hash((each.role, each.text)) for each in chat])
+_PIECE_SECONDS = 0.3  # a submit may have to wait for the piece in flight
+_LEAST_CHARS, _FIRST_CHARS, _MOST_CHARS = 96, 384, 16_384
+_FLOOR_SECONDS = 600  # then smaller pieces are tried again, in case it was only a bad moment
 
 
-def cached_chars(chat: Messages, warmed: Messages, answered: Sequence[int]) -> int:
-    """Return how much of a chat's text is cached, after a warm-up and a reply for those chats."""
-    whole = shared_length(chat, warmed)
-    chars = sum(len(message.text) for message in chat[:whole])
-    if whole < min(len(chat), len(warmed)):
-        chars += shared_length(chat[whole].text, warmed[whole].text)
-    if whole >= len(chat) - 1 or not answered:
-        return chars
-    whole = shared_length(fingerprints(chat), answered)
-    return max(chars, sum(len(each.text) for each in chat[: whole + (whole == len(answered))]))
+class PieceSizer:
+    """This sizes the pieces for one engine by its measured throughput.
 
-
-def history_piece(request: Request, known: int, chars: int) -> Request | None:
-    """Return the request cut off `chars` after the `known` text, if that is in its history.
-
-    The system prompt is never cut: it is usually cached, and a shorter prompt would evict it.
+    A smaller piece can be the slower one, since some kernels take a faster path from 64 rows on.
     """
-    chat = request.messages
-    start = next((at for at, each in enumerate(chat) if each.role == "user"), len(chat))
-    left = max(0, known - sum(len(each.text) for each in chat[:start])) + chars
-    for at, message in enumerate(chat[start:-1], start):
-        if left < len(message.text):
-            cut = [*chat[:at], message.with_text(message.text[:left] or ".")]
-            if message.role == "user":
-                return replace(request, messages=tuple(cut))
-            if chat[at + 1].role == "user":  # an engine would continue a last assistant's message
-                return replace(request, messages=(*cut, chat[at + 1].with_text(".")))
-        left = max(0, left - len(message.text))
-    return None
+
+    def __init__(self) -> None:
+        self.chars = _FIRST_CHARS
+        self._last = 0, math.inf  # a piece's characters and seconds
+        self._floor, self._floor_until = _LEAST_CHARS, -math.inf
+
+    def end_of_next(self, text: str, start: int) -> int:
+        """Return where the piece from `start` ends. It leaves no remainder of a slow size."""
+        left, chars = len(text) - start, self.chars
+        if left < chars + max(self._least, chars // 4):
+            return len(text)
+        # A cut before a space splits no token, so the next piece has nothing to roll back.
+        space = text.find(" ", start + chars, start + chars + 32)
+        return start + chars if space < 0 else space
+
+    def record(self, chars: int, seconds: float) -> None:
+        if chars < 0.8 * self.chars:  # a remainder tells more of the overhead than of the engine
+            return
+        (last_chars, last_seconds), self._last = self._last, (chars, seconds)
+        if chars < 0.7 * last_chars and seconds > max(last_seconds, _PIECE_SECONDS):
+            self._floor, self._floor_until = last_chars, time.monotonic() + _FLOOR_SECONDS
+        paced = int(chars * min(max(_PIECE_SECONDS / seconds, 0.5), 4))
+        self.chars = min(max(paced, self._least), _MOST_CHARS)
+
+    @property
+    def _least(self) -> int:
+        return self._floor if time.monotonic() < self._floor_until else _LEAST_CHARS

@@ -58,7 +58,7 @@ class ReplyReader:
 
     def _emit(self, piece: Piece) -> None:
         if self._control and not self._control.cancelled.done():
-            self._control.count_token()
+            self._control.count_token(*[piece] if isinstance(piece, Text | Reasoning) else ())
             self._control.emit(piece)
 
     def _without_echo(self, piece: Text | Reasoning) -> str:

@@ -29,8 +29,7 @@ async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
     def is_sent() -> bool:
         return control is not None and control.state is DraftState.ADOPTED
 
-    async def pass_on(answer: httpx.Response) -> AsyncIterator[bytes]:
-        head = AnswerPiece(b"", answer.status_code, _headers(answer), reader)
+    async def pass_on(answer: httpx.Response, head: AnswerPiece) -> AsyncIterator[bytes]:
         if control:
             control.emit(Verbatim(head))
         async for data in answer.aiter_bytes():
@@ -56,14 +55,17 @@ async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
             assert control
             control.emit(Verbatim(await _whole(client, answer)))
             return Finish()
+        head = AnswerPiece(b"", answer.status_code, _headers(answer), reader)
         kind = answer.headers.get("content-type", "")
-        async with aclosing(wire.events(body, kind, pass_on(answer))) as events:
+        async with aclosing(wire.events(body, kind, pass_on(answer, head))) as events:
             async for data in events:
                 heard()
                 try:
                     with suppress(ValueError, AttributeError, LookupError, TypeError):
-                        if reader.push(data) and control:
-                            control.count_token()
+                        if (output := reader.push(data)) and control:
+                            control.count_token(*output)
+                            if control.is_held and control.tokens == 1:
+                                control.emit(Verbatim(head._replace(ends_first_text=True)))
                 except ReportedError as error:
                     if not is_sent():
                         raise client.reported(error, body) from None

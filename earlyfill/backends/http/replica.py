@@ -9,13 +9,15 @@ from dataclasses import replace
 
 import httpx
 
-from ...core import Request, Text, Usage
+from ...core import Finish, Request, Text, Usage
 from ...metrics import Metrics
 from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.interface import WireRequest
 from .call import Call
 from .dialect import Dialect, EngineInfo
 from .errors import EngineError, is_busy, is_near_rate_limit, retry_after
+from .pieces import PieceSizer
+from .residence import Residence
 from .slots import SlotPool
 from .thinking import ThinkingProbe
 
@@ -68,6 +70,7 @@ class Replica:
         self.system_prefix_tokens, self.turn_suffix_tokens = 0, _UNMEASURED_SUFFIX
         slots = settings.backend_slots or self.profile.slots
         self.slots = SlotPool(slots, self.profile.cache_per_slot)
+        self.residence, self.pieces = Residence(dialect, self.slots.lose_cache), PieceSizer()
         self.down = False  # from a failure until it answers again
         self.shows_reuse = self.profile.shows_reuse  # or a later version has been seen to
         self.backing_off = Backoff()
@@ -87,6 +90,13 @@ class Replica:
 
     def model_for(self, request: Request) -> str:
         return str(request.body.get("model")) if isinstance(request, WireRequest) else self.model
+
+    def cache_name(self, request: Request) -> str:
+        return self.dialect.cache_name(self.model_for(request))
+
+    async def complete(self, call: Call) -> Finish:
+        with self.residence.using(call.model):
+            return await self.dialect.complete(call)
 
     def takes_unsent_text(self, model: str, is_hosted: bool) -> bool:
         """A third party gets none until the operator sets a mode, and none that it would act on."""
@@ -133,6 +143,7 @@ class Replica:
         if not self.down:
             log.warning("The engine at %s %s %s", self.name, str(error), detail)
         self.down = True
+        self.slots.lose_cache()  # it may come back as a new process
         self.backing_off.extend()
         if self._connecting and self._connecting.done():
             self._connecting = None
@@ -150,6 +161,7 @@ class Replica:
     async def close(self) -> None:
         for task in filter(None, (self._connecting, self.thinking.running)):
             task.cancel()
+        self.residence.close()
         await self.dialect.client.close()
 
     def _note_answer(self, answer: httpx.Response) -> None:

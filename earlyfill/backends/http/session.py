@@ -9,10 +9,18 @@ from typing import Any
 
 from ...core import Finish, Request
 from ...wire.interface import WireRequest
-from ..interface import Control, Owner, PayForWarmUp, PrefillUntil, Report, Session, SessionState
+from ..interface import (
+    Control,
+    Owner,
+    PayForWarmUp,
+    PrefillUntil,
+    Prefix,
+    Report,
+    Session,
+    SessionState,
+)
 from .errors import EngineError
 from .handover import hand_over
-from .pieces import fingerprints
 from .replica import Replica, needs_model
 from .warmer import Warmer, WarmTarget
 
@@ -43,6 +51,9 @@ class HttpSession(Session):
     async def prefill(self, request: Request, until: PrefillUntil, pay: PayForWarmUp) -> None:
         self._want(WarmTarget(request, until, pay))
 
+    async def warm(self, prefix: Prefix, pay: PayForWarmUp) -> None:
+        self._want(WarmTarget(prefix.request.with_last_text(""), "words", pay, prefix=prefix))
+
     async def generate(self, request: Request, control: Control) -> Finish:
         if control.is_held:
             self._want(WarmTarget(request, "turn", lambda _: False, control))
@@ -54,13 +65,14 @@ class HttpSession(Session):
         try:
             await control.wait_for(answering)
         finally:
-            answering.cancel()
+            was_cut = answering.cancel()
+            if self._home and (control.tokens or was_cut):
+                self._home.note_reply(request, control)
         finish = answering.result() if answering.done() else Finish("cancelled")
         usage = replace(finish.usage, **self._timings)
         if warmer := self._prefiller or self._home:
             usage = warmer.usage.close_turn(request, usage, control.early_tokens > 0)
-            warmer.start_over(was_sent=True)
-            warmer.answered = fingerprints(request.messages)
+            warmer.start_over(sent=request)
         return Finish(finish.reason, usage)
 
     def forget_unsent(self) -> None:
@@ -69,7 +81,7 @@ class HttpSession(Session):
 
     def close(self, erase: bool) -> None:
         for warmer in filter(None, (self._home, self._prefiller)):
-            warmer.leave()
+            warmer.leave(erase)
 
     def _want(self, target: WarmTarget) -> None:
         if self._prefillers:
@@ -146,7 +158,7 @@ class HttpSession(Session):
             if replica.info and not replica.model:
                 raise needs_model(replica.info)
             await home.finish_warm_up()
-        replica.slots.claim(home.lease)
+        home.claim(request, is_sent=True)
         if self._prefiller:
             await hand_over(self._prefiller, home, request)
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)

@@ -7,23 +7,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...core import Finish, Messages, Progress, Request
+from ...core import Finish, Messages, Progress, Reasoning, Request
 from ...text import shared_length
 from ...wire.interface import WireRequest
-from ..interface import Control, Owner, PayForWarmUp, PrefillUntil, Report
+from ..interface import Control, Owner, PayForWarmUp, PrefillUntil, Prefix, Report
 from .call import Call
+from .contents import Contents, Outline, PromptHashes, cached_chars, fingerprints
 from .errors import EngineError
-from .pieces import cached_chars, history_piece
+from .prefix import SHORT_CHARS, RenderedPrefix, is_short, render_prefix
 from .replica import Backoff, Replica
-from .slots import Lease
+from .slots import Lease, SlotRequest
 from .usage import UsageTracker
 
-# A submit may wait for the warm-up in flight, so pieces are sized to take about this long.
-_PIECE_SECONDS = 0.3
-_PIECE_CHARS = 192, 16_384  # the least and the most
 _SLOW_SECONDS = 10
 _RETRY_SECONDS, _RETRIES = 0.5, 10  # for text that was refused, while the typist may yet send it
 _CHARS_PER_TOKEN = 4
+_READING_SECONDS = 300  # a new chat may never be sent, so it leaves others alone for this long
 # A warm-up that is billed must add a paste, or a history long enough for a service to cache.
 _BILLED_TEXT_CHARS, _BILLED_HISTORY_CHARS = 256, 3500
 
@@ -33,11 +32,13 @@ class WarmTarget(NamedTuple):
     until: PrefillUntil
     pay: PayForWarmUp
     draft: Control | None = None  # to be sent in place of the last warm-up
+    prefix: Prefix | None = None  # if that is all there is to warm
 
 
 class Warmer:
     def __init__(self, replica: Replica, owner: Owner, report: Report) -> None:
-        self.replica, self.usage, self.lease = replica, UsageTracker(replica), Lease(self._preempt)
+        self.replica, self.usage = replica, UsageTracker(replica)
+        self.lease = Lease(self._preempt, self._forget_cache, owner.user)
         self.warmed: Messages = ()
         self.answered: Sequence[int] = ()  # cached with its reply, while the slot is ours
         self.drafts: dict[Control, asyncio.Task[Finish]] = {}  # those sent, the oldest first
@@ -50,7 +51,8 @@ class Warmer:
         self._warm_up: asyncio.Task[Finish] | None = None
         self._working: asyncio.Task[None] | None = None
         self._is_closed = False  # whether `warmed` is there with its closing tokens
-        self._piece_chars = _PIECE_CHARS[0]
+        self._has_thought = False  # in its last reply
+        self._rendered: RenderedPrefix | None = None  # for the history that was last wanted
 
     def call(self, request: Request, control: Control | None = None) -> Call:
         replica, owner = self.replica, self._owner
@@ -64,9 +66,14 @@ class Warmer:
         )
 
     def want(self, target: WarmTarget) -> None:
-        self.lease.renew()
+        if not target.prefix:
+            self.lease.renew()
+        elif self._target and self._target.prefix == target.prefix:
+            return
+        if target.prefix or self.lease.slot is None:
+            self._rendered = None  # the cache may have changed since
         waiting = self._target and self._target.draft
-        if target.draft and self._sends_beside(target.request):
+        if target.draft and self._sends_beside(target):
             if self._target and waiting:  # it is the likelier, and so is paid for first
                 self._send_draft(self._target.request, waiting)
                 self._target = None
@@ -100,20 +107,33 @@ class Warmer:
             has_others = self._has_withdrawn and not self._owner.is_known
         else:
             has_others = slots.holds_others_text(self.lease, slot)
-            if call.is_unsent:
+            if call.is_unsent and not call.is_prefix:
                 slots.note_unsent(self.lease, slot)
         if has_others and body and call.control and replica.shows_reuse:
             self._metrics.extra_requests.labels("warm_up").inc()
             try:
-                await replica.dialect.complete(call.as_warm_up())
+                await replica.complete(call.as_warm_up())
             except EngineError as error:
                 if error.kind == "down":  # else the request itself gets the engine's answer
                     raise
-        finish = await replica.dialect.complete(call)
+        finish = await replica.complete(call)
         if finish.usage.prompt_tokens or finish.usage.reused_tokens is not None:  # so it has run
             slots.note_overwritten(self.lease, slot)
         replica.shows_reuse |= finish.usage.reused_tokens is not None and not replica.profile.bills
         return finish
+
+    def claim(self, request: Request, prefix: Prefix | None = None, is_sent: bool = False) -> None:
+        self.replica.slots.claim(self.lease, self._slot_request(request, prefix, is_sent))
+
+    def note_reply(self, request: Request, control: Control) -> None:
+        """The slot now holds a sent request, and as much of its reply as was written."""
+        self.lease.answered_at = time.monotonic()
+        self._has_thought = any(isinstance(each, Reasoning) for each in control.written)
+        if self.replica.profile.cache_per_slot:
+            if not control.began_early:  # it may have queued in the engine, with no slot of ours
+                self.claim(request, is_sent=True)
+            sent, reply = self.call(request), "".join(each.text for each in control.written)
+            self._note(request, Contents(Outline.of(request), sent=sent, reply=reply))
 
     def stop(self) -> None:
         for control in self.drafts:
@@ -122,32 +142,35 @@ class Warmer:
         if self._warm_up and not self._warm_up.cancelling():
             self._warm_up.cancel()
 
-    def start_over(self, was_sent: bool) -> None:
-        """The text that was warmed has been submitted or withdrawn."""
+    def start_over(self, sent: Request | None = None) -> None:
+        """The text that was warmed has been `sent`, or else withdrawn."""
         self.stop()
-        self._has_withdrawn |= self._has_unsent and not was_sent
-        self.warmed, self._has_unsent = (), False
-        self.drafts = {each: sent for each, sent in self.drafts.items() if not sent.done()}
-        self.replica.slots.disown(self.lease, was_sent)
+        self._has_withdrawn |= self._has_unsent and not sent
+        self.warmed, self._rendered, self._has_unsent = (), None, False
+        self.answered = fingerprints(sent.messages) if sent else self.answered
+        self.drafts = {each: task for each, task in self.drafts.items() if not task.done()}
+        self.replica.slots.disown(self.lease, was_sent=bool(sent))
 
     def forget_unsent(self) -> None:
-        self.start_over(was_sent=False)
+        self.start_over()
         self.lease.retire()
         self.usage.forget_unsent()
 
-    def leave(self) -> None:
-        self.start_over(was_sent=False)
+    def leave(self, erase: bool = False) -> None:
+        self.start_over()
+        if erase:
+            self.replica.slots.erase(self.lease)
         self.replica.slots.release(self.lease)
 
-    def _sends_beside(self, request: Request) -> bool:
+    def _sends_beside(self, target: WarmTarget) -> bool:
         """Tell whether a new draft goes out beside others. The oldest ends if there is no room."""
         running = [each for each, sent in self.drafts.items() if each.is_held and not sent.done()]
         room = max(1, self.replica.slots.room_for(self.lease))
         for control in running[: max(0, len(running) + 1 - room)]:
             control.give_up()
         has_others = running or (self._target and self._target.draft)
-        is_allowed = self.replica.takes_unsent_text(self.replica.model_for(request), False)
-        return room > 1 and bool(has_others) and is_allowed and not self._refusal(request)
+        is_allowed = self.replica.takes_unsent_text(self.replica.model_for(target.request), False)
+        return room > 1 and bool(has_others) and is_allowed and not self._refusal(target)
 
     def _drop_target(self) -> None:
         if self._target and self._target.draft:
@@ -158,57 +181,115 @@ class Warmer:
         if self.lease.early:
             self._metrics.dropped_speculation.labels("submit").inc()
             self.stop()
-        self.warmed = self.answered = ()  # a finished draft needs no slot, and stays
+        self._forget_cache()  # a finished draft needs no slot, and stays
+
+    def _forget_cache(self) -> None:
+        self.warmed = self.answered = ()
+        self._rendered = None
+
+    def _slot_request(self, request: Request, prefix: Prefix | None, is_sent: bool) -> SlotRequest:
+        replica = self.replica
+        outline = Outline.of(request) if replica.profile.cache_per_slot else Outline()
+        wanted = SlotRequest(replica.cache_name(request), outline, is_sent)
+        is_new_chat = prefix and prefix.is_new_chat
+        return wanted._replace(respects_seconds=_READING_SECONDS) if is_new_chat else wanted
+
+    def _slot_for(self, target: WarmTarget) -> int | None:
+        wanted = self._slot_request(target.request, target.prefix, is_sent=False)
+        return self.replica.slots.slot_for(self.lease, wanted)
+
+    def _note(self, request: Request, contents: Contents) -> None:
+        self.replica.slots.note_contents(self.replica.cache_name(request), self.lease, contents)
 
     async def _work(self) -> None:
         retries, replica = _RETRIES, self.replica
         while (target := self._target) and (not target.draft or target.draft.is_held):
-            request = target.request
-            is_hosted = await replica.dialect.is_hosted(model := replica.model_for(request))
+            is_hosted = await replica.dialect.is_hosted(model := replica.model_for(target.request))
+            may_load = not target.prefix or target.prefix.is_new_chat  # so somebody is there
+            fits = is_hosted or await replica.residence.admits(model, may_load)
             if target is not self._target:
                 continue
-            is_wanted = not is_hosted or self._adds(target)
+            is_wanted = self._adds(target) if is_hosted else fits
             if not (is_wanted and replica.takes_unsent_text(model, is_hosted)):
                 self._drop_target()
-            elif refusal := self._refusal(request):
+            elif not (refusal := self._refusal(target)):
+                await self._step(target, is_hosted)
+            elif target.prefix:  # it is asked for again at the next sign
+                self._drop_target()
+            else:
                 self._metrics.dropped_speculation.labels(refusal).inc()
                 is_starting = not (replica.info or replica.down)  # or loading its model
                 if not is_starting and not (retries := retries - 1):
                     self._drop_target()
                 await asyncio.sleep(_RETRY_SECONDS)
-            elif not is_hosted and (piece := self._piece(request)):
-                await self._warm(target._replace(request=piece, until="words"), is_full_piece=True)
-            else:
-                self._target = None
-                if target.draft and (sent := self._send_draft(request, target.draft)):
-                    await asyncio.wait([sent])
-                elif not target.draft and (
-                    self._pays(target) if is_hosted else self._helps(target)
-                ):
-                    await self._warm(target, is_full_piece=False, is_hosted=is_hosted)
 
-    def _refusal(self, request: Request) -> str | None:
+    async def _step(self, target: WarmTarget, is_hosted: bool) -> None:
+        """Take one step toward the target: the prefix first, then a paste, and then the whole."""
+        request, rendered, pieces = target.request, self._rendered, self.replica.pieces
+        text, known = request.last_text, len(request.last_text) - self._new_chars(request)
+        has_slots = self.replica.profile.cache_per_slot and not is_hosted
+        if has_slots and not (rendered and rendered.is_for(request)):
+            await self._render(target)
+        elif has_slots and rendered and not rendered.is_cached:
+            await self._warm_prefix(target, rendered)
+        elif not is_hosted and (end := pieces.end_of_next(text, known)) < len(text):
+            piece = target._replace(request=request.with_last_text(text[:end]), until="words")
+            await self._warm(piece, chars=end - known)
+        else:
+            self._target = None
+            if target.draft and (sent := self._send_draft(request, target.draft)):
+                await asyncio.wait([sent])
+            elif not target.draft and (self._pays(target) if is_hosted else self._helps(target)):
+                await self._warm(target, is_hosted=is_hosted)
+
+    def _refusal(self, target: WarmTarget) -> str | None:
         replica = self.replica
-        is_ready = replica.info and replica.model_for(request) and not replica.down
+        is_ready = replica.info and replica.model_for(target.request) and not replica.down
         if not is_ready or replica.backing_off or self._backing_off:
             return "fault"
         if replica.is_near_rate_limit:
             return "load"
-        if replica.slots.room_for(self.lease):
+        needs_slot = replica.profile.cache_per_slot and self.lease.slot is None
+        if replica.slots.room_for(self.lease) and not (
+            needs_slot and self._slot_for(target) is None
+        ):
             return None
-        replica.warn_of_slots()
+        if not target.prefix:
+            replica.warn_of_slots()
         return "load"
 
-    def _piece(self, request: Request) -> Request | None:
-        """Return the next piece of a long history or a paste, if one is left to warm."""
-        # Some templates put the tools last, and so would compute them again for every piece.
-        if self.replica.profile.cache_per_slot and not request.tools:
-            known = cached_chars(request.messages, self.warmed, self.answered)
-            if piece := history_piece(request, known, self._piece_chars):
-                return piece
-        end = len(request.last_text) - self._new_chars(request) + self._piece_chars
-        is_long = end < len(request.last_text)
-        return request.with_last_text(request.last_text[:end]) if is_long else None
+    async def _render(self, target: WarmTarget) -> None:
+        request, prefix = target.request, target.prefix
+        if not prefix:  # a prefix may be cached already, and then takes nobody's slot
+            self.claim(request)
+        if not prefix and is_short(request):
+            self._rendered = RenderedPrefix(request.with_last_text(""))
+            return
+        slot, ends_in_system = self._slot_for(target), bool(prefix and prefix.ends_in_system)
+        rendered = await render_prefix(self.replica, request, slot, ends_in_system)
+        if self._target and (prefix or self.lease.slot is not None):
+            self._rendered = rendered
+
+    async def _warm_prefix(self, target: WarmTarget, rendered: RenderedPrefix) -> None:
+        start = rendered.cached_chars
+        end = self.replica.pieces.end_of_next(rendered.prompt, start)
+        piece = target._replace(request=rendered.request, until="words")
+        sent = await self._warm(piece, end - start, prompt=rendered.prompt[:end])
+        if _has_succeeded(sent):
+            rendered.cached_chars, rendered.warmed_chars = end, rendered.warmed_chars + end - start
+            if rendered is self._rendered:
+                self._note_early(rendered.request)
+            if target.prefix and rendered.warmed_chars >= SHORT_CHARS:
+                self._report(Progress(rendered.warmed_chars // _CHARS_PER_TOKEN))
+        elif not sent.cancelled():  # a whole request may work all the same
+            self._rendered = RenderedPrefix(rendered.request)
+
+    def _note_early(self, request: Request) -> None:
+        """An early request takes the slot's cache back to where the two differ, even if aborted."""
+        if self.replica.profile.cache_per_slot:
+            rendered = self._rendered
+            hashes = rendered.hashes.up_to(rendered.cached_chars) if rendered else PromptHashes()
+            self._note(request, Contents(Outline.of(request), hashes))
 
     def _new_chars(self, request: Request) -> int:
         """Return how much of the last message's text hasn't been warmed."""
@@ -222,6 +303,8 @@ class Warmer:
     def _adds(self, target: WarmTarget) -> bool:
         """Tell whether a request that is billed would be worth anything."""
         request = target.request
+        if target.prefix and not target.prefix.is_new_chat:  # nobody may be there to pay for it
+            return False
         if target.draft or self._new_chars(request) >= _BILLED_TEXT_CHARS:
             return True
         return self._uncached_chars(request.messages) >= _BILLED_HISTORY_CHARS
@@ -233,6 +316,12 @@ class Warmer:
         """Tell whether a warm-up that is free would shorten the wait."""
         chat, new_chars = target.request.messages, self._new_chars(target.request)
         block = self.replica.info.block_tokens if self.replica.info else 1
+        if target.prefix and self._rendered and self._rendered.is_whole:
+            return False
+        if target.prefix and not (target.prefix.is_new_chat or self.replica.profile.cache_per_slot):
+            return self._has_thought  # no side request displaces it, but a template drops thinking
+        if target.prefix:
+            return self.warmed != chat
         if len(chat) > 1 and self.warmed[:-1] != chat[:-1]:
             return True  # the history or the system prompt may have left the engine's cache
         if block > 1:
@@ -243,14 +332,19 @@ class Warmer:
             return not is_there and bool(chat[-1].text.strip())
         return chat[-1].text[-1:].isspace() and new_chars >= step
 
-    async def _warm(self, target: WarmTarget, is_full_piece: bool, is_hosted: bool = False) -> None:
+    async def _warm(
+        self, target: WarmTarget, chars: int = 0, prompt: str = "", is_hosted: bool = False
+    ) -> asyncio.Task[Finish]:
+        """Send a warm-up, and wait for its end. `chars` is its size, if it is a piece."""
         self._metrics.extra_requests.labels("warm_up").inc()
-        self.replica.slots.claim(self.lease)
         request, started = target.request, time.monotonic()
+        self.claim(request, target.prefix)
         may_be_open = target.until != "turn" and type(request) is Request and request.is_plain_text
         call = replace(
             self.call(request).as_warm_up(),
-            open_ended=may_be_open and self.replica.dialect.warms_open_ended,
+            open_ended=bool(prompt) or (may_be_open and self.replica.dialect.warms_open_ended),
+            prompt=prompt,
+            is_prefix=bool(target.prefix),
             pay_again=lambda: not is_hosted or target.pay(len(request.last_text)),
         )
         self._warm_up = sent = self._send(call)
@@ -258,9 +352,9 @@ class Warmer:
         self._warm_up, seconds = None, time.monotonic() - started
         if seconds > _SLOW_SECONDS:
             self.replica.backing_off.extend()
-        if is_full_piece and _has_succeeded(sent):
-            paced = int(self._piece_chars * min(4, _PIECE_SECONDS / seconds))
-            self._piece_chars = min(max(paced, _PIECE_CHARS[0]), _PIECE_CHARS[1])
+        if chars and _has_succeeded(sent):
+            self.replica.pieces.record(chars, seconds)
+        return sent
 
     def _send_draft(self, request: Request, control: Control) -> asyncio.Task[Finish] | None:
         def abort(_: object) -> None:
@@ -271,7 +365,7 @@ class Warmer:
             control.give_up()
             return None
         control.begin()
-        self.replica.slots.claim(self.lease)
+        self.claim(request)
         call = replace(self.call(request, control), purpose="draft", pay_again=control.pay)
         self.drafts[control] = sent = self._send(call)
         self.warmed, self._is_closed = request.messages, True  # even if it is aborted
@@ -279,8 +373,10 @@ class Warmer:
         return sent
 
     def _send(self, call: Call) -> asyncio.Task[Finish]:
-        self._has_unsent = self._is_salted = True
-        call = replace(call, is_unsent=True, salt=self._salt)
+        if not call.is_prefix:
+            self._has_unsent = self._is_salted = True
+        call = replace(call, is_unsent=True, salt=self._salt if self._is_salted else None)
+        self._note_early(call.request)
         sent = asyncio.create_task(self._complete_early(call))
         self.replica.slots.start_early(self.lease, sent)
         sent.add_done_callback(_has_succeeded)  # or asyncio would log an error that may quote it
@@ -308,7 +404,8 @@ class Warmer:
             self.warmed, self._is_closed = chat, not call.open_ended
             self.usage.add_speculation(call.request, finish.usage, call.open_ended)
             early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)
-            self._report(Progress(max(0, early), len(chat[-1].text)))
+            if not (call.is_prefix and call.prompt):
+                self._report(Progress(max(0, early), len(chat[-1].text)))
         return finish
 
 

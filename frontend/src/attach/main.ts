@@ -42,10 +42,12 @@ function attach(script: HTMLScriptElement): void {
     if (choice === false) consent(); // writes it back, in case the page has cleared its storage
     notice.show(element, sharing);
     if (!sharing) return reporter.close();
-    if (element) reporter.open();
-    reporter.text(box.text());
     if (address !== location.href) reporter.moved();
     address = location.href;
+    if (element) reporter.open();
+    reporter.text(box.text());
+    const isFocused = !!element?.matches(":focus-within") && document.hasFocus();
+    reporter.watch(isFocused, !!element?.isContentEditable);
   };
 
   // Capturing at the window, so that we come before the page empties the box or stops the event.
@@ -54,14 +56,13 @@ function attach(script: HTMLScriptElement): void {
     listener: (event: WindowEventMap[Type]) => void,
   ) => addEventListener(type, guarded(listener), { capture: true, passive: true });
 
-  const maybeSend = () => reporter.maybeSend(!!box.find()?.isContentEditable);
   const press = (event: Event) => {
     const path = event.composedPath();
     if (box.isIn(path) || path.includes(notice.element)) return;
     check();
     const isLink = path.some((each) => each instanceof HTMLAnchorElement && each.href);
     if (isLink || event.type === "pointerdown") reporter.notSend();
-    if (!isLink) maybeSend();
+    if (!isLink) reporter.maybeSend();
   };
   for (const type of ["pointerdown", "click", "submit"] as const) on(type, press);
 
@@ -69,15 +70,15 @@ function attach(script: HTMLScriptElement): void {
     if (!box.takeFrom(event)) return;
     check();
     const isEnter = event.key === "Enter" && !event.shiftKey;
-    if (isEnter && !event.isComposing && event.keyCode !== COMPOSING) maybeSend();
-    else reporter.edited();
+    if (isEnter && !event.isComposing && event.keyCode !== COMPOSING) reporter.maybeSend();
+    else reporter.notSend();
   });
   for (const type of ["beforeinput", "cut", "paste"] as const) {
     on(type, (event) => {
       if (!box.takeFrom(event)) return;
       check();
       // Some pages let Enter add its line break before they empty the box.
-      if (!/LineBreak|Paragraph/.test((event as InputEvent).inputType)) reporter.edited();
+      if (!/LineBreak|Paragraph/.test((event as InputEvent).inputType)) reporter.notSend();
     });
   }
   on("input", (event) => box.takeFrom(event) && check());
@@ -98,7 +99,7 @@ function attach(script: HTMLScriptElement): void {
 try {
   const script = (document.currentScript ??
     document.querySelector('script[src*="earlyfill-attach.js"]')) as HTMLScriptElement;
-  // With two sockets for one box, neither would ever be tied.
+  // Two sockets for one box would each have the same drafts made.
   if (!Reflect.has(window, STARTED)) attach(script);
   Reflect.set(window, STARTED, true);
 } catch (error) {

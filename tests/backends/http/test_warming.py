@@ -14,15 +14,16 @@ def in_front_of(engine, backend="sglang", **settings):
 
 
 async def test_a_paste_is_warmed_in_pieces_with_one_request_in_flight(engine):
+    engine.context = 4096
     async with in_front_of(engine) as server, server.connect(mode="prefill") as chat:
         engine.requests.clear()
-        for length in range(800, 820):
+        for length in range(1600, 1620):
             await chat.input("x" * length + ".")
-        await eventually(lambda: chat.status.prefilled_chars == 820)
-        done = await ask(chat, "x" * 819 + ".")
+        await eventually(lambda: chat.status.prefilled_chars == 1620)
+        done = await ask(chat, "x" * 1619 + ".")
     *warm_ups, _ = engine.requests
     assert 2 < len(warm_ups) < 10
-    assert len(engine.texts()[0]) < 300
+    assert len(engine.texts()[0]) < 500
     assert engine.most_in_flight == 1
     assert {each["max_tokens"] for each in warm_ups} == {1}
     assert done.stats.reused_tokens == done.stats.prompt_tokens - 1

@@ -1,0 +1,156 @@
+"""The proxy remembers recent completions, so that a page can prove which of them it shows."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import takewhile
+from sys import getsizeof
+from typing import NamedTuple
+
+from pydantic_core import to_json
+
+from ..core import Message, Messages, Reasoning, Text, ToolCall
+from ..settings import Settings
+from ..wire.interface import Wire, WireRequest
+from .screen import Turn, turn_of
+
+LARGE_BYTES = 2**21
+_MOST_CHATS = 10_000  # which a page's screen is compared with in milliseconds
+_KEPT_TURNS = 12
+_CHAT_BYTES = 1500  # of a chat's objects, without its text and its phrases
+
+
+class Saved(NamedTuple):
+    """This is what it takes to predict a chat's next request."""
+
+    wire: Wire
+    body: bytes
+    reply: Message
+
+
+class KnownChat:
+    """This is a chat as one completion left it. Until that has a reply, it only stops others' ties.
+
+    It keeps its fingerprints when its text has gone, so that no chat that looks the same is taken
+    for it.
+    """
+
+    def __init__(self, request: WireRequest, at: float) -> None:
+        self.identity, self.at = hash((request.key, request.last_text)), at
+        self.reply: Turn | None = None
+        self.saved: Saved | None = None
+        self.is_unique = True  # no other identity has had the same turns and reply
+        self.is_void = False  # its reply was a call to a tool, and another completion follows
+        self.serial = self.size = 0
+        self.history: Messages = request.messages  # dropped with its text
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        """Return its last turns before the reply. They end with the user's message."""
+        said = [each for each in self.history if each.role in ("user", "assistant")]
+        while said and said[-1].role != "user":
+            said.pop()
+        return [turn_of(each.text, each.role == "user") for each in said[-_KEPT_TURNS:]]
+
+    @property
+    def asked(self) -> str:
+        return next((each.text for each in reversed(self.history) if each.role == "user"), "")
+
+
+class KnownChats:
+    """It keeps them in memory alone. To stay within its bytes, it drops the oldest text first."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.serial = 0  # of the last change
+        self._most_bytes, self._seconds = settings.chat_memory, settings.chat_memory_hours * 3600
+        self._largest = min(settings.max_hint_size, settings.chat_memory // 4)
+        self._chats: OrderedDict[KnownChat, asyncio.TimerHandle] = OrderedDict()  # by last change
+        self._with_text: OrderedDict[KnownChat, None] = OrderedDict()  # in the order of dropping
+        self._by_look: dict[int, KnownChat] = {}
+        self.bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._chats)
+
+    def changed_since(self, serial: int) -> Iterator[KnownChat]:
+        """Yield them in the order of their changes."""
+        return reversed([*takewhile(lambda each: each.serial > serial, reversed(self._chats))])
+
+    def begin(self, request: WireRequest) -> KnownChat:
+        self._note_change(chat := KnownChat(request, asyncio.get_running_loop().time()))
+        return chat
+
+    def end(
+        self, chat: KnownChat, request: WireRequest, reply: Message | None, is_watched: bool
+    ) -> None:
+        """Take note of a completion's end. It has no reply if it failed or was cut off.
+
+        A large one keeps its text only if it `is_watched`, since a page has just sent it.
+        """
+        turns, asked = chat.turns, chat.asked  # they are read before the history goes
+        chat.is_void = bool(reply and any(isinstance(each, ToolCall) for each in reply.parts))
+        chat.history = ()
+        if reply and not chat.is_void:
+            chat.reply = turn_of(reply.text, is_user=False)
+            if twin := self._by_look.get(look := _look_of([*turns, chat.reply])):
+                chat.is_unique = twin.is_unique = twin.is_unique and twin.identity == chat.identity
+            self._by_look[look] = chat
+            # The chat has moved on, so the text of its earlier state is the first to go.
+            if (earlier := self._by_look.get(_look_of(turns[:-1]))) in self._with_text:
+                assert earlier
+                self._with_text.move_to_end(earlier, last=False)
+            largest = self._largest if is_watched else min(self._largest, LARGE_BYTES)
+            if request.size <= largest and request.wire.is_safe_early(request.body):
+                chat.history = (Message("user", asked),)
+                chat.saved = Saved(request.wire, to_json(request.body), _joined(reply))
+        if chat.saved:
+            self._with_text[chat] = None
+        self._note_change(chat)
+        self._resize(chat)
+        while self.bytes > self._most_bytes and self._with_text:
+            self._drop_text(next(iter(self._with_text)))
+        while len(self._chats) > _MOST_CHATS or (self.bytes > self._most_bytes and self._chats):
+            self._forget(next(iter(self._chats)))
+
+    def close(self) -> None:
+        for chat in list(self._chats):
+            self._forget(chat)
+
+    def _note_change(self, chat: KnownChat) -> None:
+        if expiry := self._chats.pop(chat, None):
+            expiry.cancel()
+        self._chats[chat] = asyncio.get_running_loop().call_later(self._seconds, self._forget, chat)
+        self.serial = chat.serial = self.serial + 1
+
+    def _resize(self, chat: KnownChat) -> None:
+        turns = [*chat.turns, *filter(None, [chat.reply])]
+        size = _CHAT_BYTES + sum(4 * len(each.phrases) for each in turns) + getsizeof(chat.asked)
+        if saved := chat.saved:
+            parts = (each.text for each in saved.reply.parts if isinstance(each, Text | Reasoning))
+            size += len(saved.body) + 2 * sum(map(getsizeof, parts))
+        self.bytes, chat.size = self.bytes + size - chat.size, size
+
+    def _drop_text(self, chat: KnownChat) -> None:
+        del self._with_text[chat]
+        chat.saved, chat.history = None, ()
+        self._resize(chat)
+
+    def _forget(self, chat: KnownChat) -> None:
+        self._chats.pop(chat).cancel()
+        if chat in self._with_text:
+            self._drop_text(chat)
+        if chat.reply and self._by_look.get(look := _look_of([*chat.turns, chat.reply])) is chat:
+            del self._by_look[look]
+        self.bytes, chat.size = self.bytes - chat.size, 0
+
+
+def _look_of(turns: list[Turn]) -> int:
+    """Return a hash that is equal for chats whose last turns look the same on a screen."""
+    return hash(tuple(each.phrases.tobytes() for each in turns[1 - _KEPT_TURNS :]))
+
+
+def _joined(reply: Message) -> Message:
+    """A streamed reply has an object for each token, which takes far more memory than its text."""
+    thought = "".join(each.text for each in reply.parts if isinstance(each, Reasoning))
+    return Message("assistant", [Reasoning(thought), Text(reply.text)])

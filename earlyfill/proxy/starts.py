@@ -1,0 +1,91 @@
+"""This module learns what an application's chats share: the model, system prompt and tools."""
+
+import asyncio
+from collections import deque
+from typing import NamedTuple
+
+from ..text import shared_length
+from ..wire.interface import Json, Wire, WireRequest
+from .prediction import Read
+from .side_requests import system_texts
+
+_KEPT_CHATS = 8
+_KIN_CHARS = 64  # system prompts that share less are not one prompt with different endings
+_JOINT = "\0"
+_LONGEST_CHARS, _ORIGINS = 2**20, 16
+
+
+class _Instructions(NamedTuple):
+    caller: bytes
+    text: str  # the system messages, joined
+
+
+class SharedStart:
+    """It keeps a few system prompts, and the last request without its caller and its turns."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._recent: deque[_Instructions] = deque(maxlen=_KEPT_CHATS)
+        self._wire = wire
+        self._body: Json = {}
+
+    @property
+    def names_callers(self) -> bool:
+        return bool(self._recent[-1].caller)
+
+    def learn(self, request: WireRequest) -> None:
+        texts, wire = system_texts(request), request.wire
+        self._recent.append(_Instructions(request.key.caller, _JOINT.join(texts)))
+        turns = wire.turns(request.body)[: len(texts)]
+        self._wire, self._body = wire, wire.with_turns(wire.without_caller(request.body), turns)
+
+    def request(self, read: Read) -> tuple[WireRequest, bool]:
+        """Return it as a request, and whether its system prompt is cut where that varies."""
+        wire, text, chars = self._wire, self._recent[-1].text, self._shared_chars()
+        shared = text[:chars].split(_JOINT)
+        turns = [
+            wire.with_text(*each) for each in zip(wire.turns(self._body), shared, strict=False)
+        ]
+        body = wire.with_turns(self._body, [*turns, wire.blank_turn()])
+        return read(wire, body, chars), chars < len(text)
+
+    def _shared_chars(self) -> int:
+        """A prompt that is like no other is a new one, unless other people have other prompts."""
+        *earlier, (caller, text) = self._recent
+        shared = [(each.caller, shared_length(text, each.text)) for each in earlier]
+        kin = [chars for _, chars in shared if chars >= _KIN_CHARS]
+        return min(kin or [chars for theirs, chars in shared if theirs != caller] or [len(text)])
+
+
+class SharedStarts:
+    """Each origin whose pages have sent a message has its own. Any other gets the latest chat's."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._starts: dict[str | None, tuple[SharedStart, asyncio.TimerHandle]] = {}
+
+    def of(self, origin: str) -> SharedStart | None:
+        found = self._starts.get(origin) or self._starts.get(None)
+        return found[0] if found else None
+
+    def learn(self, request: WireRequest, origin: str | None) -> None:
+        is_safe = request.wire.is_safe_early(request.body)
+        if not is_safe or sum(map(len, system_texts(request))) > _LONGEST_CHARS:
+            return
+        for each in {None, origin}:
+            start = self._drop(each) or SharedStart(request.wire)
+            start.learn(request)
+            expiry = asyncio.get_running_loop().call_later(self._seconds, self._drop, each)
+            self._starts[each] = start, expiry
+        if len(self._starts) > _ORIGINS:
+            self._drop(next(iter(self._starts)))
+
+    def clear(self) -> None:
+        for origin in list(self._starts):
+            self._drop(origin)
+
+    def _drop(self, origin: str | None) -> SharedStart | None:
+        if origin not in self._starts:
+            return None
+        start, expiry = self._starts.pop(origin)
+        expiry.cancel()
+        return start
