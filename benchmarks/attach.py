@@ -1,24 +1,20 @@
-"""This module times third-party chat pages with our script tag, from the click to the text."""
+"""This module times a Gradio chat with our script tag, from the click to the text."""
 
 import asyncio
-import json
-import os
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from playwright.async_api import Page, async_playwright
 
 from earlyfill.bench.summary import Percentiles
-from earlyfill.bench.target import Target, start_server
+from earlyfill.bench.target import Target
 from earlyfill.bench.traces import Trace
 
 from .loopback import find_program, free_port, running
-from .ollama import start_ollama
 from .page import table, wait
-from .pages import GRADIO, OPEN_WEBUI, ChatPage, send_trace
+from .pages import GRADIO, ChatPage, send_trace
 from .proxy import SERVICE_SECONDS, before_a_service
-from .run import DEFAULT_MODEL, Run
+from .run import Run
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _TRACES = 18
@@ -34,45 +30,8 @@ def gradio(run: Run) -> str:
             return asyncio.run(_measure(origin, GRADIO, server, run.traces("click", _TRACES)))
 
 
-def open_webui(run: Run) -> str:
-    program, port = find_program("open-webui"), free_port()
-    origin = f"http://127.0.0.1:{port}"
-    with start_ollama() as ollama, TemporaryDirectory() as folder:
-        ollama.create("smol", DEFAULT_MODEL, "float16")
-        flags = ["--api", "--backend=ollama", f"--backend-url={ollama.url}"]
-        with start_server([*flags, f"--allow-origin={origin}"]) as server:
-            static = Path(folder, "static")
-            static.mkdir()
-            environment = os.environ | _open_webui_settings(server, folder, static)
-            command = [program, "serve", "--host", "127.0.0.1", "--port", str(port)]
-            with running(command, f"{origin}/health", env=environment, cwd=folder):
-                loader = (_EXAMPLES / "open-webui" / "loader.js").read_text()
-                (static / "loader.js").write_text(
-                    loader.replace("http://127.0.0.1:8000", server.base)
-                )
-                traces = run.traces("click", _TRACES)
-                return asyncio.run(_measure(origin, OPEN_WEBUI, server, traces))
-
-
 def _example(name: str, server: Target) -> str:
     return (_EXAMPLES / name).read_text().replace("http://127.0.0.1:8000", server.base)
-
-
-def _open_webui_settings(server: Target, folder: str, static: Path) -> dict[str, str]:
-    return {
-        "DATA_DIR": folder,
-        "STATIC_DIR": str(static),
-        "OFFLINE_MODE": "true",
-        "WEBUI_AUTH": "false",
-        "ENABLE_OLLAMA_API": "false",
-        "OPENAI_API_BASE_URL": f"{server.base}/v1",
-        "RAG_EMBEDDING_ENGINE": "openai",
-        "RAG_OPENAI_API_BASE_URL": f"{server.base}/v1",
-        "DEFAULT_MODEL_METADATA": json.dumps({"capabilities": {"builtin_tools": False}}),
-        "DEFAULT_MODEL_PARAMS": json.dumps({"max_tokens": 60, "temperature": 0}),
-        # These requests would push the history out of Ollama's cache, and so slow the baseline.
-        **{f"ENABLE_{each}_GENERATION": "false" for each in ("TITLE", "TAGS", "FOLLOW_UP")},
-    }
 
 
 async def _measure(origin: str, parts: ChatPage, server: Target, traces: list[Trace]) -> str:
@@ -106,7 +65,6 @@ async def _open_chat(page: Page, origin: str, parts: ChatPage, sharing: bool) ->
     await page.goto(origin)
     await page.locator(parts.box).wait_for()
     await asyncio.sleep(3)
-    await page.keyboard.press("Escape")  # Open WebUI greets with its release notes
     await page.locator("earlyfill-notice input").set_checked(sharing)
 
 

@@ -135,7 +135,7 @@ def measure(run: Run) -> str:
             stack.enter_context(start_server([*flags, f"--mode={mode}"]))
             for mode in ("off", "draft")
         ]
-        traces = [_slowed(each) for each in run.traces("enter", _TRIALS)]
+        traces = [slowed(each, _TYPING_SECONDS) for each in run.traces("enter", _TRIALS)]
         rows = asyncio.run(_compare(origin, ollama, servers, traces))
     return table(["first text, median / worst", "`off`", "`draft`", "sooner"], rows)
 
@@ -172,10 +172,10 @@ def _slow_prompt(ollama: Ollama) -> str:
     return prompt
 
 
-def _slowed(trace: Trace) -> Trace:
+def slowed(trace: Trace, seconds: float) -> Trace:
     """Stretch the typing to its least length. The pause before the submit stays as it was."""
     last = trace.events[-1].ms
-    factor = max(1, _TYPING_SECONDS * 1000 / last)
+    factor = max(1, seconds * 1000 / last)
     events = [Event(each.ms * factor, *each[1:]) for each in trace.events]
     return trace.model_copy(
         update={"events": events, "submit_ms": trace.submit_ms + last * (factor - 1)}

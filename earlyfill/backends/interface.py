@@ -35,6 +35,7 @@ class BackendInfo(NamedTuple):
     needs_seed: bool = True  # if not, a request has one only if its client gave it
     relays: bool = False  # it passes an application's body on, and answers with the engine's bytes
     bills: bool = False  # for each request
+    has_one_slot: bool = False  # so each request displaces the last one's cache
     salts_cache: bool = False  # a user's requests reuse nothing of a session that isn't theirs
     caveats: Sequence[str] = ()  # what it can't promise
     cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait

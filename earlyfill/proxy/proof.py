@@ -1,7 +1,8 @@
 """A page proves its chat by showing that chat's last turns, and no other chat's equally well."""
 
+import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -36,6 +37,7 @@ class Send:
     at: float
     before: Prediction | None
     was_emptied: bool = False
+    is_answered: asyncio.Event = field(default_factory=asyncio.Event)  # by a chat's completion
 
     def __post_init__(self) -> None:
         self.words = words_of(self.text)

@@ -19,8 +19,8 @@ from .translation import AnswerWriter, translate
 
 _HINT_TURNS = 1000  # reading more, at every key, would keep completions waiting
 # A page may work through all the events that it has before it paints any. So after a held draft's
-# first text, the rest waits for as long as a page takes to paint that.
-_PAINT_SECONDS, _BURST_TOKENS = 0.15, 8
+# first text, the rest waits a moment. In Open WebUI, a longer pause gains nothing more.
+_PAINT_SECONDS, _BURST_TOKENS = 0.06, 8
 
 
 class Proxy:
@@ -74,28 +74,26 @@ class Proxy:
         arrival = self.ties.arrive(request) if self.settings.mode != "off" else None
         match = self._channels.take((arrival and arrival.page) or name, request)
         self._forms.learn(request, match.channel)
-        if arrival and arrival.page:
-            arrival.page.untie()  # its chat moves on
-        box, outcome, reader = match.chat.box, "", None
-        completion = arrival and self._prefixes.begin(request, box)
-        writer = None if self._relays else AnswerWriter(body, self.backend.info.model)
+        box, reader = match.chat.box, None
+        completion = self._prefixes.begin(request, box) if arrival else None
+        is_side = bool(completion and completion.is_side)
         try:
-            async with aclosing(box.commit(request, hang_up)) as events:
-                async for event in events:
-                    outcome = outcome or self._count(match, time.monotonic() - arrived)
-                    piece = (
-                        event.value if isinstance(event, Verbatim) else writer and writer.add(event)
-                    )
-                    if piece:
-                        reader = piece.reader
-                        yield piece._replace(headers=(*piece.headers, ("x-earlyfill", outcome)))
-                        if piece.ends_first_text and box.drafted_tokens > _BURST_TOKENS:
-                            await asyncio.sleep(_PAINT_SECONDS)
+            if arrival and arrival.page:
+                arrival.page.untie()  # its chat moves on
+            # A title would displace the prefix that was warmed for the message which it quotes.
+            if arrival and is_side and not request.is_streamed and self.backend.info.has_one_slot:
+                await arrival.wait_for_quoted()
+            async with aclosing(self._answer(match, request, hang_up, arrived)) as pieces:
+                async for piece in pieces:
+                    if arrival and not (is_side or reader):
+                        arrival.note_answer()
+                    reader = piece.reader
+                    yield piece
         except BaseException:
             box.close()
             raise
         else:
-            if completion and completion.is_side and self._relays:
+            if is_side and self._relays:
                 box.close()  # nothing follows it, so its slot is free for the chat again
             else:
                 self._channels.idle.give_back(match.chat, request)
@@ -110,6 +108,20 @@ class Proxy:
         self._channels.idle.close()
         self._prefixes.close()
         self.ties.chats.close()
+
+    async def _answer(
+        self, match: Match, request: WireRequest, hang_up: asyncio.Future[None], arrived: float
+    ) -> AsyncGenerator[AnswerPiece]:
+        box, outcome = match.chat.box, ""
+        writer = None if self._relays else AnswerWriter(request.body, self.backend.info.model)
+        async with aclosing(box.commit(request, hang_up)) as events:
+            async for event in events:
+                outcome = outcome or self._count(match, time.monotonic() - arrived)
+                piece = event.value if isinstance(event, Verbatim) else writer and writer.add(event)
+                if piece:
+                    yield piece._replace(headers=(*piece.headers, ("x-earlyfill", outcome)))
+                    if piece.ends_first_text and box.drafted_tokens > _BURST_TOKENS:
+                        await asyncio.sleep(_PAINT_SECONDS)
 
     def _read(self, wire: Wire, body: Json, size: int) -> WireRequest:
         if self._relays:

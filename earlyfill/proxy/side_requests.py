@@ -28,7 +28,7 @@ class _Shape(NamedTuple):
         return cls(
             opening,
             len(system) + _LONG_START_CHARS * bool(request.tools),
-            any(request.body.get(name) for name in request.wire.form_fields),
+            request.is_streamed,
             asked.strip()[: _QUOTED_CHARS[1]],
         )
 

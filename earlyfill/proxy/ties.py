@@ -19,10 +19,11 @@ from .known_chats import KnownChat, KnownChats
 from .page import Page
 from .prediction import Exchange, Prediction, Read
 from .prefixes import Prefixes
-from .proof import SEND_SECONDS, Proof, Send
+from .proof import SEND_SECONDS, Proof, Send, words_of
 from .spellings import EDITOR_SPELLINGS, AppSpellings
 
 _TIE_SECONDS = 1800  # then the page has to prove its chat again
+_OVERTAKING_SECONDS = 2  # from a send, for its completion to pass a request for its title
 _COMPARISONS_A_SECOND = 100_000  # of a screen with a chat, which is a small part of a core
 
 
@@ -30,13 +31,25 @@ class Arrival(NamedTuple):
     """This is a completion, and the pages that have just sent a text that it carries."""
 
     chat: KnownChat
-    senders: list[Page]
+    senders: dict[Page, Send]
     page: Page | None  # the one among them that is tied to the chat which it continues
 
     @property
     def origin(self) -> str | None:
         origins = {each.origin for each in self.senders}
         return origins.pop() if len(origins) == 1 else None
+
+    def note_answer(self) -> None:
+        for send in self.senders.values():
+            send.is_answered.set()
+
+    async def wait_for_quoted(self) -> None:
+        """Let the message that this side request quotes go first, if it is still on its way."""
+        for send in self.senders.values():
+            if send.words != words_of(self.chat.asked[: 2 * len(send.text)]):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(send.at + _OVERTAKING_SECONDS):
+                        await send.is_answered.wait()
 
 
 class Ties:
@@ -96,7 +109,8 @@ class Ties:
             for page in self._senders
             if not page.sends or chat.at - page.sends[-1].at > SEND_SECONDS
         }
-        senders = [page for page in self._senders if page.sends[-1].is_carried_by(chat)]
+        sends = ((page, page.sends[-1]) for page in self._senders)
+        senders = {page: send for page, send in sends if send.is_carried_by(chat)}
         tied = [
             page
             for page in senders

@@ -37,6 +37,10 @@ class WireRequest(Request):
     body: Json = field(compare=False, repr=False)
     size: int = field(compare=False, repr=False)  # the body's bytes of memory
 
+    @property
+    def is_streamed(self) -> bool:
+        return self.wire.is_streamed(self.body)
+
     def current_body(self) -> Json:
         """Return the body with the messages' text, and only as many turns as there are messages."""
         texts = (message.text for message in self.messages)
@@ -129,6 +133,9 @@ class Wire(ABC):
     @abstractmethod
     def next_turns(self, reply: Message, last_reply: Json | None, asked: Json) -> list[Json]:
         """Return a turn for the reply and an empty one for the user, spelt like those before."""
+
+    def is_streamed(self, body: Json) -> bool:
+        return bool(body.get("stream"))
 
     @abstractmethod
     def is_safe_early(self, body: Json) -> bool:

@@ -6,10 +6,12 @@ import json
 import pytest
 from playwright.async_api import expect
 
+from benchmarks import service
 from benchmarks.loopback import free_port
-from tests.support.application import in_front_of_a_service
+from tests.support.application import asking, in_front_of_a_service
 from tests.support.servers import eventually
 
+FIRST = "Who built this place?"
 TEXTAREA = '<textarea id="box"></textarea>'
 EDITOR = '<div id="box"><div contenteditable="true"></div></div>'
 # It mounts its box late, and again after each send, and keeps its events to itself.
@@ -18,14 +20,17 @@ let history = [], sent = 0;
 const form = document.querySelector("#form"), template = document.querySelector("template");
 const mount = () => form.replaceChildren(template.content.cloneNode(true));
 setTimeout(mount, 300);
+const show = ({ role, content }) => log.append(Object.assign(document.createElement("p"), { textContent: `${role}: ${content}` }));
 async function send() {
   const box = form.querySelector("textarea, [contenteditable]");
   history.push({ role: "user", content: box.value ?? box.innerText.trim() });
   mount();
+  show(history.at(-1));
   if (history.length === 1) window.history.pushState(null, "", `#chat-${++sent}`);
   const body = JSON.stringify({ model: "small", messages: history });
   const answer = await fetch(`${document.body.dataset.api}/v1/chat/completions`, { method: "POST", body });
   history.push((await answer.json()).choices[0].message);
+  show(history.at(-1));
   document.querySelector("ol").append(Object.assign(document.createElement("li"), { textContent: answer.headers.get("x-earlyfill") }));
 }
 for (const type of ["input", "keydown", "click"]) document.body.addEventListener(type, (event) => event.stopPropagation());
@@ -33,7 +38,7 @@ form.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) event.preventDefault(), send();
 });
 document.querySelector("#send").onclick = send;
-document.querySelector("#other").onclick = () => { history = []; window.history.pushState(null, "", "#other"); };
+document.querySelector("#other").onclick = () => { history = []; log.replaceChildren(); window.history.pushState(null, "", "#other"); };
 """
 
 
@@ -54,7 +59,7 @@ class Host:
         (self.site.folder / "host.js").write_text(SCRIPT)
         (self.site.folder / "index.html").write_text(
             f'<!doctype html><head>{tag * tags}</head><body data-api="{api}"><template>{box}</template>'
-            '<button id="other">Other chat</button><div id="form"></div><button id="send">Send</button>'
+            '<button id="other">Other chat</button><div id="log"></div><div id="form"></div><button id="send">Send</button>'
             '<input id="search"><p id="place"></p><ol></ol><script src="host.js"></script>'
         )
         await self.page.goto(self.site.origin)
@@ -97,7 +102,7 @@ async def test_drafts_are_adopted_from_the_second_message_on(host, box, click):
     )
     await host.open(box, tags=2)
     await host.connected()
-    assert await host.say("Who are you?", click) == "miss"
+    assert await host.say(FIRST, click) == "miss"
     assert [await host.say_once_drafted(text, click) for text in ("Why 🙂?", "And?")] == [
         "draft"
     ] * 2
@@ -107,7 +112,7 @@ async def test_drafts_are_adopted_from_the_second_message_on(host, box, click):
 async def test_a_switch_of_chats_unties_the_box(host, typed):
     await host.open()
     await host.connected()
-    await host.say("Who are you?")
+    await host.say(FIRST)
     await host.say_once_drafted("Why?")
     await host.box.fill(typed)
     await host.page.click("#other")
@@ -118,10 +123,51 @@ async def test_a_switch_of_chats_unties_the_box(host, typed):
     assert await host.say_once_drafted("And?") == "draft"
 
 
+@pytest.mark.parametrize(
+    "html",
+    [
+        "<p><b>You</b> Is it café weather in 東京 today?</p><p>Yes, <em>it is</em>: take the 10 o’clock train, and sit outside 🙂</p>",
+        "<div><span>You</span><span>Is it café weather in 東京 today?</span></div>"
+        + "".join(f"<span>{word} </span>" for word in ["Yes,", "it", "is:", "take", "the", "10", "o'clock", "train,", "and", "sit", "outside"]),
+        '<div><template shadowrootmode="open"><p>Is it café weather in 東京 today?</p><slot></slot></template>'
+        "Yes, it is: take the 10 o'clock train, and sit outside</div>",
+    ],
+    ids=["rendered", "in spans", "in a shadow root"],
+)  # fmt: skip
+async def test_a_reopened_chat_is_proved_by_its_screen_and_a_hidden_one_is_not(
+    host, html, monkeypatch
+):
+    turns = [
+        "Is it café weather in 東京 today?",
+        "Yes, *it is*: take the 10 o'clock train, and sit outside 🙂",
+    ]
+    monkeypatch.setattr(service, "reply_to", lambda _: turns[1])
+    await host.app.complete(asking(turns[0], user="ann"))
+    await host.open()
+    await host.connected()
+    await host.page.evaluate("html => { log.hidden = true; log.setHTMLUnsafe(html) }", html)
+    await host.box.fill("Hidden?")
+    await eventually(lambda: "Hidden?" in host.shared())
+    await host.box.clear()
+    await host.page.evaluate("log.hidden = false")
+    await host.box.fill("Shown?")
+    await host.app.drafted("Shown?")
+    assert host.app.service.requests[-1]["user"] == "ann"
+    assert "Hidden?" not in host.app.drafts()
+    assert "café" not in json.dumps(host.frames, ensure_ascii=False)
+
+
+async def test_a_focus_is_reported_before_any_key(host):
+    await host.open()
+    await host.connected()
+    await host.box.focus()
+    await eventually(lambda: {"type": "focus"} in host.frames)
+
+
 async def test_an_enter_that_confirms_a_composition_is_no_send(host):
     await host.open()
     await host.connected()
-    await host.say("Who are you?")
+    await host.say(FIRST)
     await host.box.focus()
     host.frames.clear()
     keyboard = await host.page.context.new_cdp_session(host.page)
@@ -141,7 +187,7 @@ async def test_an_enter_that_confirms_a_composition_is_no_send(host):
 async def test_deleting_the_text_drops_its_draft_also_after_a_click(host):
     await host.open()
     await host.connected()
-    await host.say("Who are you?")
+    await host.say(FIRST)
     await host.box.fill("My secret?")
     await host.page.click("#search")
     await host.app.drafted("My secret?")
@@ -154,7 +200,7 @@ async def test_deleting_the_text_drops_its_draft_also_after_a_click(host):
 async def test_the_switch_stops_all_sharing_and_outlasts_cleared_storage(host):
     await host.open()
     await host.connected()
-    await host.say("Who are you?")
+    await host.say(FIRST)
     await host.box.fill("Shared?")
     await host.app.drafted("Shared?")
     await host.switch.uncheck()
@@ -215,6 +261,6 @@ async def test_a_site_may_word_and_place_the_notice_and_start_with_it_off(host):
 async def test_the_page_works_whatever_goes_wrong(host, attributes, sabotage):
     await host.page.add_init_script(sabotage or ";")
     await host.open(attributes=attributes)
-    assert await host.say("Who are you?") == "miss"
+    assert await host.say(FIRST) == "miss"
     await host.say("Why?", click=True)
     await expect(host.outcomes).to_have_count(2)

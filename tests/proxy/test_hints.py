@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from benchmarks import service
 from benchmarks.service import reply_to
-from earlyfill.proxy import channels
+from earlyfill.proxy import channels, proxy
 from earlyfill.wire.chat_completions import ChatCompletions
 from tests.support.application import asking, in_front_of_a_service, said
 from tests.support.servers import eventually
@@ -301,3 +302,17 @@ async def test_people_who_are_only_present_take_no_slot():
         await app.hint(asking("why?"))
         await app.drafted("why?")
         assert await outcome(app, asking("why?")) == "draft"
+
+
+async def test_an_adopted_drafts_first_text_goes_out_before_the_rest(app, monkeypatch):
+    monkeypatch.setattr(proxy, "_PAINT_SECONDS", 3600)
+    monkeypatch.setattr(service, "_WORD_SECONDS", 0.01)
+    app.service._seconds, body = 0.01, asking("Why?", stream=True)
+    await app.hint(body)
+    await app.drafted("Why?")
+    await eventually(lambda: not app.metric("queue_depth", kind="typing"))
+    async with app.http.stream("POST", "/v1/chat/completions", json=body) as answer:
+        lines = answer.aiter_lines()
+        assert await anext(line async for line in lines if '"This ' in line)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(line async for line in lines if "[DONE]" in line), 0.2)

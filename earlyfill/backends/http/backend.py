@@ -54,6 +54,7 @@ class HttpBackend(Backend):
 
     @property
     def info(self) -> BackendInfo:
+        first = self.replicas[0]
         contexts = [each.info and each.info.context_tokens for each in self.replicas]
         contexts.append(self.settings.context_tokens)
         return BackendInfo(
@@ -62,10 +63,11 @@ class HttpBackend(Backend):
             undo_seconds=_UNDO_SECONDS,
             needs_seed=False,  # no draft here feeds another, and some services refuse one
             relays=True,
-            bills=self.replicas[0].profile.bills,
-            salts_cache=self.replicas[0].profile.salts_cache,
+            bills=first.profile.bills,
+            has_one_slot=first.profile.cache_per_slot and first.slots.count == 1,
+            salts_cache=first.profile.salts_cache,
             caveats=self._caveats(),
-            cache_advice=self.replicas[0].profile.cache_advice,
+            cache_advice=first.profile.cache_advice,
         )
 
     async def is_ready(self) -> bool:

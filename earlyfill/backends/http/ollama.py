@@ -89,7 +89,9 @@ class Ollama(Dialect):
             body = without(["messages", "format", "think"], self._chat(call.model, [], options))
         raw = {"prompt": call.prompt, "raw": True, "stream": False}
         answer = await self.client.json("/api/generate", body | raw, headers=call.headers)
-        return Finish("length", Usage(answer.get("prompt_eval_count")))
+        nanoseconds = answer.get("prompt_eval_duration")
+        usage = Usage(answer.get("prompt_eval_count"), prefill_ms=nanoseconds and nanoseconds / 1e6)
+        return Finish("length", usage)
 
     def is_limited(self, call: Call) -> bool:
         is_native = call.request.is_plain_text

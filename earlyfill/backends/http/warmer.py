@@ -353,7 +353,10 @@ class Warmer:
         if seconds > _SLOW_SECONDS:
             self.replica.backing_off.extend()
         if chars and _has_succeeded(sent):
-            self.replica.pieces.record(chars, seconds)
+            # A request's overhead is spent outside the slot, where it keeps nobody waiting.
+            self.replica.pieces.record(
+                chars, (sent.result().usage.prefill_ms or 0) / 1000 or seconds
+            )
         return sent
 
     def _send_draft(self, request: Request, control: Control) -> asyncio.Task[Finish] | None:

@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 from starlette.responses import StreamingResponse
 
 from benchmarks.llama_server import start_llama_server
+from earlyfill.text import filler
+from tests.support.application import application, asking
 from tests.support.servers import ask, eventually, serve
+from tests.support.visitor import visitor
 
 QUESTION = "What is the capital of France?"
 
@@ -112,3 +116,31 @@ async def test_two_typists_keep_their_prefill_on_a_llama_server_that_clears_idle
                 )
             stats = (await ask(first, texts[0])).stats
     assert stats.prompt_tokens - stats.reused_tokens < 15
+
+
+@pytest.mark.parametrize("backend", ["ollama", "llama-server"])
+async def test_a_focus_warms_what_the_real_request_then_reuses(ollama, llama, backend):
+    system, engine = filler(250, random.Random(backend)), ollama if backend == "ollama" else llama
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": QUESTION}]
+    body = {"model": "smol", "messages": messages, "max_tokens": 2}
+    serving = serve(None, api=True, backend=backend, backend_url=[engine.url])
+    async with application(serving) as app, visitor(app) as page:
+        await app.complete(body)
+        await eventually(lambda: app.metric("extra_requests_total", kind="warm_up"))
+        await eventually(lambda: not app.metric("queue_depth", kind="typing"))
+        if backend == "ollama":
+            await asyncio.to_thread(ollama.unload, "smol")
+        else:
+            await asyncio.gather(
+                *(app.complete(asking(f"A title, {n}?", max_tokens=2)) for n in "12")
+            )
+        boxes = app.server.services.speculator._boxes
+        while not any(box.has_prefilled for box in boxes) or app.metric(
+            "queue_depth", kind="typing"
+        ):
+            await page.report("focus")
+            await asyncio.sleep(0.1)
+        answer = await app.complete(body)
+    assert answer.headers["x-earlyfill"] == "prefill"
+    if backend == "llama-server":  # Ollama doesn't report its reuse
+        assert answer.json()["timings"]["prompt_n"] < 40
