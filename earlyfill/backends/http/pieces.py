@@ -1,11 +1,10 @@
 """An engine can't interrupt a warm-up, so a long one is cut into pieces that are quick."""
 
 import math
-import time
 
 _PIECE_SECONDS = 0.3  # a submit may have to wait for the piece in flight
 _LEAST_CHARS, _FIRST_CHARS, _MOST_CHARS = 96, 384, 16_384
-_FLOOR_SECONDS = 600  # then smaller pieces are tried again, in case it was only a bad moment
+_SLOWER = 0.6  # of the last piece's throughput
 
 
 class PieceSizer:
@@ -17,7 +16,7 @@ class PieceSizer:
     def __init__(self) -> None:
         self.chars = _FIRST_CHARS
         self._last = 0, math.inf  # a piece's characters and seconds
-        self._floor, self._floor_until = _LEAST_CHARS, -math.inf
+        self._least, self._seconds_below = _LEAST_CHARS, math.inf  # a smaller piece took this long
 
     def end_of_next(self, text: str, start: int) -> int:
         """Return where the piece from `start` ends. It leaves no remainder of a slow size."""
@@ -32,11 +31,10 @@ class PieceSizer:
         if chars < 0.8 * self.chars:  # a remainder tells more of the overhead than of the engine
             return
         (last_chars, last_seconds), self._last = self._last, (chars, seconds)
-        if chars < 0.7 * last_chars and seconds > max(last_seconds, _PIECE_SECONDS):
-            self._floor, self._floor_until = last_chars, time.monotonic() + _FLOOR_SECONDS
+        has_slowed = chars / seconds < _SLOWER * last_chars / last_seconds
+        if chars < last_chars and seconds > max(last_seconds, _PIECE_SECONDS) and has_slowed:
+            self._least, self._seconds_below = last_chars, seconds
+        elif seconds > 0.8 * self._seconds_below:  # so it was only a bad moment, or a longer prompt
+            self._least, self._seconds_below = _LEAST_CHARS, math.inf
         paced = int(chars * min(max(_PIECE_SECONDS / seconds, 0.5), 4))
         self.chars = min(max(paced, self._least), _MOST_CHARS)
-
-    @property
-    def _least(self) -> int:
-        return self._floor if time.monotonic() < self._floor_until else _LEAST_CHARS

@@ -21,9 +21,15 @@ def test_a_piece_takes_about_a_third_of_a_second(chars_a_second):
     assert all(0.25 < seconds < 0.35 for _, seconds in taken[4:-1])
 
 
-def test_pieces_stay_large_where_a_small_one_is_slower():
-    taken = pieces(lambda chars: chars / 110 if chars < 280 else 0.4 + chars / 1200)
+@pytest.mark.parametrize("overhead", [0.09, 0.15, 0.4])
+def test_pieces_stay_large_where_a_small_one_is_slower(overhead):
+    taken = pieces(lambda chars: chars / 110 if chars < 280 else overhead + chars / 1200)
     assert len([chars for chars, _ in taken if chars < 280]) == 1
+
+
+def test_one_slow_piece_does_not_keep_pieces_large_when_the_engine_slows_down():
+    speeds = iter([1200, 1200, 500, 1200, *[400] * 1000])
+    assert pieces(lambda chars: chars / next(speeds))[-2][1] < 0.35
 
 
 def test_a_piece_ends_before_a_space():
