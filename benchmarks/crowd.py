@@ -86,6 +86,8 @@ async def _open_pages(server: Target) -> str:
         for page in range(_PAGES):
             socket = await stack.enter_async_context(websockets.connect(url, proxy=None))
             reports = [{"type": "input", "text": filler(1000, rng)}, {"type": "send"}]
+            screen = " ".join(f"{rng.getrandbits(32):08x}" for _ in range(500))
+            reports.insert(0, {"type": "screen", "fingerprints": screen})
             for report in reports * (page >= _PAGES - _SENDING_PAGES):
                 await socket.send(to_json(report).decode())
         await asyncio.sleep(_QUIET_SECONDS)

@@ -25,10 +25,18 @@ def headline(page: str) -> str:
         cost = f"{row['extra requests for a message']} extra requests"
         return [*_change(row["without hints"], row["with hints"]), cost]
 
+    def cold(case: str) -> list[str]:
+        (row,) = (each for each in sections["cold"] if next(iter(each.values())).startswith(case))
+        return [_change(row["`off`"], row["`draft`"])[0], "", ""]
+
     chat = "chat, sent with Enter"
     enter, click = "a question, sent with Enter", "a question, sent with a click"
     first, line = "first text", "first 60 characters"
+    ollama = "Ollama, with a system prompt that takes 5 s"
     rows = [
+        [ollama, "a new chat, with the model unloaded", first, *cold("A new chat")],
+        ["", "a reopened chat, with the model unloaded", first, *cold("A reopened chat")],
+        ["", "a follow-up after a request for a title", first, *cold("No tag")],
         ["SmolLM2-360M, the default", chat, first, *embedded("messages", "chat", first)],
         ["", "", line, *embedded("messages", "chat", line)],
         ["A 600 ms service, behind an 80 ms network", chat, first, *hinted("chat")],

@@ -1,7 +1,7 @@
 """The proxy remembers recent completions, so that a page can prove which of them it shows."""
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
@@ -14,10 +14,11 @@ from ..core import Message, Messages, Reasoning, Text, ToolCall
 from ..settings import Settings
 from ..wire.interface import Wire, WireRequest
 from .screen import Turn, turn_of
+from .side_requests import system_texts
 
 LARGE_BYTES = 2**21
 _MOST_CHATS = 10_000  # which a page's screen is compared with in milliseconds
-_KEPT_TURNS = 12
+_KEPT_TURNS, _KEPT_REPLIES = 12, 256
 _CHAT_BYTES = 1500  # of a chat's objects, without its text and its phrases
 
 
@@ -27,6 +28,11 @@ class Saved(NamedTuple):
     wire: Wire
     body: bytes
     reply: Message
+
+
+class Ending(NamedTuple):
+    reply: Message | None  # None if the completion failed or was cut off
+    has_output: bool
 
 
 class KnownChat:
@@ -40,8 +46,10 @@ class KnownChat:
         self.identity, self.at = hash((request.key, request.last_text)), at
         self.reply: Turn | None = None
         self.saved: Saved | None = None
-        self.is_unique = True  # no other identity has had the same turns and reply
-        self.is_void = False  # its reply was a call to a tool, and another completion follows
+        self.owner = hash((request.key.caller, *system_texts(request)))
+        self.is_running = True
+        self.is_unique = True  # no other identity's chat looks like it, even in mid-reply
+        self.is_void = False  # no page shows it: it failed at once, or its reply calls a tool
         self.serial = self.size = 0
         self.history: Messages = request.messages  # dropped with its text
 
@@ -67,7 +75,7 @@ class KnownChats:
         self._largest = min(settings.max_hint_size, settings.chat_memory // 4)
         self._chats: OrderedDict[KnownChat, asyncio.TimerHandle] = OrderedDict()  # by last change
         self._with_text: OrderedDict[KnownChat, None] = OrderedDict()  # in the order of dropping
-        self._by_look: dict[int, KnownChat] = {}
+        self._by_question: dict[int, deque[KnownChat]] = {}  # by their turns before the reply
         self.bytes = 0
 
     def __len__(self) -> int:
@@ -81,31 +89,24 @@ class KnownChats:
         self._note_change(chat := KnownChat(request, asyncio.get_running_loop().time()))
         return chat
 
-    def end(
-        self, chat: KnownChat, request: WireRequest, reply: Message | None, is_watched: bool
-    ) -> None:
-        """Take note of a completion's end. It has no reply if it failed or was cut off.
-
-        A large one keeps its text only if it `is_watched`, since a page has just sent it.
-        """
+    def end(self, chat: KnownChat, request: WireRequest, ending: Ending, is_watched: bool) -> None:
+        """A large one keeps its text only if it `is_watched`, since a page has just sent it."""
+        reply, has_output = ending
         turns, asked = chat.turns, chat.asked  # they are read before the history goes
-        chat.is_void = bool(reply and any(isinstance(each, ToolCall) for each in reply.parts))
-        chat.history = ()
+        calls_tool = reply and any(isinstance(each, ToolCall) for each in reply.parts)
+        chat.history, chat.is_running, chat.is_void = (), False, bool(calls_tool) or not has_output
         if reply and not chat.is_void:
             chat.reply = turn_of(reply.text, is_user=False)
-            if twin := self._by_look.get(look := _look_of([*turns, chat.reply])):
-                chat.is_unique = twin.is_unique = twin.is_unique and twin.identity == chat.identity
-            self._by_look[look] = chat
-            # The chat has moved on, so the text of its earlier state is the first to go.
-            if (earlier := self._by_look.get(_look_of(turns[:-1]))) in self._with_text:
-                assert earlier
-                self._with_text.move_to_end(earlier, last=False)
+            self._compare_replies(chat, chat.reply, _look_of(turns))
             largest = self._largest if is_watched else min(self._largest, LARGE_BYTES)
             if request.size <= largest and request.wire.is_safe_early(request.body):
                 chat.history = (Message("user", asked),)
                 chat.saved = Saved(request.wire, to_json(request.body), _joined(reply))
-        if chat.saved:
-            self._with_text[chat] = None
+                self._with_text[chat] = None
+        # The chat has moved on, so the text of its earlier state is the first to go.
+        for earlier in self._by_question.get(_look_of(turns[:-2]), ()):
+            if earlier in self._with_text and earlier.reply in turns[-2:-1]:
+                self._with_text.move_to_end(earlier, last=False)
         self._note_change(chat)
         self._resize(chat)
         while self.bytes > self._most_bytes and self._with_text:
@@ -116,6 +117,16 @@ class KnownChats:
     def close(self) -> None:
         for chat in list(self._chats):
             self._forget(chat)
+
+    def _compare_replies(self, chat: KnownChat, reply: Turn, question: int) -> None:
+        """Such a mark outlasts the other chat, and spreads to later ones that look the same."""
+        others = self._by_question.setdefault(question, deque(maxlen=_KEPT_REPLIES))
+        for other in others:
+            assert other.reply
+            if other.identity != chat.identity or not other.is_unique:
+                chat.is_unique &= not reply.may_start(other.reply)
+                other.is_unique &= not other.reply.may_start(reply)
+        others.append(chat)
 
     def _note_change(self, chat: KnownChat) -> None:
         if expiry := self._chats.pop(chat, None):
@@ -140,14 +151,18 @@ class KnownChats:
         self._chats.pop(chat).cancel()
         if chat in self._with_text:
             self._drop_text(chat)
-        if chat.reply and self._by_look.get(look := _look_of([*chat.turns, chat.reply])) is chat:
-            del self._by_look[look]
+        if chat.reply and chat in (
+            others := self._by_question.get(look := _look_of(chat.turns), ())
+        ):
+            self._by_question[look].remove(chat)
+            if not others:
+                del self._by_question[look]
         self.bytes, chat.size = self.bytes - chat.size, 0
 
 
 def _look_of(turns: list[Turn]) -> int:
     """Return a hash that is equal for chats whose last turns look the same on a screen."""
-    return hash(tuple(each.phrases.tobytes() for each in turns[1 - _KEPT_TURNS :]))
+    return hash(tuple(each.phrases.tobytes() for each in turns[2 - _KEPT_TURNS :]))
 
 
 def _joined(reply: Message) -> Message:

@@ -12,7 +12,7 @@ from ..errors import EarlyfillError
 from .channels import Channels
 from .known_chats import KnownChat
 from .prediction import Prediction
-from .proof import Proof, Send, words_of
+from .proof import SEND_SECONDS, Proof, Send, words_of
 from .screen import Screen
 
 _SENDING_SECONDS = 3
@@ -45,6 +45,7 @@ class Page:
         self._loop = asyncio.get_running_loop()
         self._focused_at = -math.inf
         self._sending: asyncio.TimerHandle | None = None
+        self._expiry: asyncio.TimerHandle | None = None
 
     def focus(self) -> None:
         self._focused_at = self._loop.time()
@@ -64,7 +65,10 @@ class Page:
             return
         if self.sends and not self.sends[-1].was_emptied:
             self.sends.pop()  # one send can be a press, a click and a form's event
-        self.sends.append(Send(self.text, self._loop.time(), self.prediction))
+        owner = self.chat.owner if self.chat else None
+        self.sends.append(Send(self.text, self._loop.time(), self.prediction, owner))
+        if not self._expiry:
+            self._expiry = self._loop.call_later(SEND_SECONDS, self._expire_sends)
         self._focused_at = -math.inf
         if self.state is PageState.TIED:
             self._hint(is_sent=True)
@@ -107,6 +111,21 @@ class Page:
         self.state, self.chat, self.prediction = PageState.UNTIED, None, None
         if self._sending:
             self._sending.cancel()
+
+    def forget_sends(self) -> None:
+        self.sends.clear()
+        self.proof.forget_sends()
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = None
+
+    def _expire_sends(self) -> None:
+        """A click on a button that clears the box looks like a send, but its text is unsent."""
+        for send in list(self.sends):
+            if not send.was_carried and self._loop.time() >= send.at + SEND_SECONDS - 0.01:
+                self.sends.remove(send)
+        due = min((each.at for each in self.sends if not each.was_carried), default=None)
+        self._expiry = self._loop.call_at(due + SEND_SECONDS, self._expire_sends) if due else None
 
     def _end_sending(self) -> None:
         self.state = PageState.TIED

@@ -1,8 +1,7 @@
 """A page proves its chat by showing that chat's last turns, and no other chat's equally well."""
 
-import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -11,11 +10,11 @@ from .known_chats import KnownChat, KnownChats
 from .prediction import Prediction
 from .screen import Screen, Turn, turn_of
 
-SEND_SECONDS = 120  # from a send to its completion, which may wait in a queue or for retrieval
+SEND_SECONDS = 50  # from a send to its completion, which may wait in a queue or for retrieval
 _LATE_SECONDS = 1  # a send may be overtaken by its own completion
 _QUOTE_REACH = 4096  # a quote is looked for this far from either end of the message
 
-_NEEDED_TURNS, _NEEDED_PHRASES = 6, 400  # a page may have dropped what is older than either
+_NEEDED_TURNS, _NEEDED_PHRASES = 5, 400  # a page may have dropped what is older than either
 _LEAST_REPLY = 8  # letters; less may be found among a page's buttons
 
 
@@ -36,8 +35,9 @@ class Send:
     text: str
     at: float
     before: Prediction | None
+    owner: int | None  # of the chat that the page had proved then
     was_emptied: bool = False
-    is_answered: asyncio.Event = field(default_factory=asyncio.Event)  # by a chat's completion
+    was_carried: bool = False  # by a completion, so that it is no unsent text
 
     def __post_init__(self) -> None:
         self.words = words_of(self.text)
@@ -48,7 +48,9 @@ class Send:
             return False
         asked, reach = chat.asked, 2 * len(self.text) + _QUOTE_REACH
         ends = [asked] if len(asked) <= 2 * reach else [asked[:reach], asked[-reach:]]
-        return any(self.words in words_of(each) for each in ends)
+        is_carried = any(self.words in words_of(each) for each in ends)
+        self.was_carried |= is_carried
+        return is_carried
 
 
 class Fit(NamedTuple):
@@ -57,6 +59,7 @@ class Fit(NamedTuple):
     place: int  # of its last user's message
     letters: Letters
     send: Send | None  # if this page has sent that message
+    has_reply: bool  # if not, the chat can't be proved, and only stands against others
 
 
 class Proof:
@@ -93,7 +96,7 @@ class Proof:
             if fit := self._fit(screen, chat, sends):
                 self._fits[chat] = fit
         self._serial = self._chats.serial
-        answered = {chat: fit for chat, fit in self._fits.items() if chat.reply}
+        answered = {chat: fit for chat, fit in self._fits.items() if fit.has_reply}
         ranks = {chat: (fit.place, fit.letters.total) for chat, fit in answered.items()}
         if not (best := max(reversed(ranks), key=ranks.__getitem__, default=None)):
             return None
@@ -119,36 +122,37 @@ class Proof:
         """One with no reply yet may be the page's own, and have come as far as the best one's."""
         theirs, ours = self._fits[other], self._fits[best]
         assert best.reply
-        letters = ours.letters.total - (0 if other.reply else best.reply.letters)
+        letters = ours.letters.total - (0 if theirs.has_reply else best.reply.letters)
         is_as_good = theirs.place >= ours.place and theirs.letters.total >= letters
         return is_as_good and other.identity != best.identity
 
     def _fit(self, screen: Screen, chat: KnownChat, sends: Iterable[Send]) -> Fit | None:
         """Match the turns in order, from the last one back, until one isn't on the screen."""
-        if chat.is_void or not chat.turns or (chat.reply and chat.reply.letters < _LEAST_REPLY):
+        if chat.is_void or not chat.turns:
             return None
-        before = len(screen.fingerprints)
-        if chat.reply:
-            if not (found := screen.find(chat.reply, before)):
-                return None
-            before = found[0]
+        before, reply = len(screen.fingerprints), chat.reply or turn_of("", is_user=False)
+        if not (found := screen.find(reply, before)):
+            return None
         carried = (each for each in sends if each.is_carried_by(chat))
         if send := max(carried, key=lambda each: (len(each.words), each.at), default=None):
             self._shown_as[chat.turns[-1].digest] = turn_of(send.text, is_user=True)
-        place, user, phrases = before, 0, len(chat.reply.phrases) if chat.reply else 0
-        total = chat.reply.letters if chat.reply else 0
-        for count, turn in enumerate(reversed(chat.turns), 2):
+        # Before what the page has just sent, there may be examples that it never shows.
+        needed = 1 if send and reply.letters >= _LEAST_REPLY else _NEEDED_TURNS
+        before, place, user, total, phrases = found[0], 0, 0, reply.letters, len(reply.phrases)
+        for count, turn in enumerate(reversed(chat.turns)):
             shown = turn if screen.find(turn, before) else self._shown_as.get(turn.digest, turn)
             phrases += len(shown.phrases)
             if not (found := screen.find(shown, before)):
-                # Before what the page has sent, there may be examples that it never shows.
-                is_needed = not send and count <= _NEEDED_TURNS and phrases <= _NEEDED_PHRASES
-                if count == 2 or is_needed:
+                if not count or (count < needed and phrases <= _NEEDED_PHRASES):
                     return None
                 break
-            before, place = found[0], found[1] if count == 2 else place
+            before, place = found[0], place if count else found[1]
             user, total = user + shown.letters * shown.is_user, total + shown.letters
-        return Fit(place, Letters(user, total), send)
+        # A very short reply counts only where the page had proved the same owner's chat before.
+        has_reply = reply.letters >= _LEAST_REPLY or (
+            chat.reply and send and send.owner == chat.owner
+        )
+        return Fit(place, Letters(user, total), send, bool(has_reply)) if user else None
 
 
 def words_of(text: str) -> str:

@@ -13,8 +13,10 @@ from ..text import parsed_size
 from ..wire.interface import AnswerPiece, Json, Wire, WireRequest
 from .channels import Channels, Match
 from .forms import Forms
+from .known_chats import Ending
 from .prefixes import Prefixes
 from .ties import Ties
+from .titles import TitleGate
 from .translation import AnswerWriter, translate
 
 _HINT_TURNS = 1000  # reading more, at every key, would keep completions waiting
@@ -29,6 +31,7 @@ class Proxy:
         self._relays, self._metrics = self.backend.info.relays, self.backend.metrics
         self._channels, self._forms = Channels(speculator), Forms(self.settings.max_channels)
         self._prefixes = Prefixes(speculator, self._channels.idle, self._read_early)
+        self._titles = TitleGate()
         self.ties = Ties(
             self._channels, self._prefixes, self._read_early, self.settings, self._metrics
         )
@@ -80,14 +83,15 @@ class Proxy:
         try:
             if arrival and arrival.page:
                 arrival.page.untie()  # its chat moves on
-            # A title would displace the prefix that was warmed for the message which it quotes.
-            if arrival and is_side and not request.is_streamed and self.backend.info.has_one_slot:
-                await arrival.wait_for_quoted()
+            if arrival and not is_side:
+                self._titles.note_message(arrival)
+            elif arrival and not request.is_streamed and self.backend.info.has_one_slot:
+                await self._titles.hold(arrival)
             async with aclosing(self._answer(match, request, hang_up, arrived)) as pieces:
                 async for piece in pieces:
                     if arrival and not (is_side or reader):
-                        arrival.note_answer()
-                    reader = piece.reader
+                        self._titles.note_reply(arrival)
+                    reader = piece.reader  # only a successful answer has one
                     yield piece
         except BaseException:
             box.close()
@@ -101,7 +105,7 @@ class Proxy:
             if arrival and completion:
                 reply = reader.reply if reader else None
                 self._prefixes.end(completion, reply, arrival.origin)
-                self.ties.end(arrival, request, reply)
+                self.ties.end(arrival, request, Ending(reply, has_output=bool(reader)))
 
     def close(self) -> None:
         self._channels.drop_where(lambda _: True)

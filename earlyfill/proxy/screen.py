@@ -12,14 +12,20 @@ from weakref import WeakValueDictionary
 MOST_FINGERPRINTS = 4000
 
 _PHRASE = re.compile(r"[^\W_]+(?:[ \xa0]+[^\W_]+)*")
-# A page may hide or rewrite code, formulas, thinking, list numbers, and any line with markup.
+# A page may hide or rewrite code, formulas, thinking, list numbers, links and HTML.
 _BLOCKS = re.compile(
     r"```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z)|\$\$.*?(?:\$\$|\Z)|\\\[.*?(?:\\\]|\Z)"
     r"|<think>.*?(?:</think>|\Z)|\A\s*\{.*",
     re.DOTALL,
 )
-_MARKUP = re.compile(r"[<$\\@[\]]|&#?\w{1,32};|://|www\.|:\w{1,32}:")
-_LIST_NUMBER = re.compile(r"[\s>*+-]*\d+[.)](?!\S)")
+_ENCLOSED = re.compile(
+    r"\[[^][\n]*\](?:\([^()\n]*\))?|<[^<>\n]*>|\$[^$\n]*\$|\\\([^\n]{0,300}?\\\)"
+)
+_REWRITTEN = re.compile(
+    r"(?:://|www\.|[\w.+-]{1,64}@)[!-~]*|&#?\w{1,32};|:\w{1,32}:|\\\w", re.ASCII
+)
+_LIST_NUMBER = re.compile(r"^[ \t>*+-]*\d+[.)](?!\S)", re.MULTILINE)
+_UNKNOWN = "\ua66e"  # a letter that no text has, which marks a phrase that may be shown otherwise
 _LONGEST_TURN, _READ_CHARS, _KEPT_PHRASES = 2**18, 2**13, 200
 
 
@@ -32,6 +38,12 @@ class Turn:
     letters: int
     is_user: bool
 
+    def may_start(self, other: "Turn") -> bool:
+        """Tell whether a page may show just this while it writes the other out."""
+        whole = max(0, len(self.phrases) - 1)
+        is_shorter = self.letters < other.letters and self.phrases[:whole] == other.phrases[:whole]
+        return is_shorter or self.phrases == other.phrases
+
 
 _turns: WeakValueDictionary[int, Turn] = WeakValueDictionary()  # as each request repeats the last
 
@@ -39,14 +51,22 @@ _turns: WeakValueDictionary[int, Turn] = WeakValueDictionary()  # as each reques
 def turn_of(text: str, is_user: bool) -> Turn:
     if turn := _turns.get(digest := hash((text, is_user))):
         return turn
-    plain = _BLOCKS.sub("\n", text) if len(text) <= _LONGEST_TURN else ""
-    whole_lines = plain.rfind("\n", 0, max(0, len(plain) - _READ_CHARS)) + 1
-    lines = (each for each in plain[whole_lines:].split("\n") if not _MARKUP.search(each))
-    bare = (line[found.end() :] if (found := _LIST_NUMBER.match(line)) else line for line in lines)
-    phrases = ["".join(each.split()) for each in _PHRASE.findall("\n".join(bare))[-_KEPT_PHRASES:]]
+    phrases = _phrases_in(text)[-_KEPT_PHRASES:] if len(text) <= _LONGEST_TURN else []
     checksums = array("I", [zlib.crc32(each.encode()) for each in phrases])
     _turns[digest] = turn = Turn(digest, checksums, sum(map(len, phrases)), is_user)
     return turn
+
+
+def _phrases_in(markdown: str) -> list[str]:
+    def gap(enclosed: re.Match[str]) -> str:
+        """A page that leaves it out joins the words on its two sides."""
+        following = enclosed.string[enclosed.end() : enclosed.end() + 2].lstrip(" ")
+        return _UNKNOWN if following[:1].isalnum() else "\n"
+
+    text = _BLOCKS.sub("\n", markdown)
+    text = _UNKNOWN + text[-_READ_CHARS:] if len(text) > _READ_CHARS else text
+    text = _REWRITTEN.sub(_UNKNOWN, _ENCLOSED.sub(gap, _LIST_NUMBER.sub("", text)))
+    return ["".join(each.split()) for each in _PHRASE.findall(text) if _UNKNOWN not in each]
 
 
 @dataclass(frozen=True)

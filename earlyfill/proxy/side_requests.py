@@ -9,12 +9,13 @@ from .prediction import last_from
 _QUOTED_CHARS = 8, 80  # a shorter text would be found in other people's messages
 _KEPT_CHATS = 4
 _SEARCHED_CHARS = 2**15
-_OPENING_CHARS, _LONG_START_CHARS = 256, 1000
+_OPENING_CHARS, _LONG_START_CHARS, _SMALL_CHARS = 256, 1000, 1500
 
 
 class _Shape(NamedTuple):
     """A start is the system prompt and the tools."""
 
+    caller: bytes
     opening: int  # a hash of how the start begins, since it may end in a clock
     start_chars: int
     is_streamed: bool
@@ -26,6 +27,7 @@ class _Shape(NamedTuple):
         opening = hash((system[:_OPENING_CHARS], dict(request.key.fields).get("tools")))
         asked = "" if at is None else request.messages[at].text[: 2 * _QUOTED_CHARS[1]]
         return cls(
+            request.key.caller,
             opening,
             len(system) + _LONG_START_CHARS * bool(request.tools),
             request.is_streamed,
@@ -49,13 +51,18 @@ class SideRequests:
 
     def _looks_side(self, request: WireRequest, shape: _Shape) -> bool:
         last = self._chats[-1]
-        if shape.start_chars and shape.opening == last.opening:
+        is_anothers = shape.caller and all(each.caller != shape.caller for each in self._chats)
+        if (is_anothers and last.caller) or (shape.start_chars and shape.opening == last.opening):
             return False
         is_waited_for = shape.is_streamed or not last.is_streamed
         if last_from("assistant", request) is not None:
             return not is_waited_for and self._quotes(request)
         lacks_start = last.start_chars >= max(_LONG_START_CHARS, 2 * shape.start_chars)
-        return not is_waited_for or lacks_start or self._quotes(request, but_not=shape.asked)
+        # A streamed one may well be somebody's first message, who mustn't lose much by a mistake.
+        is_small = sum(len(each.text) for each in request.messages) <= _SMALL_CHARS
+        if not is_waited_for or (lacks_start and (is_small or not shape.is_streamed)):
+            return True
+        return self._quotes(request, but_not=shape.asked)
 
     def _quotes(self, request: WireRequest, but_not: str = "") -> bool:
         """A first message that equals another is no quote: two people have asked the same."""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from ..core import Message
 from ..errors import EarlyfillError
 from ..limits import RateLimit
 from ..metrics import Metrics
@@ -15,15 +14,14 @@ from ..settings import Settings
 from ..text import parsed_size
 from ..wire.interface import WireRequest
 from .channels import KEPT_HINTS, Channels
-from .known_chats import KnownChat, KnownChats
+from .known_chats import Ending, KnownChat, KnownChats
 from .page import Page
 from .prediction import Exchange, Prediction, Read
 from .prefixes import Prefixes
-from .proof import SEND_SECONDS, Proof, Send, words_of
+from .proof import SEND_SECONDS, Proof, Send
 from .spellings import EDITOR_SPELLINGS, AppSpellings
 
 _TIE_SECONDS = 1800  # then the page has to prove its chat again
-_OVERTAKING_SECONDS = 2  # from a send, for its completion to pass a request for its title
 _COMPARISONS_A_SECOND = 100_000  # of a screen with a chat, which is a small part of a core
 
 
@@ -38,18 +36,6 @@ class Arrival(NamedTuple):
     def origin(self) -> str | None:
         origins = {each.origin for each in self.senders}
         return origins.pop() if len(origins) == 1 else None
-
-    def note_answer(self) -> None:
-        for send in self.senders.values():
-            send.is_answered.set()
-
-    async def wait_for_quoted(self) -> None:
-        """Let the message that this side request quotes go first, if it is still on its way."""
-        for send in self.senders.values():
-            if send.words != words_of(self.chat.asked[: 2 * len(send.text)]):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(send.at + _OVERTAKING_SECONDS):
-                        await send.is_answered.wait()
 
 
 class Ties:
@@ -83,7 +69,7 @@ class Ties:
     def close(self, page: Page) -> None:
         self._pages.remove(page)
         self._senders.discard(page)
-        self._end_tie(page)
+        self._release(page)
 
     def send(self, page: Page) -> None:
         self._senders.add(page)
@@ -120,9 +106,9 @@ class Ties:
         ]
         return Arrival(chat, senders, tied[0] if len(tied) == 1 else None)
 
-    def end(self, arrival: Arrival, request: WireRequest, reply: Message | None) -> None:
+    def end(self, arrival: Arrival, request: WireRequest, ending: Ending) -> None:
         """A page may have shown the whole reply a moment before its stream ended."""
-        self.chats.end(arrival.chat, request, reply, is_watched=bool(arrival.senders))
+        self.chats.end(arrival.chat, request, ending, is_watched=bool(arrival.senders))
         for page in self._pages.intersection(arrival.senders):
             page.check()
 
@@ -148,8 +134,7 @@ class Ties:
     def _release(self, page: Page) -> None:
         """Free the requests that the page holds. Its next key can tie it again."""
         self._end_tie(page)
-        page.sends.clear()
-        page.proof.forget_sends()
+        page.forget_sends()
 
     def _end_tie(self, page: Page) -> None:
         page.untie()

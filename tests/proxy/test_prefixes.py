@@ -279,3 +279,28 @@ async def test_on_the_embedded_engine_a_new_chat_gets_the_warmed_start(tiny):
         await page.report("focus")
         await eventually(lambda: app.metric("computed_tokens_total", kind="typing") > early + 20)
         assert await cached_tokens() > 20
+
+
+async def test_a_title_that_the_application_waits_for_is_held_only_once(app, monkeypatch):
+    await answered(app, chat("An earlier chat"))
+    async with visitor(app, system=SYSTEM) as ann:
+        for seconds in (0.5, 3600):
+            monkeypatch.setattr("earlyfill.proxy.titles._HOLD_SECONDS", seconds)
+            await ann.open()
+            await ann.press_send(text := f"{QUESTION} {seconds}")
+            assert said(await app.complete(asking(f"Write a title for: {text}")))
+            await ann.complete(text)
+
+
+async def test_a_long_first_message_without_a_system_prompt_keeps_its_slot(app):
+    await answered(app, chat(QUESTION))
+    reply = await answered(app, asking(FILE, stream=True))
+    assert await computed_for(app, asking(FILE, reply, "Why?", stream=True)) < LITTLE
+
+
+async def test_an_engine_that_unloads_after_each_request_is_not_warmed_without_end(app):
+    await answered(app, chat(QUESTION))
+    run = app.service.run
+    app.service.run = lambda *args, **fields: (run(*args, **fields), app.service.unload())
+    app.service.unload()
+    assert len(await focus(app)) <= 2

@@ -1,11 +1,14 @@
 """A page's typing is joined only to a chat that it has proved to be its own."""
 
 import asyncio
+import gc
 import random
 
 import pytest
+from starlette.responses import JSONResponse
 
 from benchmarks import service
+from earlyfill.proxy.proof import Send
 from earlyfill.proxy.screen import turn_of
 from tests.support.application import asking, in_front_of_a_service, said
 from tests.support.servers import eventually
@@ -194,7 +197,7 @@ async def test_no_request_joins_one_visitors_typing_to_anothers_chat(app, monkey
     replies = [
         lambda _: STOCK,
         lambda body: usual({"messages": body["messages"]}),
-        lambda body: rng.choice([STOCK, STOCK + " Just ask.", usual(body)]),
+        lambda body: rng.choice([STOCK, STOCK + " Just ask.", "OK.", usual(body)]),
     ]
     monkeypatch.setattr(service, "reply_to", replies[seed % 3])
     names = [f"visitor{n}" for n in range(8)]
@@ -246,3 +249,48 @@ async def test_no_request_joins_one_visitors_typing_to_anothers_chat(app, monkey
     assert drafts
     for body in drafts:
         assert len([name for name in names if name in str(body)]) == 1, body
+
+
+async def test_a_reply_that_is_shown_in_part_is_not_taken_for_a_shorter_one(app, monkeypatch):
+    monkeypatch.setattr(
+        service, "reply_to", lambda body: STOCK + " Just ask." * (body["user"] == "ann")
+    )
+    async with visitor(app, "ann") as ann:
+        await ann.press_send(QUESTION)
+        for user in ("bob", "ann"):
+            await app.complete(asking(QUESTION, user=user, stream=True))
+        await ann.show(STOCK)
+        assert await types_in_vain(ann)
+
+
+@pytest.mark.parametrize("reply", ["Yes.", "```\nls\n```", "It costs $5, as our list says [1]."])
+async def test_a_chat_stays_tied_through_replies_with_little_plain_text(app, monkeypatch, reply):
+    async with visitor(app, "ann") as ann:
+        await ann.say(QUESTION)
+        monkeypatch.setattr(service, "reply_to", lambda _: reply)
+        assert [await ann.say(f"And number {n}?") for n in range(3)] == ["draft"] * 3
+
+
+async def test_a_strangers_failure_or_closing_line_costs_no_draft(app, monkeypatch):
+    async def fail(_body):
+        return JSONResponse({}, 400)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(service, "reply_to", lambda _: "and there is no more to say.")
+        await app.complete(asking("```\nx = 1\n```", user="bob"))
+        patch.setattr(app.service, "answer", fail)
+        await app.complete(asking(QUESTION, user="bob"))
+    async with visitor(app, "ann") as ann:
+        assert [await ann.say(QUESTION), await ann.say("Why?")] == ["miss", "draft"]
+
+
+async def test_text_that_a_button_has_cleared_is_dropped(app, monkeypatch):
+    monkeypatch.setattr("earlyfill.proxy.page.SEND_SECONDS", 0.1)
+
+    def is_kept():
+        gc.collect()
+        return any(type(each) is Send and each.text == "Cleared" for each in gc.get_objects())
+
+    async with visitor(app) as ann:
+        await ann.press_send("Cleared")
+        await eventually(lambda: not is_kept())

@@ -184,6 +184,8 @@ class Warmer:
         self._forget_cache()  # a finished draft needs no slot, and stays
 
     def _forget_cache(self) -> None:
+        if self._rendered and self._rendered.warmed_chars and not self._rendered.is_cached:
+            self._drop_target()  # or an engine that keeps nothing would get its pieces without end
         self.warmed = self.answered = ()
         self._rendered = None
 
