@@ -15,6 +15,7 @@ from earlyfill.errors import SetupError
 
 from . import (
     agent,
+    apis,
     attach,
     caps,
     cold,
@@ -26,6 +27,7 @@ from . import (
     proxy,
     quantised,
     remote,
+    replicas,
     retrieval,
     sizing,
     waits,
@@ -47,6 +49,8 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "hints": proxy.hinted_waits,
     "hints-network": proxy.hinted_waits_behind_a_network,
     "hinting-crowd": crowd.measure,
+    "apis": apis.measure,
+    "replicas": replicas.measure,
     "caps": caps.measure,
     "cold": cold.measure,
     "gradio": attach.gradio,

@@ -152,11 +152,19 @@ async def _compare(
                 for server, measured in zip(servers, waits, strict=True):
                     trial = _Trial(browser, origin, ollama, server, system, trace, count)
                     measured.append(await case(trial))
-                    await asyncio.sleep(2)  # its last warm-up ends
+                    await _warm_ups_end(server)
             cells = [f"{number(median(each))} / {number(max(each))}" for each in waits]
             rows.append([name, *cells, f"{number(median(waits[0]) / median(waits[1]))}×"])
         await browser.close()
     return rows
+
+
+async def _warm_ups_end(server: Target) -> None:
+    """They would slow the other server's trial, which shares the engine."""
+    counts: list[float | None] = [-1]
+    while len(counts) < 3 or counts[-1] != counts[-3]:
+        await asyncio.sleep(1)
+        counts.append(await server.metric("earlyfill_extra_requests_total"))
 
 
 def _slow_prompt(ollama: Ollama) -> str:
@@ -175,11 +183,9 @@ def _slow_prompt(ollama: Ollama) -> str:
 def slowed(trace: Trace, seconds: float) -> Trace:
     """Stretch the typing to its least length. The pause before the submit stays as it was."""
     last = trace.events[-1].ms
-    factor = max(1, seconds * 1000 / last)
-    events = [Event(each.ms * factor, *each[1:]) for each in trace.events]
-    return trace.model_copy(
-        update={"events": events, "submit_ms": trace.submit_ms + last * (factor - 1)}
-    )
+    end = max(last, seconds * 1000)
+    events = [Event(each.ms / last * end if last else end, *each[1:]) for each in trace.events]
+    return trace.model_copy(update={"events": events, "submit_ms": trace.submit_ms + end - last})
 
 
 def _said(text: str) -> Json:

@@ -66,10 +66,9 @@ def serving(earlyfill: str, **variables: str) -> Iterator[str]:
             "STATIC_DIR": str(static),
             "OFFLINE_MODE": "true",
             "WEBUI_AUTH": "false",
-            "ENABLE_OLLAMA_API": "false",
-            "OPENAI_API_BASE_URL": f"{earlyfill}/v1",
-            "RAG_EMBEDDING_ENGINE": "openai",
-            "RAG_OPENAI_API_BASE_URL": f"{earlyfill}/v1",
+            "ENABLE_OPENAI_API": "false",
+            "OLLAMA_BASE_URL": earlyfill,
+            "RAG_EMBEDDING_ENGINE": "ollama",
             "DEFAULT_MODEL_PARAMS": json.dumps({"max_tokens": 60, "temperature": 0}),
         }
         command = [program, "serve", "--host", "127.0.0.1", "--port", str(port)]

@@ -100,10 +100,11 @@ async def _in_turns(body: Json, bases: list[str], count: int) -> list[str]:
     return [wait(direct), wait(through), number(through.p50 - direct.p50)]
 
 
-async def _row(server: Target, kind: str, traces: list[Trace]) -> list[str]:
+async def type_and_send(base: str, traces: list[Trace]) -> tuple[list[Answered], list[float], int]:
+    """Return the answers with hints, the waits without, and how many replies were right."""
     plain: list[float] = []
     hinted: list[Answered] = []
-    right, base = 0, f"http://127.0.0.1:{server.relay_port}" if server.relay_port else server.base
+    right = 0
 
     async def typist(first: int) -> None:
         nonlocal right
@@ -120,8 +121,14 @@ async def _row(server: Target, kind: str, traces: list[Trace]) -> list[str]:
                 right += answered.text == reply_to(body)
                 plain.append((await complete(http, base, body)).first_text_ms)
 
-    before = await server.metric("earlyfill_extra_requests_total") or 0
     await asyncio.gather(*map(typist, range(_TYPISTS)))
+    return hinted, plain, right
+
+
+async def _row(server: Target, kind: str, traces: list[Trace]) -> list[str]:
+    base = f"http://127.0.0.1:{server.relay_port}" if server.relay_port else server.base
+    before = await server.metric("earlyfill_extra_requests_total") or 0
+    hinted, plain, right = await type_and_send(base, traces)
     extra = (await server.metric("earlyfill_extra_requests_total") or 0) - before
     baseline, count = Percentiles.of(plain), len(traces)
     return [

@@ -56,7 +56,7 @@ class OriginMiddleware:
             headers, is_socket = Headers(scope=scope), scope["type"] == "websocket"
             host = headers.get("host", "")
             refuse = WebSocketClose() if is_socket else self._refusal  # a 403, before a handshake
-            if not self._allows_host(host[:300]):
+            if not (self._allows_host(host[:300]) or _is_probe(scope, host)):
                 refusal = PlainTextResponse("Unknown Host. Add it with --allow-host.", 403)
                 app = WebSocketClose() if is_socket else refusal
             elif refuse and not self._allows_origin(headers.get("origin"), host):
@@ -80,6 +80,14 @@ class OriginMiddleware:
             return True
         own = {_normal(f"{scheme}://{host}") for scheme in _DEFAULT_PORTS}
         return _normal(origin) in own | self._origins
+
+
+def _is_probe(scope: Scope, host: str) -> bool:
+    """A probe goes to a pod's own address. DNS rebinding needs a name, and so gains nothing."""
+    with suppress(ValueError):
+        path = scope["path"].removeprefix(scope["root_path"])
+        return path in ("/healthz", "/metrics") and bool(ip_address(_host_name(host)))
+    return False
 
 
 def _normal(origin: str) -> str:

@@ -43,7 +43,7 @@ class Metrics:
         self.shown_drafts = counter("shown_drafts", "Drafts shown at a submit.", "outcome")
         self.extra_requests = counter("extra_requests", "Requests that gave no reply.", "kind")
         self.saved_seconds = counter("saved_seconds", "Waiting that adopted drafts did early.")
-        self.completions = counter("completions", "Completions of the OpenAI route.", "outcome")
+        self.completions = counter("completions", "Completions of the API route.", "outcome")
         self.misses = counter("misses", "Completions that adopted no draft.", "field")
         self.channels = gauge("channels", "Text boxes whose hint is being worked on.")
         self.typing_sockets = gauge("typing_sockets", "Open sockets of attached pages.", "state")

@@ -40,6 +40,12 @@ def _check_url(given: str) -> str:
     return given
 
 
+def _check_route(given: str) -> str:
+    if not (given.startswith("/") and given.strip("/*")):
+        raise ValueError("write a path like /api/pull")
+    return given
+
+
 def advice_for_file(origin: str) -> str | None:
     """A page opened as a file has no origin of its own, and neither has any sandboxed frame."""
     if origin != "null" and not origin.startswith("file:"):
@@ -74,6 +80,8 @@ def is_cloud_model(name: str) -> bool:
 _Url: TypeAlias = Annotated[str, AfterValidator(_check_url)]
 _Origin: TypeAlias = Annotated[str, AfterValidator(_check_origin)]
 _HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+_HeaderPattern: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+\*?$")]
+_Route: TypeAlias = Annotated[str, AfterValidator(_check_route)]
 _COMMAS = BeforeValidator(_split_commas)
 
 
@@ -163,9 +171,16 @@ class _RemoteEngines(BaseModel):
 
 
 class _Api(BaseModel):
-    """The OpenAI routes"""
+    """The API routes"""
 
-    api: bool = Field(False, description="Serve /v1, and the tag for other applications' pages.")
+    api: bool = Field(False, description="Serve the engine's APIs, and the tag for other pages.")
+    pass_route: Annotated[tuple[_Route, ...], NoDecode, _COMMAS] = Field(
+        (),
+        description="A path of the engine's that clients may use, such as /api/pull. Repeatable.",
+    )
+    unkeyed_header: Annotated[tuple[_HeaderPattern, ...], NoDecode, _COMMAS] = Field(
+        (), description="A header that may differ between a hint and its completion. Repeatable."
+    )
     max_body_size: ByteSize = Field(
         cast(ByteSize, "16MiB"), description="The largest request for a completion."
     )
@@ -212,7 +227,7 @@ class _Service(BaseModel):
         None, gt=0, description="Delete a conversation this long after its last turn."
     )
     shutdown_seconds: float = Field(
-        8, ge=0, description="How long running replies may go on after SIGTERM."
+        8, ge=0, description="How long running replies may go on after SIGTERM; 25 with --api."
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="At info, each turn is logged, without its text."
@@ -292,6 +307,13 @@ class Settings(
         is_hosted = backend == "openai" or (backend == "ollama" and is_cloud_model(model))
         return {"mode": "off", **given} if is_hosted else given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_service_link_is_no_port(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Kubernetes sets EARLYFILL_PORT to tcp://… in each pod, for a service of that name."""
+        is_link = str(given.get("port")).startswith("tcp://")
+        return {name: value for name, value in given.items() if name != "port" or not is_link}
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.system is not None and self.system_file is not None:
@@ -322,6 +344,12 @@ class Settings(
     def for_function_backend(self) -> Self:
         """A function gets no unsent text until a mode is set, as it may not be ready for drafts."""
         return self if "mode" in self.model_fields_set else self.model_copy(update={"mode": "off"})
+
+    @property
+    def drain_seconds(self) -> float:
+        """An application's stream is lost if it is cut, so it gets most of a pod's 30 seconds."""
+        is_default = "shutdown_seconds" not in self.model_fields_set
+        return 25 if self.api and is_default else self.shutdown_seconds
 
     @property
     def retention_seconds(self) -> float:

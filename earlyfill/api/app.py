@@ -74,7 +74,7 @@ def create_app(
     if backend is not None:
         settings = settings.for_function_backend()
     if settings.api and authenticate and not settings.api_key:
-        raise SetupError("The OpenAI routes don't call authenticate. Set EARLYFILL_API_KEY.")
+        raise SetupError("The API routes don't call authenticate. Set EARLYFILL_API_KEY.")
     if settings.send_drafts and check_submit:
         raise SetupError("--send-drafts would show replies that check_submit may refuse. Drop one.")
     if demo and backend:
@@ -94,7 +94,7 @@ def create_app(
     # These are counted apart from the chat's, since they need no token.
     typists = ConnectionLimit(settings.max_connections, "overloaded", "The server is full.")
     typing = WebSocketRoute("/typing", partial(serve_typing, proxy, typists))
-    api = [*api_routes(proxy, services.replies), typing]
+    api, any_other = api_routes(proxy, services.replies)
 
     async def health(_: Request) -> Response:
         if not await services.is_ready():
@@ -122,11 +122,12 @@ def create_app(
 
     app = Starlette(
         routes=[
-            *(api if settings.api else []),  # first, since a hint comes at every key
+            *([*api, typing] if settings.api else []),  # first, since a hint comes at every key
             *pages,
             Route("/healthz", health),
             Route("/metrics", report),
             WebSocketRoute("/ws", chat),
+            *([any_other] if settings.api else []),
         ],
         middleware=[Middleware(OriginMiddleware, settings=settings)],
         lifespan=lifespan,

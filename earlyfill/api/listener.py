@@ -79,7 +79,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
     class DrainingServer(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # uvicorn closes WebSockets first, which would cut off replies that are nearly done.
-            await app.state.registry.drain(settings.shutdown_seconds)
+            await app.state.registry.drain(settings.drain_seconds)
             await asyncio.sleep(0.01)  # for the last `done` to be written
             await super().shutdown(sockets)
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ..core import Finish, Piece, Progress, Reasoning, Request, Text, Verbatim
 from ..metrics import Metrics
 from ..predictors.interface import Predictor
-from ..wire.interface import AnswerPiece
+from ..wire.interface import AnswerPiece, Envelope
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
 # rewrite; all of it; or also the template's tokens that close the turn.
@@ -57,6 +57,20 @@ class Prefix(NamedTuple):
     request: Request
     is_new_chat: bool = False  # someone is about to begin one; else it follows this box's reply
     ends_in_system: bool = False  # it ends with the system prompt's text, as what follows varies
+
+
+class Passed(NamedTuple):
+    """This request goes to the engine as it is, with no early work."""
+
+    method: str
+    path: str
+    envelope: Envelope
+    data: bytes
+
+    @property
+    def generates(self) -> bool:
+        """Tell whether it takes a slot, as a completion does."""
+        return self.path in ("/v1/completions", "/api/generate")
 
 
 class SessionState(NamedTuple):
@@ -212,9 +226,9 @@ class Backend(ABC):
         """Tell within seconds whether a reply can be served."""
         return True
 
-    async def models(self) -> AnswerPiece | None:
-        """Return the engine's own list of models, if the backend relays."""
-        return None
+    def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
+        """Yield the engine's answer to a request for another route. Only one that relays can."""
+        raise NotImplementedError
 
     def expire(self) -> None:
         """Start to delete what it has written to disk, and is older than the retention."""

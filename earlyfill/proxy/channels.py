@@ -19,7 +19,7 @@ _TELLING_CHARS = 100  # two messages that start with this much of the same are o
 
 SYSTEM, HISTORY, LAST = "messages.system", "messages.history", "messages.last"
 # These change the prompt before the last message, and so void what was prefilled.
-BEFORE_THE_TEXT = ("user", "model", "tools", SYSTEM, HISTORY)
+BEFORE_THE_TEXT = ("user", "headers", "model", "tools", SYSTEM, HISTORY)
 
 
 @dataclass(eq=False)
@@ -43,18 +43,18 @@ class Match(NamedTuple):
 class Channels:
     def __init__(self, speculator: Speculator) -> None:
         self._settings, self.idle = speculator.settings, IdleChats(speculator)
-        self._by_caller: dict[bytes, dict[Hashable, Channel]] = {}
+        self._by_owner: dict[bytes, dict[Hashable, Channel]] = {}
         self._count = self._bytes = 0
         speculator.backend.metrics.channels.set_function(lambda: self._count)
 
-    def find(self, name: Hashable, caller: bytes) -> Channel | None:
-        return self._by_caller.get(caller, {}).get(name)
+    def find(self, name: Hashable, owner: bytes) -> Channel | None:
+        return self._by_owner.get(owner, {}).get(name)
 
     def hint(
         self, name: Hashable, request: WireRequest, typed: str, mode: Mode, is_sent: bool = False
     ) -> Channel:
-        """Replace the hint of this name and caller. Past a limit, it raises EarlyfillError."""
-        channel, settings = self.find(name, request.key.caller), self._settings
+        """Replace the hint of this name and owner. Past a limit, it raises EarlyfillError."""
+        channel, settings = self.find(name, request.key.owner), self._settings
         added = _size(request) - (_size(channel.request) if channel else 0)
         is_full = not channel and self._count >= settings.max_channels
         if is_full or self._bytes + added > KEPT_HINTS * max(settings.max_hint_size, 2**24):
@@ -63,7 +63,7 @@ class Channels:
         if not channel:
             rate = RateLimit(settings.hints_per_second, HINT_BURST_SECONDS)
             channel = Channel(name, self.idle.take(request, is_sent=False), request, rate)
-            self._by_caller.setdefault(request.key.caller, {})[name] = channel
+            self._by_owner.setdefault(request.key.owner, {})[name] = channel
             self._count += 1
         elif channel.request.key is not request.key and _said(channel.request) != _said(request):
             self.idle.give_back(channel.chat)  # it is another chat, whose cache is elsewhere
@@ -75,6 +75,8 @@ class Channels:
         channel.expiry = asyncio.get_running_loop().call_later(HINT_SECONDS, self.drop, channel)
         channel.request = request
         channel.longest_text = max(channel.longest_text, len(request.last_text.rstrip()))
+        if mode == "draft" and not request.wire.may_draft(request.body):
+            mode = "prefill"
         channel.chat.box.follow(request, typed, mode, is_sent)
         return channel
 
@@ -83,17 +85,17 @@ class Channels:
             self.idle.give_back(self._remove(channel))
 
     def drop_where(self, is_meant: Callable[[Channel], bool]) -> None:
-        for channel in [c for each in self._by_caller.values() for c in each.values()]:
+        for channel in [c for each in self._by_owner.values() for c in each.values()]:
             if is_meant(channel):
                 self.drop(channel)
 
     def take(self, name: Hashable, sent: WireRequest) -> Match:
         """Return the box that should answer a completion. A channel gives its own up just once."""
-        ranks = {c: _rank(c, name, sent) for c in self._by_caller.get(sent.key.caller, {}).values()}
+        ranks = {c: _rank(c, name, sent) for c in self._by_owner.get(sent.key.owner, {}).values()}
         if not ranks:
-            others = (c.request for each in self._by_caller.values() for c in each.values())
-            is_anothers = any(each.last_text == sent.last_text for each in others)
-            return self._unhinted(sent, "user" if is_anothers else "no_hint")
+            others = (c.request for each in self._by_owner.values() for c in each.values())
+            alike = next((each for each in others if each.last_text == sent.last_text), None)
+            return self._unhinted(sent, (alike and first_difference(alike, sent)) or "no_hint")
         nearest = max(reversed(ranks), key=ranks.__getitem__)
         difference = first_difference(nearest.request, sent) or "not_drafted"
         if not ranks[nearest].is_its_own:
@@ -109,10 +111,10 @@ class Channels:
         return Match(chat, None, chat.box.has_prefilled, difference)
 
     def _remove(self, channel: Channel) -> CachedChat:
-        caller = channel.request.key.caller
-        del self._by_caller[caller][channel.name]
-        if not self._by_caller[caller]:
-            del self._by_caller[caller]
+        owner = channel.request.key.owner
+        del self._by_owner[owner][channel.name]
+        if not self._by_owner[owner]:
+            del self._by_owner[owner]
         self._count, self._bytes = self._count - 1, self._bytes - _size(channel.request)
         if channel.expiry:
             channel.expiry.cancel()
@@ -125,6 +127,8 @@ def first_difference(hinted: WireRequest, sent: WireRequest) -> str | None:
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     if hinted.key.caller != sent.key.caller:
         return "user"
+    if hinted.key.scope != sent.key.scope:
+        return "headers"
     if early := [name for name in ("model", "tools") if name in differing]:
         return early[0]
     before, after = hinted.key.turns, sent.key.turns

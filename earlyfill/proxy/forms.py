@@ -17,10 +17,10 @@ class Forms:
     def __init__(self, size: int) -> None:
         self._following: LRUCache[Hashable, Json] = LRUCache(2 * size)
 
-    def expected(self, wire: Wire, name: str, caller: bytes, hint: Json) -> tuple[bytes, Json]:
+    def expected(self, wire: Wire, name: str, owner: bytes, hint: Json) -> tuple[bytes, Json]:
         """Return the form that a hint states, and the hint in the form that is likely to follow."""
         stated = to_json(_form(wire, hint))[:_LONGEST_FORM]
-        keys: list[Hashable] = [(wire, stated, hash((name, caller))), (wire, stated)]
+        keys: list[Hashable] = [(wire, stated, hash((name, owner))), (wire, stated)]
         keys += [(wire,)] * (stated == b"{}")  # one that states a form is believed at first
         form = next((self._following[key] for key in keys if key in self._following), None)
         if form is None or form == _form(wire, hint):
@@ -34,7 +34,7 @@ class Forms:
             self._following[wire,] = form
             if channel:  # so that a request for a title doesn't change what the chat gets
                 name, stated = channel.name, channel.stated_form
-                self._following[wire, stated, hash((name, sent.key.caller))] = form
+                self._following[wire, stated, hash((name, sent.key.owner))] = form
                 self._following[wire, stated] = form
 
 

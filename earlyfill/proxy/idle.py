@@ -50,21 +50,21 @@ class IdleChats:
 
     def take(self, request: WireRequest, is_sent: bool = True) -> CachedChat:
         """Return the chat that has the most of this request cached, or else a new one."""
-        caller = request.key.caller
-        wanted = _prefixes(caller, request.messages if is_sent else request.messages[:-1])
+        key = request.key
+        wanted = _prefixes(key.owner, request.messages if is_sent else request.messages[:-1])
         related = [c for c, _ in self._idle.values() if wanted and c.prefixes[0] == wanted[0]]
         is_first = not any(each.role == "assistant" for each in request.messages)
         if (is_first or not related) and (box := self._take_spare(request)):
             return CachedChat(box)
         if not related:
-            return CachedChat(self._open(caller))
+            return CachedChat(self._open(key.owner if key.caller else b""))
         best = max(reversed(related), key=lambda chat: shared_length(chat.prefixes, wanted))
         self._idle.pop(best.box)[1].cancel()
         return best
 
     def give_back(self, chat: CachedChat, answered: WireRequest | None = None) -> None:
         if answered:
-            chat = CachedChat(chat.box, _prefixes(answered.key.caller, answered.messages))
+            chat = CachedChat(chat.box, _prefixes(answered.key.owner, answered.messages))
         if not chat.prefixes:
             chat.box.close()
             return
@@ -108,9 +108,9 @@ class IdleChats:
         box.close()
 
 
-def _prefixes(caller: bytes, messages: Messages) -> Sequence[int]:
+def _prefixes(owner: bytes, messages: Messages) -> Sequence[int]:
     """They start at the first user's message, as a system prompt doesn't tell chats apart."""
     start = next((at for at, each in enumerate(messages) if each.role == "user"), len(messages))
     texts = (each.text for each in messages)
-    hashes = accumulate(texts, lambda before, text: hash((before, text)), initial=hash(caller))
+    hashes = accumulate(texts, lambda before, text: hash((before, text)), initial=hash(owner))
     return array("q", hashes)[start + 1 :]

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from ..core import Message, Messages, Reasoning, Text, ToolCall
 from ..settings import Settings
-from ..wire.interface import Wire, WireRequest
+from ..wire.interface import Envelope, Thought, Wire, WireRequest, thought_in
 from .screen import Turn, turn_of
 from .side_requests import system_texts
 
@@ -26,6 +26,7 @@ class Saved(NamedTuple):
     """This is what it takes to predict a chat's next request."""
 
     wire: Wire
+    envelope: Envelope
     body: bytes
     reply: Message
 
@@ -46,7 +47,7 @@ class KnownChat:
         self.identity, self.at = hash((request.key, request.last_text)), at
         self.reply: Turn | None = None
         self.saved: Saved | None = None
-        self.owner = hash((request.key.caller, *system_texts(request)))
+        self.owner = hash((request.key.owner, *system_texts(request)))
         self.is_running = True
         self.is_unique = True  # no other identity's chat looks like it, even in mid-reply
         self.is_void = False  # no page shows it: it failed at once, or its reply calls a tool
@@ -101,7 +102,9 @@ class KnownChats:
             largest = self._largest if is_watched else min(self._largest, LARGE_BYTES)
             if request.size <= largest and request.wire.is_safe_early(request.body):
                 chat.history = (Message("user", asked),)
-                chat.saved = Saved(request.wire, to_json(request.body), _joined(reply))
+                chat.saved = Saved(
+                    request.wire, request.envelope, to_json(request.body), _joined(reply)
+                )
                 self._with_text[chat] = None
         # The chat has moved on, so the text of its earlier state is the first to go.
         for earlier in self._by_question.get(_look_of(turns[:-2]), ()):
@@ -139,7 +142,8 @@ class KnownChats:
         size = _CHAT_BYTES + sum(4 * len(each.phrases) for each in turns) + getsizeof(chat.asked)
         if saved := chat.saved:
             parts = (each.text for each in saved.reply.parts if isinstance(each, Text | Reasoning))
-            size += len(saved.body) + 2 * sum(map(getsizeof, parts))
+            size += len(saved.body) + 2 * sum(map(getsizeof, parts)) + len(repr(saved.envelope))
+            size += sum(len(each.item) for each in saved.reply.parts if isinstance(each, Thought))
         self.bytes, chat.size = self.bytes + size - chat.size, size
 
     def _drop_text(self, chat: KnownChat) -> None:
@@ -167,5 +171,5 @@ def _look_of(turns: list[Turn]) -> int:
 
 def _joined(reply: Message) -> Message:
     """A streamed reply has an object for each token, which takes far more memory than its text."""
-    thought = "".join(each.text for each in reply.parts if isinstance(each, Reasoning))
-    return Message("assistant", [Reasoning(thought), Text(reply.text)])
+    signed: list[Reasoning] = [each for each in reply.parts if isinstance(each, Thought)]
+    return Message("assistant", [*(signed or [Reasoning(thought_in(reply))]), Text(reply.text)])

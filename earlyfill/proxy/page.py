@@ -154,4 +154,4 @@ class Page:
 
     def _drop_hint(self) -> None:
         if self.prediction:
-            self._channels.drop(self._channels.find(self, self.prediction.caller))
+            self._channels.drop(self._channels.find(self, self.prediction.owner))

@@ -1,15 +1,16 @@
 """An application's next request is predicted from its last one, the reply, and the box's text."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import NamedTuple, Self, TypeAlias
 
 from ..core import Message, Mode, Request
 from ..text import shared_length
-from ..wire.interface import Json, Wire, WireRequest
+from ..wire.interface import Envelope, Json, Wire, WireRequest
 from .channels import BEFORE_THE_TEXT, LAST, first_difference
 from .spellings import AppSpellings
 
-Read: TypeAlias = Callable[[Wire, Json, int], WireRequest]
+Read: TypeAlias = Callable[[Wire, Json, Envelope, int], WireRequest]
 
 _MISSES_TO_STOP = 2  # in a row
 
@@ -42,7 +43,7 @@ class Prediction:
         assert at is not None
         wire, body, size = request.wire, request.body, request.size + len(reply.text)
         self._asked, self._reply = request.messages[at].text, reply.text
-        self.caller = request.key.caller
+        self.owner, envelope = request.key.owner, request.envelope
         self.spellings: AppSpellings = before.spellings if before else usual
         if before and not before.is_continued_by(request):
             before = None
@@ -54,10 +55,10 @@ class Prediction:
             self._learn_storing(request, at, before)
             self._stable_chars = shared_length(self._prefix, before._prefix)
             turns = wire.turns(body)[: at + 1]  # before any tool calls
-            first = read(wire, wire.with_turns(body, turns), size)
+            first = read(wire, wire.with_turns(body, turns), envelope, size)
             self._difference = first_difference(before._drafted(typed), first)
             self._misses = before._misses + 1 if self._difference else 0
-        self.next_request = read(wire, wire.with_turns(body, self._turns(last, at)), size)
+        self.next_request = read(wire, wire.with_turns(body, self._turns(last, at)), envelope, size)
 
     def is_continued_by(self, request: Request) -> bool:
         at = last_from("assistant", request, last_from("user", request))
@@ -115,8 +116,9 @@ class Prediction:
 
     def _turns(self, last: Exchange, at: int) -> list[Json]:
         wire, turns = last.request.wire, last.request.wire.turns(last.request.body)
-        earlier = last_from("assistant", last.request, at)
+        roles = (each.role for each in reversed(last.request.messages[:at]))
+        earlier = turns[at - len(list(takewhile("assistant".__eq__, roles))) : at]
         reply = last.reply.with_text(self.spellings.reply.apply(self._reply))
         stored = wire.with_text(turns[at], self.spellings.stored.apply(self._kept(self.spellings)))
-        following = wire.next_turns(reply, None if earlier is None else turns[earlier], turns[at])
+        following = wire.next_turns(reply, earlier, turns[at])
         return [*turns[:at], stored, *turns[at + 1 :], *following]

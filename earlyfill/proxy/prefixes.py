@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ..backends.interface import Prefix
@@ -57,9 +58,7 @@ class Prefixes:
                 self._warm(self._idle.spare_for(request), prefix)
 
     def begin(self, request: WireRequest, box: TextBox) -> Completion:
-        self._running += 1
-        if self._rewarming:
-            self._rewarming.cancel()
+        self._count_running(1)
         completion = Completion(request, box, self._side_requests.is_side(request))
         if not completion.is_side:
             self._before = self._newest.prediction if self._newest else None
@@ -68,7 +67,7 @@ class Prefixes:
 
     def end(self, completion: Completion, reply: Message | None, origin: str | None) -> None:
         """Once the engine is idle, the newest chat's next turn is warmed, in that chat's box."""
-        self._running -= 1
+        self._count_running(-1)
         loop, completion.reply = asyncio.get_running_loop(), reply
         if reply and (completion is self._newest or (origin and not completion.is_side)):
             self._starts.learn(completion.request, origin)
@@ -80,14 +79,28 @@ class Prefixes:
                 self._expiry.cancel()
             seconds = min(_REWARM_SECONDS, self._seconds)
             self._expiry = loop.call_later(seconds, self._forget)
-        if not self._running:
-            self._rewarming = loop.call_later(_IDLE_SECONDS, self._rewarm)
+
+    @contextmanager
+    def displacing(self) -> Iterator[None]:
+        """Mark a request that is no completion, but takes a slot as a side request does."""
+        self._count_running(1)
+        try:
+            yield
+        finally:
+            self._count_running(-1)
 
     def close(self) -> None:
         self._starts.clear()
         for each in (*self._tasks, self._rewarming, self._expiry):
             if each:
                 each.cancel()
+
+    def _count_running(self, added: int) -> None:
+        self._running += added
+        if self._rewarming:
+            self._rewarming.cancel()
+        if not self._running:
+            self._rewarming = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._rewarm)
 
     def _forget(self) -> None:
         if self._newest and self._newest.reply:  # else it is still running

@@ -3,15 +3,18 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
+from ..backends.interface import Passed
 from ..core import Verbatim
 from ..errors import EarlyfillError
 from ..speculation.speculator import Speculator
 from ..text import parsed_size
-from ..wire.interface import AnswerPiece, Json, Wire, WireRequest
+from ..wire.interface import AnswerPiece, Envelope, Json, Wire, WireRequest
 from .channels import Channels, Match
+from .envelopes import credentials_in
 from .forms import Forms
 from .known_chats import Ending
 from .prefixes import Prefixes
@@ -25,6 +28,15 @@ _HINT_TURNS = 1000  # reading more, at every key, would keep completions waiting
 _PAINT_SECONDS, _BURST_TOKENS = 0.06, 8
 
 
+class Post(NamedTuple):
+    """This is what a client has sent to one of an API's routes."""
+
+    wire: Wire
+    channel: str
+    body: Json
+    envelope: Envelope
+
+
 class Proxy:
     def __init__(self, speculator: Speculator) -> None:
         self.backend, self.settings = speculator.backend, speculator.settings
@@ -36,9 +48,10 @@ class Proxy:
             self._channels, self._prefixes, self._read_early, self.settings, self._metrics
         )
 
-    def hint(self, wire: Wire, name: str, body: Json, data: bytes) -> None:
+    def hint(self, post: Post, data: bytes) -> None:
         """Take a hint and its bytes. One that is malformed or past a limit raises an error."""
-        channel = self._channels.find(name, caller := wire.caller_key(body))
+        wire, name, body, envelope = post
+        channel = self._channels.find(name, owner := wire.owner_key(body, envelope).owner)
         if channel and not channel.rate.allows():
             limit = self.settings.hints_per_second
             raise EarlyfillError("rate_limited", f"Send at most {limit} hints a second for a box.")
@@ -47,22 +60,27 @@ class Proxy:
         if self.settings.mode == "off" or not wire.is_safe_early(body):
             self._channels.drop(channel)
             return
-        stated, body = self._forms.expected(wire, name, caller, body)
+        stated, body = self._forms.expected(wire, name, owner, body)
         text, before = wire.text_of(turns[-1]), channel and channel.request
-        if before and before.wire is wire and before.body == wire.frame(body):
+        if before and before.body == wire.frame(body):
             # Only the text is new, so the history isn't read or hashed again.
             request = before.with_last_text(text)
         else:
             # Its body outlasts this text, which may be deleted at the next key.
-            request = replace(self._read(wire, body, parsed_size(data)), body=wire.frame(body))
+            request = replace(
+                self._read(wire, body, envelope, parsed_size(data)), body=wire.frame(body)
+            )
         self._channels.hint(name, request, text, self.settings.mode).stated_form = stated
 
-    def withdraw(self, wire: Wire, name: str, body: Json) -> None:
+    def withdraw(self, post: Post) -> None:
         """Drop a hint. If nobody is named, that is every hint on a named channel."""
-        caller = wire.caller(body)
+        wire, name, body, envelope = post
+        caller, credentials = wire.caller(body), credentials_in(envelope)
 
         def is_meant(request: WireRequest) -> bool:
-            hinted = request.wire.caller(request.body)
+            if request.wire is not wire or credentials_in(request.envelope) != credentials:
+                return False
+            hinted = wire.caller(request.body)
             return (
                 caller.items() <= hinted.items() if caller else bool(name) or "user" not in hinted
             )
@@ -70,12 +88,15 @@ class Proxy:
         self._channels.drop_where(lambda each: each.name == name and is_meant(each.request))
 
     async def complete(
-        self, wire: Wire, name: str, body: Json, size: int, hang_up: asyncio.Future[None]
+        self, post: Post, size: int, hang_up: asyncio.Future[None]
     ) -> AsyncGenerator[AnswerPiece]:
         """Yield the answer in pieces, or raise EarlyfillError."""
-        arrived, request = time.monotonic(), self._read(wire, body, size)
+        wire, name, body, envelope = post
+        arrived, request = time.monotonic(), self._read(wire, body, envelope, size)
         arrival = self.ties.arrive(request) if self.settings.mode != "off" else None
-        match = self._channels.take((arrival and arrival.page) or name, request)
+        # The next message may be typed while a tool runs, and its hint must stay.
+        name_of_box = "" if _is_tool_step(request) else (arrival and arrival.page) or name
+        match = self._channels.take(name_of_box, request)
         self._forms.learn(request, match.channel)
         box, reader = match.chat.box, None
         completion = self._prefixes.begin(request, box) if arrival else None
@@ -107,6 +128,12 @@ class Proxy:
                 self._prefixes.end(completion, reply, arrival.origin)
                 self.ties.end(arrival, request, Ending(reply, has_output=bool(reader)))
 
+    async def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
+        with self._prefixes.displacing() if passed.generates else nullcontext():
+            async with aclosing(self.backend.pass_on(passed)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
     def close(self) -> None:
         self._channels.drop_where(lambda _: True)
         self._channels.idle.close()
@@ -120,29 +147,37 @@ class Proxy:
         writer = None if self._relays else AnswerWriter(request.body, self.backend.info.model)
         async with aclosing(box.commit(request, hang_up)) as events:
             async for event in events:
-                outcome = outcome or self._count(match, time.monotonic() - arrived)
+                outcome = outcome or self._count(match, request, time.monotonic() - arrived)
                 piece = event.value if isinstance(event, Verbatim) else writer and writer.add(event)
                 if piece:
                     yield piece._replace(headers=(*piece.headers, ("x-earlyfill", outcome)))
                     if piece.ends_first_text and box.drafted_tokens > _BURST_TOKENS:
                         await asyncio.sleep(_PAINT_SECONDS)
 
-    def _read(self, wire: Wire, body: Json, size: int) -> WireRequest:
+    def _read(self, wire: Wire, body: Json, envelope: Envelope, size: int) -> WireRequest:
         if self._relays:
-            return wire.read(body, size)
-        return translate(wire.read(body, size, with_form=False), self.backend.info, self.settings)
+            return wire.read(body, envelope, size)
+        request = wire.read(body, envelope, size, with_form=False)
+        return translate(request, self.backend.info, self.settings)
 
-    def _read_early(self, wire: Wire, body: Json, size: int) -> WireRequest:
+    def _read_early(self, wire: Wire, body: Json, envelope: Envelope, size: int) -> WireRequest:
         if not wire.is_safe_early(body):
             raise EarlyfillError("forbidden", "The engine would store unsent text, or act on it.")
-        return self._read(wire, body, size)
+        return self._read(wire, body, envelope, size)
 
-    def _count(self, match: Match, waited: float) -> str:
+    def _count(self, match: Match, request: WireRequest, waited: float) -> str:
         outcome = "prefill" if match.is_prefilled else "miss"
         if match.chat.box.was_drafted:
             outcome = "draft"
+        elif _is_tool_step(request):  # nobody has typed it, so it is no miss and no message's wait
+            self._metrics.completions.labels("tool").inc()
+            return "tool"
         else:
             self._metrics.misses.labels(match.difference).inc()
         self._metrics.completions.labels(outcome).inc()
         self._metrics.first_text.labels(self.settings.mode).observe(waited)
         return outcome
+
+
+def _is_tool_step(request: WireRequest) -> bool:
+    return request.messages[-1].role in ("tool", "function")

@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import logging
+import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 from typing import TypeAlias
@@ -14,17 +15,20 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Mount
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ..access import OriginMiddleware, has_key, is_remote
+from ..access import OriginMiddleware, has_key, is_key, is_remote
+from ..backends.interface import Passed
 from ..errors import EarlyfillError
 from ..limits import RateLimit, Replies
-from ..text import parse_json, parsed_size
+from ..text import parse_json, parsed_size, shared_length
 from ..wire import WIRES
 from ..wire.interface import AnswerPiece, Json, Wire
 from .channels import HINT_BURST_SECONDS
-from .proxy import Proxy
+from .envelopes import Envelopes
+from .passing import may_pass
+from .proxy import Post, Proxy
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +48,8 @@ _STATUSES = {
 }
 
 
-def api_routes(proxy: Proxy, replies: Replies) -> list[Mount]:
-    """Return a mount for each first segment of the APIs' paths."""
-    foreign = EarlyfillError("forbidden", "This page's origin isn't given with --allow-origin.")
+def api_routes(proxy: Proxy, replies: Replies) -> tuple[list[Route], Route]:
+    """Return a route for each first segment of the APIs' paths, and one for any other path."""
     api = CORSMiddleware(
         _Api(proxy, replies),
         allow_origin_regex=".*",  # only allowed origins get this far
@@ -54,8 +57,9 @@ def api_routes(proxy: Proxy, replies: Replies) -> list[Mount]:
         allow_headers=["*"],
         expose_headers=["x-earlyfill"],
     )
-    app = OriginMiddleware(api, proxy.settings, refusal=_refusal(WIRES[0], foreign))
-    return [Mount(f"/{start}", app) for start in {wire.path.split("/")[1] for wire in WIRES}]
+    app = OriginMiddleware(api, proxy.settings, refusal=_refuse_origin)
+    starts = {wire.path.split("/")[1] for wire in WIRES}
+    return [Route(f"/{start}/{{rest:path}}", app) for start in starts], Route("/{rest:path}", app)
 
 
 class _Api:
@@ -69,46 +73,49 @@ class _Api:
         )
         self._hint_bytes = RateLimit(max(_HINT_BYTES_A_SECOND, self._settings.max_hint_size), 1)
         self._bytes_in_flight = self._uncollected_bytes = 0
-        self._routes: dict[str, tuple[Wire, dict[str, _Endpoint]]] = {
-            "/v1/models": (WIRES[0], dict.fromkeys(("GET", "HEAD"), self._list_models))
-        }
+        self._envelopes = Envelopes(self._settings)
+        self._routes: dict[str, dict[str, _Endpoint]] = {}
         for wire in WIRES:
             hints = {"POST": partial(self._hint, wire), "DELETE": partial(self._withdraw, wire)}
-            self._routes[wire.path] = wire, {"POST": partial(self._complete, wire)}
-            self._routes[wire.hints_path] = wire, dict(hints)
+            self._routes[wire.path] = {"POST": partial(self._complete, wire)}
+            self._routes[wire.hints_path] = dict(hints)
+        if not proxy.backend.info.relays:
+            self._routes["/v1/models"] = dict.fromkeys(("GET", "HEAD"), self._list_models)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close"})
-            return
-        root = scope["root_path"]
-        path = root[root.rindex("/") :] + scope["path"].removeprefix(root).removesuffix("/")
-        wire, endpoints = self._routes.get(path, (WIRES[0], {}))
         try:
-            if not endpoints:
-                raise HTTPException(404, f"earlyfill serves only {', '.join(self._routes)}.")
-            if not (endpoint := endpoints.get(scope["method"])):
-                raise HTTPException(405)
+            endpoint = self._endpoint(scope["method"], _path(scope))
             self._check_access(request := Request(scope, receive))
             with ExitStack() as held:
                 response = await endpoint(request, send, held)
         except (EarlyfillError, HTTPException, ClientDisconnect) as error:
             if isinstance(error, EarlyfillError):
                 self._errors.labels(error.code).inc()
-            response = _refusal(wire, error)
+            response = _refusal(scope, error)
         if response:
             await response(scope, receive, send)
 
+    def _endpoint(self, method: str, path: str) -> _Endpoint:
+        if endpoints := self._routes.get(path):
+            if method not in endpoints:
+                raise HTTPException(405)
+            return endpoints[method]
+        if not self._proxy.backend.info.relays:
+            raise HTTPException(404, f"This backend serves only {WIRES[0].path} and /v1/models.")
+        if not may_pass(method, path, self._settings):
+            advice = "If the engine has it, the operator can open it with --pass-route."
+            raise HTTPException(404, f"earlyfill doesn't pass this route on. {advice}")
+        return self._pass_on
+
     def _check_access(self, request: Request) -> None:
-        key = self._settings.api_key
-        if key and not has_key(request.headers, key):
-            raise EarlyfillError("unauthorized", "Send EARLYFILL_API_KEY as a bearer token.")
+        key, headers = self._settings.api_key, request.headers
+        if key and not (has_key(headers, key) or is_key(headers.get("x-api-key"), key)):
+            advice = "Send EARLYFILL_API_KEY as a bearer token, or as x-api-key."
+            raise EarlyfillError("unauthorized", advice)
         if not key and is_remote(request):  # as when it is mounted, or proxied
             raise EarlyfillError("forbidden", "Set EARLYFILL_API_KEY to serve other machines.")
 
     async def _list_models(self, *_: object) -> Response:
-        if listed := await self._proxy.backend.models():
-            return Response(listed.data, listed.status, dict(listed.headers))
         model = {"id": self._proxy.backend.info.model, "object": "model", "created": self._started}
         return JSONResponse({"object": "list", "data": [model | {"owned_by": "earlyfill"}]})
 
@@ -120,14 +127,14 @@ class _Api:
         if not self._hint_bytes.allows(len(data)):
             raise too_many
         if not self._replies.is_draining:
-            self._proxy.hint(wire, request.headers.get(_CHANNEL, ""), _parse(data), data)
+            self._proxy.hint(self._post(wire, request, _parse(data)), data)
         return Response(status_code=202)
 
     async def _withdraw(self, wire: Wire, request: Request, _: Send, held: ExitStack) -> Response:
         """This is never limited, so that text can always be withdrawn."""
         data = await self._read(request, self._settings.max_hint_size, held)
         body = _parse(data) if data else dict(request.query_params)
-        self._proxy.withdraw(wire, request.headers.get(_CHANNEL, ""), body)
+        self._proxy.withdraw(self._post(wire, request, body))
         return Response(status_code=204)
 
     async def _complete(self, wire: Wire, request: Request, send: Send, held: ExitStack) -> None:
@@ -135,12 +142,37 @@ class _Api:
         self._hold((size := parsed_size(data)) - len(data), size, held)
         body = _parse(data, is_sized=True)
         del data
+        hang_up = self._admit(request, size, held)
+        pieces = self._proxy.complete(self._post(wire, request, body), size, hang_up)
+        await self._send(pieces, send, wire)
+
+    async def _pass_on(self, request: Request, send: Send, held: ExitStack) -> None:
+        data = await self._read(request, self._settings.max_body_size, held)
+        hang_up, envelope = self._admit(request, len(data), held), self._envelopes.of(request.scope)
+        passed = Passed(request.method, _path(request.scope), envelope, data)
+        sending = asyncio.create_task(self._send(self._proxy.pass_on(passed), send, None))
+        held.callback(sending.cancel)
+        await asyncio.wait([sending, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if sending.done():
+            sending.result()
+
+    def _post(self, wire: Wire, request: Request, body: Json) -> Post:
+        return Post(
+            wire, request.headers.get(_CHANNEL, ""), body, self._envelopes.of(request.scope)
+        )
+
+    def _admit(self, request: Request, size: int, held: ExitStack) -> asyncio.Task[None]:
+        """Count a request among the replies, and return a task that ends if its client hangs up."""
         held.callback(self._collect_after, size)
         self._replies.admit("")
         held.callback(self._replies.release, "")
         hang_up = asyncio.create_task(_until_disconnect(request.receive))
         held.callback(hang_up.cancel)
-        pieces = self._proxy.complete(wire, request.headers.get(_CHANNEL, ""), body, size, hang_up)
+        return hang_up
+
+    async def _send(
+        self, pieces: AsyncGenerator[AnswerPiece], send: Send, wire: Wire | None
+    ) -> None:
         head, ending = None, b""
         try:
             async with self._replies.until_shutdown(), aclosing(pieces):
@@ -157,7 +189,7 @@ class _Api:
             if not head:
                 raise error from None
             self._errors.labels(error.code).inc()
-            if "json" in head.get("content-type", ""):
+            if not wire or re.search(r"[/+]json\b(?!l)", head.get("content-type", "")):
                 return  # which cuts the connection, as half an object must not pass for a whole one
             ending = wire.error_event(wire.error(_STATUSES[error.code], error.code, error.message))
         with suppress(TimeoutError):
@@ -224,7 +256,19 @@ def _explained(failure: Exception) -> EarlyfillError:
     return EarlyfillError("backend_error", "The reply failed. Try again.")
 
 
-def _refusal(wire: Wire, error: Exception) -> Response:
+def _path(scope: Scope) -> str:
+    path: str = scope["path"].removeprefix(scope["root_path"])
+    return path.removesuffix("/")
+
+
+async def _refuse_origin(scope: Scope, receive: Receive, send: Send) -> None:
+    foreign = EarlyfillError("forbidden", "This page's origin isn't given with --allow-origin.")
+    await _refusal(scope, foreign)(scope, receive, send)
+
+
+def _refusal(scope: Scope, error: Exception) -> Response:
+    """It has the shape of the API whose path is the most like the request's."""
+    wire = max(WIRES, key=lambda each: shared_length(each.path.split("/"), _path(scope).split("/")))
     status, code, message = 400, "bad_message", "The request was cut off."
     if isinstance(error, EarlyfillError):
         status, code, message = _STATUSES[error.code], error.code, error.message

@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ..text import shared_length
-from ..wire.interface import Json, Wire, WireRequest
+from ..wire.interface import Envelope, Json, Wire, WireRequest
 from .prediction import Read
 from .side_requests import system_texts
 
@@ -27,6 +27,7 @@ class SharedStart:
         self._recent: deque[_Instructions] = deque(maxlen=_KEPT_CHATS)
         self._wire = wire
         self._body: Json = {}
+        self._envelope = Envelope()
 
     @property
     def names_callers(self) -> bool:
@@ -35,7 +36,10 @@ class SharedStart:
     def learn(self, request: WireRequest) -> None:
         texts, wire = system_texts(request), request.wire
         self._recent.append(_Instructions(request.key.caller, _JOINT.join(texts)))
-        turns = wire.turns(request.body)[: len(texts)]
+        turns = [*wire.turns(request.body)[: len(texts)], wire.blank_turn()]
+        # Any other header may be this caller's own, such as a key that would pay for it.
+        versions = (each for each in request.envelope.keyed if each[0] in wire.version_headers)
+        self._envelope = Envelope(tuple(versions))
         self._wire, self._body = wire, wire.with_turns(wire.without_caller(request.body), turns)
 
     def request(self, read: Read) -> tuple[WireRequest, bool]:
@@ -43,10 +47,10 @@ class SharedStart:
         wire, text, chars = self._wire, self._recent[-1].text, self._shared_chars()
         shared = text[:chars].split(_JOINT)
         turns = [
-            wire.with_text(*each) for each in zip(wire.turns(self._body), shared, strict=False)
+            wire.with_text(*each) for each in zip(wire.turns(self._body)[:-1], shared, strict=False)
         ]
         body = wire.with_turns(self._body, [*turns, wire.blank_turn()])
-        return read(wire, body, chars), chars < len(text)
+        return read(wire, body, self._envelope, chars), chars < len(text)
 
     def _shared_chars(self) -> int:
         """A prompt that is like no other is a new one, unless other people have other prompts."""

@@ -101,7 +101,7 @@ class Ties:
             page
             for page in senders
             if page.prediction
-            and page.prediction.caller == request.key.caller
+            and page.prediction.owner == request.key.owner
             and page.prediction.is_continued_by(request)
         ]
         return Arrival(chat, senders, tied[0] if len(tied) == 1 else None)
@@ -109,13 +109,17 @@ class Ties:
     def end(self, arrival: Arrival, request: WireRequest, ending: Ending) -> None:
         """A page may have shown the whole reply a moment before its stream ended."""
         self.chats.end(arrival.chat, request, ending, is_watched=bool(arrival.senders))
+        if arrival.chat.is_void:  # the message's last completion may follow a slow tool
+            for send in arrival.senders.values():
+                send.at = asyncio.get_running_loop().time()
         for page in self._pages.intersection(arrival.senders):
             page.check()
 
     def _tie(self, page: Page, chat: KnownChat, send: Send | None) -> None:
         if not (saved := chat.saved):
             return
-        request = self._read(saved.wire, from_json(saved.body), parsed_size(saved.body))
+        wire, envelope, data, _ = saved
+        request = self._read(wire, from_json(data), envelope, parsed_size(data))
         exchange = Exchange(send.text if send else chat.asked, request, saved.reply)
         prediction = Prediction(
             exchange, send.before if send else None, self._usual[page.is_editor], self._read

@@ -96,7 +96,11 @@ class _Body(Options):
 def translate(request: WireRequest, backend: BackendInfo, settings: Settings) -> WireRequest:
     """Fill in all that the body asks for. What the backend can't do raises EarlyfillError."""
     if request.wire is not CHAT_COMPLETIONS:
-        raise EarlyfillError("bad_message", f"This backend serves only {CHAT_COMPLETIONS.path}.")
+        raise EarlyfillError(
+            "bad_message",
+            f"This backend serves only {CHAT_COMPLETIONS.path}. For {request.wire.path}, "
+            "put earlyfill in front of an engine that has it.",
+        )
     body, context = request.body, backend.context_tokens
     prompt = [body.get(name) for name in ("tools", "response_format")]
     prompt += [turn.get("tool_calls") for turn in request.wire.turns(body)]

@@ -2,5 +2,10 @@
 
 from .chat_completions import CHAT_COMPLETIONS
 from .interface import Wire
+from .messages import MESSAGES
+from .ollama import OLLAMA_CHAT
+from .responses import RESPONSES
 
-WIRES: tuple[Wire, ...] = (CHAT_COMPLETIONS,)
+__all__ = ["CHAT_COMPLETIONS", "MESSAGES", "OLLAMA_CHAT", "RESPONSES", "WIRES"]
+
+WIRES: tuple[Wire, ...] = (CHAT_COMPLETIONS, RESPONSES, MESSAGES, OLLAMA_CHAT)

@@ -1,24 +1,23 @@
 """This is the adapter for OpenAI's chat completions."""
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from ..core import Message, Reasoning, Text, ToolCall, Usage
-from .events import event_data
-from .interface import AnswerReader, Json, ReportedError, Wire
+from .interface import AnswerReader, Json, ReportedError, thought_in
+from .parts import PartsWire, as_object, as_objects, has_any
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
 _HARMLESS_TOOLS = ("function", "custom")  # the application runs these itself
-# With any of these, some service searches, runs a tool, or keeps the request.
+# With any of these, some service searches, runs a tool, or goes on after a hang-up.
 _ACTING_FIELDS = (
-    *("store", "background", "web_search_options", "search_parameters", "enable_search"),
+    *("background", "web_search_options", "search_parameters", "enable_search"),
     *("plugins", "data_sources", "mcp_servers", "compound_custom", "tool_ids"),
 )
-_PERSONAL_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "metadata", "cache_salt")
 _SEARCHING_MODEL = re.compile(r"-search-(preview|api)|:online\b|(^|/)(sonar|compound)(-|$)")
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _BROKEN_OFF = ("", "abort", "error", "insufficient_system_resource")
@@ -29,9 +28,11 @@ _ERROR_CODES = {
 }
 
 
-class ChatCompletions(Wire):
+class ChatCompletions(PartsWire):
     path, hints_path = "/v1/chat/completions", "/v1/chat/hints"
     form_fields = ("stream", "stream_options")
+    personal_fields = ("user", "safety_identifier", "prompt_cache_key", "metadata", "cache_salt")
+    takes_backend_options = may_be_stored = True
     known_fields = (
         *("chat_template_kwargs", "frequency_penalty", "logit_bias", "logprobs", "metadata", "n"),
         *("max_completion_tokens", "max_tokens", "parallel_tool_calls", "presence_penalty", "seed"),
@@ -40,57 +41,7 @@ class ChatCompletions(Wire):
     )
 
     def caller(self, body: Json) -> Json:
-        """A cache key may be one for all users, or a new one for each chat, so it comes last."""
-        for names in (("user", "safety_identifier"), ("prompt_cache_key",)):
-            if given := {name: str(body[name]) for name in names if body.get(name) is not None}:
-                return given
-        return {}
-
-    def without_caller(self, body: Json) -> Json:
-        return {name: value for name, value in body.items() if name not in _PERSONAL_FIELDS}
-
-    def turns(self, body: Json) -> list[Json]:
-        turns = body.get("messages")
-        return turns if isinstance(turns, list) and set(map(type, turns)) == {dict} else []
-
-    def with_turns(self, body: Json, turns: list[Json]) -> Json:
-        return body | {"messages": turns}
-
-    def text_of(self, turn: Json) -> str:
-        """Several text parts are joined as vLLM and llama-server join them."""
-        content = turn.get("content")
-        if isinstance(content, list):
-            return "\n".join(part["text"] for part in content if _is_text(part))
-        return content if isinstance(content, str) else ""
-
-    def with_text(self, turn: Json, text: str) -> Json:
-        content = turn.get("content")
-        if text == self.text_of(turn):
-            return turn
-        if not isinstance(content, list):
-            return turn | {"content": text}
-        parts = [part for part in content if not _is_text(part)]
-        at = next((at for at, part in enumerate(content) if _is_text(part)), None)
-        old = {"type": "text"} if at is None else content[at]
-        parts.insert(at or 0, old | {"text": text})
-        return turn | {"content": parts}
-
-    def without_text(self, turn: Json) -> Json:
-        content = turn.get("content")
-        has_several = isinstance(content, list) and sum(map(_is_text, content)) > 1
-        return turn if has_several else self.with_text(turn, "")
-
-    def blank_turn(self) -> Json:
-        return {"role": "user", "content": ""}
-
-    def plain_turn(self, turn: Json) -> Json:
-        if len(turn) == 2 and type(turn.get("role")) is type(turn.get("content")) is str:
-            return {"content": turn["content"], "role": turn["role"]}  # the usual case, quickly
-        plain: Json = _sorted(turn)
-        match plain.get("content"):
-            case [{"type": "text", "text": str(text), **others}] if not others:
-                plain["content"] = text
-        return plain
+        return openai_caller(body)
 
     def plain_field(self, name: str, value: Any) -> Any:
         if name == "stream" and value is False:
@@ -98,36 +49,31 @@ class ChatCompletions(Wire):
         is_one_stop = name == "stop" and isinstance(value, str)
         return [value] if is_one_stop else super().plain_field(name, value)
 
-    def next_turns(self, reply: Message, last_reply: Json | None, asked: Json) -> list[Json]:
-        answer = {"role": "assistant"} | (last_reply or {}) | {"content": reply.text}
+    def next_turns(self, reply: Message, earlier: list[Json], asked: Json) -> list[Json]:
+        answer = {"role": "assistant"} | (earlier[-1] if earlier else {}) | {"content": reply.text}
         answer.pop("tool_calls", None)
-        if thought := "".join(each.text for each in reply.parts if isinstance(each, Reasoning)):
+        if thought := thought_in(reply):
             answer |= {name: thought for name in _REASONING_FIELDS if answer.get(name)}
-        following = self.with_text(asked, "")
-        if isinstance(parts := following.get("content"), list):  # without its attachments
-            following = following | {"content": list(filter(_is_text, parts))}
-        return [answer, following]
+        return [answer, self.following(asked)]
 
     def is_safe_early(self, body: Json) -> bool:
-        return (
-            all(body.get(name) in (None, False, []) for name in _ACTING_FIELDS)
-            and not _SEARCHING_MODEL.search(str(body.get("model"))[:256])
-            and not _has_acting_tool(body)
-        )
+        return not (is_acting(body) or has_any(body, ("store",)) or _has_acting_tool(body))
 
     def warm_up(self, body: Json, is_hosted: bool) -> Json:
         """Some hosted models refuse `max_tokens`, and Ollama heeds nothing else."""
         limits = [n for n in ("max_completion_tokens", "max_tokens", "n_predict") if body.get(n)]
         if not (is_hosted and limits):
             limits.append("max_tokens")
-        unwanted = ("n", "min_tokens", *_ACTING_FIELDS, *["tools"] * _has_acting_tool(body))
+        unwanted = (
+            "n",
+            "min_tokens",
+            "store",
+            *_ACTING_FIELDS,
+            *["tools"] * _has_acting_tool(body),
+        )
         kept = {name: value for name, value in body.items() if name not in unwanted}
         form = {"stream": True, "stream_options": {"include_usage": True}}
         return kept | dict.fromkeys(limits, 1) | form
-
-    def events(self, body: Json, kind: str, chunks: AsyncIterable[bytes]) -> AsyncGenerator[Any]:
-        is_stream = "event-stream" in kind or (body.get("stream") and "json" not in kind)
-        return event_data(chunks) if is_stream else _whole(chunks)
 
     def reader(self) -> "ChunkReader":
         return ChunkReader()
@@ -174,8 +120,8 @@ class ChunkReader(AnswerReader):
     @property
     def usage(self) -> Usage:
         """`timings` is llama-server's, and the other names for cached tokens are services'."""
-        usage, timings = (_object(self._figures.get(name)) for name in ("usage", "timings"))
-        given = usage | _object(usage.get("prompt_tokens_details")) | timings
+        usage, timings = (as_object(self._figures.get(name)) for name in ("usage", "timings"))
+        given = usage | as_object(usage.get("prompt_tokens_details")) | timings
         counts: Json = {n: value for n, value in given.items() if type(value) in (int, float)}
         cached = counts.get("cached_tokens", counts.get("prompt_cache_hit_tokens"))
         return Usage(
@@ -209,31 +155,23 @@ def as_event(value: Json) -> bytes:
     return b"data: " + to_json(value) + b"\n\n"
 
 
-async def _whole(chunks: AsyncIterable[bytes]) -> AsyncGenerator[bytes]:
-    yield b"".join([each async for each in chunks])
-
-
-def _has_acting_tool(body: Json) -> bool:
-    tools = body.get("tools") or []
-    return not isinstance(tools, list) or any(
-        _object(t).get("type") not in _HARMLESS_TOOLS for t in tools
+def is_acting(body: Json) -> bool:
+    """Tell whether some service would search or run something for this request, in any API."""
+    return has_any(body, _ACTING_FIELDS) or bool(
+        _SEARCHING_MODEL.search(str(body.get("model"))[:256])
     )
 
 
-def _is_text(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+def openai_caller(body: Json) -> Json:
+    """A cache key may be one for all users, or a new one for each chat, so it comes last."""
+    for names in (("user", "safety_identifier"), ("prompt_cache_key",)):
+        if given := {name: str(body[name]) for name in names if body.get(name) is not None}:
+            return given
+    return {}
 
 
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def _sorted(value: Any, depth: int = 4) -> Any:
-    """No field that the API knows is deeper in a turn than that, so the rest stays as it is."""
-    if depth and isinstance(value, dict):
-        names = (name for name in sorted(value) if value[name] not in (None, []))
-        return {name: _sorted(value[name], depth - 1) for name in names}
-    return [_sorted(each, depth - 1) for each in value] if depth and type(value) is list else value
+def _has_acting_tool(body: Json) -> bool:
+    return any(each.get("type") not in _HARMLESS_TOOLS for each in as_objects(body.get("tools")))
 
 
 def _content(content: Any, kind: type[Text | Reasoning]) -> Iterator[Text | Reasoning]:

@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import aclosing
+from typing import Any
 
 import httpx
 from httpx_sse import EventSource
+from pydantic_core import to_json
 
 
 async def event_data(chunks: AsyncIterable[bytes]) -> AsyncGenerator[str]:
@@ -21,6 +23,15 @@ async def event_data(chunks: AsyncIterable[bytes]) -> AsyncGenerator[str]:
         async for event in events:
             if event.data:
                 yield event.data
+
+
+async def whole(chunks: AsyncIterable[bytes]) -> AsyncGenerator[bytes]:
+    yield b"".join([each async for each in chunks])
+
+
+def named_event(value: dict[str, Any]) -> bytes:
+    """It starts with a blank line, which ends any event that was cut off."""
+    return b"\n\nevent: %s\ndata: %s\n\n" % (value["type"].encode(), to_json(value))
 
 
 async def lines(chunks: AsyncIterable[bytes]) -> AsyncGenerator[str]:

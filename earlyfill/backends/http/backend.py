@@ -3,19 +3,20 @@
 import asyncio
 import logging
 import secrets
-from contextlib import suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 
 from ...errors import EarlyfillError, SetupError
 from ...metrics import Metrics
 from ...settings import Settings
 from ...wire.interface import AnswerPiece
-from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Owner, Report
+from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Owner, Passed, Report
 from .client import Client
 from .dialect import Dialect
 from .errors import EngineError
 from .llama_server import LlamaServer
 from .ollama import Ollama
-from .relay import relay_models
+from .passing import pass_on
 from .replica import Replica
 from .session import HttpSession
 from .shared_cache import Sglang, Vllm
@@ -76,13 +77,20 @@ class HttpBackend(Backend):
         await asyncio.gather(*(replica.check() for replica in self.replicas))
         return any(each.info and not each.down for each in self.replicas)
 
-    async def models(self) -> AnswerPiece:
+    async def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
+        """The first replica that is up gets it, so that a later one finds what it has stored."""
         for replica in sorted(self.replicas, key=lambda each: each.down):
             try:
-                return await relay_models(replica.dialect.client)
+                async with aclosing(pass_on(replica, passed)) as pieces:
+                    async for piece in pieces:
+                        yield piece
             except EngineError as error:
+                if error.may_have_run:
+                    raise error.for_user() from error
                 replica.fail(error)
-        raise EarlyfillError("backend_error", "The model's server didn't list its models.")
+            else:
+                return
+        raise EarlyfillError("backend_error", "The model's server can't be reached.")
 
     def open(self, owner: Owner, report: Report) -> HttpSession:
         self._start_watching()

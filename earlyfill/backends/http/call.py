@@ -7,8 +7,9 @@ from typing import Literal, Self
 from uuid import uuid4
 
 from ...core import Image, Message, Request, Sampling, Text, ToolCall
-from ...wire.interface import Json
+from ...wire.interface import Json, WireRequest
 from ..interface import Control
+from .client import Client
 
 # The shapes of ChatML, Llama, DeepSeek, Mistral and Gemma.
 _CONTROL_TOKEN = re.compile(
@@ -40,6 +41,14 @@ class Call:
         """Return the least that makes an engine cache the prompt."""
         request = replace(self.request, sampling=Sampling(max_tokens=1), reply_prefix="")
         return replace(self, request=request, purpose="warm_up", control=None, id=uuid4().hex)
+
+    def headers_for(self, client: Client) -> Mapping[str, str]:
+        """Return ours, with those of the application whose request it is."""
+        if not isinstance(request := self.request, WireRequest):
+            return self.headers
+        is_early = self.is_unsent or self.purpose == "warm_up"
+        ours = {name.lower(): value for name, value in self.headers.items()}
+        return ours | client.headers_for(request.envelope, is_early, request.wire.path)
 
     @property
     def prefix(self) -> str:

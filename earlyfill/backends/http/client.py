@@ -4,15 +4,18 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from functools import cache, partial
+from functools import lru_cache, partial
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
+from urllib.parse import unquote
 
 import httpx
 from pydantic_core import to_json
 
 from ...settings import Settings
+from ...wire import WIRES
 from ...wire.events import lines
-from ...wire.interface import Json, ReportedError
+from ...wire.interface import Envelope, Json, ReportedError
 from .errors import EngineError, classify
 
 _CONNECT_SECONDS = 3
@@ -28,12 +31,15 @@ class Client:
         self._version = "/v1" if settings.backend == "openai" and root else ""
         self._root = root if self._version else root.removesuffix("/v1")
         self._key = settings.backend_key.get_secret_value().strip() if settings.backend_key else ""
+        self._is_bearer = bool(self._key) and not settings.backend_key_header
         self.seconds = settings.backend_timeout
         is_given = "backend_timeout" in settings.model_fields_set
         self.relay_seconds = self.seconds if is_given else _RELAY_SECONDS
         self.removed = {name for name, value in settings.backend_options.items() if value is None}
         self.on_answer: Callable[[httpx.Response], None] = lambda _: None
-        self._url = cache(self._locate)  # parsing an address is a tenth of a relayed request's cost
+        self._url = lru_cache(
+            self._locate
+        )  # parsing an address is a tenth of a relayed request's cost
         # A request is never sent twice, so it must not go out on a connection that the engine is
         # just closing, as llama-server does after a stream. Without TLS, a new one costs little.
         is_secure = address.scheme == "https"
@@ -44,6 +50,7 @@ class Client:
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             # Below the five seconds after which most engines close an idle connection.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
+            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=())),  # all callers share it
             trust_env=is_secure,  # unsent text never goes to a proxy in the clear
         )
 
@@ -84,17 +91,38 @@ class Client:
     async def answer(
         self, path: str, body: Json | None, headers: Mapping[str, str] | None
     ) -> AsyncIterator[httpx.Response]:
-        """Send a request once, and yield its answer whatever the status. Leaving hangs up."""
-        method, content = "GET", None
+        """Send a GET, or with a body a POST of JSON."""
+        method, content = "GET", b""
         if body is not None:
             unstored = {"store": False} if body.get("store") is False else {}
             method, content = "POST", to_json(without(self.removed, body) | unstored)
-            headers = {"Content-Type": "application/json", **(headers or {})}
+            headers = {**(headers or {}), "content-type": "application/json"}
+        async with self.send(method, path, content, headers or {}) as answer:
+            self.on_answer(answer)
+            yield answer
+
+    @asynccontextmanager
+    async def send(
+        self, method: str, path: str, content: bytes, headers: Mapping[str, str]
+    ) -> AsyncIterator[httpx.Response]:
+        """Send a request once, and yield its answer whatever the status. Leaving hangs up."""
+        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
         with self.failures():
             url = self._url(path)
-            async with self._http.stream(method, url, content=content, headers=headers) as answer:
-                self.on_answer(answer)
+            async with self._http.stream(
+                method, url, content=content or None, headers=raw
+            ) as answer:
                 yield answer
+
+    def headers_for(self, envelope: Envelope, is_early: bool, path: str) -> dict[str, str]:
+        """Return a client's headers, and our key also where that API's clients put it."""
+        headers: dict[str, str] = {}
+        for name, value in envelope.headers(is_early):
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        names = (
+            wire.key_header for wire in WIRES if wire.key_header and path.startswith(wire.path)
+        )
+        return headers | dict.fromkeys(names if self._is_bearer else (), self._key)
 
     @asynccontextmanager
     async def silence(self, seconds: float | None) -> AsyncIterator[Callable[..., None]]:
@@ -144,7 +172,9 @@ class Client:
 
     def _locate(self, path: str) -> httpx.URL:
         path, _, query = path.removeprefix(self._version).partition("?")
-        query = "&".join(filter(None, (self._address.query.decode(), query)))
+        ours = self._address.params  # these stand, whatever a client has in its query
+        theirs = (each for each in query.split("&") if unquote(each.partition("=")[0]) not in ours)
+        query = "&".join(filter(None, (self._address.query.decode(), *theirs)))
         return self._address.copy_with(raw_path=f"{self._root}{path}?{query}".rstrip("?").encode())
 
     def _credentials(self, settings: Settings) -> dict[str, str]:

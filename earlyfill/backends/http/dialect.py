@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...core import Event, Finish, ToolCall
+from ...core import Event, Finish, Request, ToolCall
 from ...settings import Settings
 from ...wire.chat_completions import ChunkReader
 from ...wire.events import event_data
@@ -74,6 +74,10 @@ class Dialect:
     def cache_name(self, model: str) -> str:
         """Return one name for all spellings of a model that share a cache."""
         return model
+
+    def load_options(self, request: Request) -> Json:
+        """Return the request's options that make the engine load its model anew if they change."""
+        return {}
 
     async def loaded_models(self) -> dict[str, LoadedModel] | None:
         """Return the models in memory by `cache_name`, if the engine loads and unloads them."""
@@ -171,13 +175,17 @@ class Dialect:
         assert isinstance(request, WireRequest)
         if call.is_unsent and call.purpose == "warm_up" and not request.last_text:
             request = request.with_last_text(".")  # many engines refuse an empty message
-        body = self.extras | (request.current_body() if call.is_unsent else request.body)
+        wire, body = request.wire, request.current_body() if call.is_unsent else request.body
+        body = self.extras | body if wire.takes_backend_options else body
         if self.settings.mode != "off":  # else the engine gets just what it would get directly
             body = self.steer(call, body)
         if call.purpose == "warm_up":
-            body = request.wire.warm_up(body, self.profile.bills)
-        body = self._as_accepted(body, call, kept=without(["store"] * call.is_unsent, request.body))
-        return await relay(self.client, request.wire, body, call)
+            body = wire.warm_up(body, self.profile.bills)
+        if wire.may_be_stored:
+            body = self._as_accepted(body, call, without(["store"] * call.is_unsent, request.body))
+        elif "priority" in call.left_out and "priority" not in request.body:
+            body = without(["priority"], body)
+        return await relay(self.client, request, body, call)
 
     def _body(self, call: Call) -> Json:
         request = call.request
@@ -209,8 +217,12 @@ class Dialect:
 
 def _simplified(call: Call, error: EngineError) -> Call | None:
     """Return the call without a field of ours that was refused, if the reply can do without it."""
+    is_relayed = isinstance(request := call.request, WireRequest)
+    if isinstance(request, WireRequest) and not request.wire.may_be_stored:
+        has_priority = call.is_unsent and "priority" in {*error.fields} - call.left_out
+        return replace(call, left_out=call.left_out | {"priority"}) if has_priority else None
     ours = {"store"} if call.is_unsent and error.is_about_unknown_field else set()
-    if call.purpose == "warm_up" or not isinstance(call.request, WireRequest):
+    if call.purpose == "warm_up" or not is_relayed:
         if error.kind == "too_long":
             # If it was the sum, the context ends the reply sooner than the limit would have.
             may_fit = (call.request.sampling.max_tokens or 0) > 1 and not call.fills_context

@@ -5,6 +5,7 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from ...core import Event, Finish, Usage
+from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.interface import Json, WireRequest
 from .call import Call
 from .dialect import Dialect, EngineInfo, LoadedModel
@@ -38,10 +39,17 @@ class LlamaServer(Dialect):
 
     async def render(self, call: Call) -> str:
         if isinstance(call.request, WireRequest):
+            if call.request.wire is not CHAT_COMPLETIONS:  # it renders no other API's requests
+                return ""
             chat = self.extras | call.request.current_body()
         else:
             chat = self.extras | {"model": call.model, "messages": call.messages}
-        rendered = await self.client.json("/apply-template", chat, loads_model=self.unloads_models)
+        rendered = await self.client.json(
+            "/apply-template",
+            chat,
+            headers=call.headers_for(self.client),
+            loads_model=self.unloads_models,
+        )
         return str(rendered["prompt"])
 
     async def warm_prompt(self, call: Call) -> Finish:
@@ -49,7 +57,9 @@ class LlamaServer(Dialect):
         steering = {name: sent[name] for name in ("id_slot", "lora") if name in sent}
         body = {"model": call.model, "prompt": call.prompt, "n_predict": 0}
         body = self.steer(call, self.extras | steering | body)
-        timings = (await self.client.json("/completion", body, headers=call.headers))["timings"]
+        timings = (
+            await self.client.json("/completion", body, headers=call.headers_for(self.client))
+        )["timings"]
         reused = timings["cache_n"]
         return Finish("length", Usage(reused + timings["prompt_n"], reused))
 

@@ -4,21 +4,25 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
-from ...core import Event, Finish, Reasoning, Text, Usage
+from ...core import Event, Finish, Reasoning, Request, Text, Usage
 from ...settings import Settings, is_cloud_model
 from ...text import CLOSE, OPEN
+from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.events import lines
 from ...wire.interface import Json, ReportedError, WireRequest
+from ...wire.ollama import OLLAMA_CHAT
+from ...wire.parts import as_object
 from .call import Call
 from .client import Client, without
 from .dialect import Dialect, EngineInfo, LoadedModel
 from .errors import EngineError
 
 _TOP_LEVEL = ("format", "keep_alive", "think")  # other settings go under `options`
+_LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap")
 _LOADED_SECONDS = 5  # for this long, a model that was seen loaded is taken to be
 
 
@@ -50,18 +54,21 @@ class Ollama(Dialect):
     async def prepare(self, call: Call) -> None:
         """Ollama unloads an idle model, and a draft that is aborted would abort the loading too."""
         model, (seen, seen_at) = call.model, self._seen_loaded
-        is_relayed = isinstance(call.request, WireRequest)  # its /v1 takes none of our options
+        is_relayed = isinstance(call.request, WireRequest)
         is_known = model == seen and time.monotonic() - seen_at <= _LOADED_SECONDS
         if is_known or is_cloud_model(model) or (is_relayed and not call.is_unsent):
             return
         is_missing = model in self._loading or _full_name(model) not in await self.loaded_models()
         if is_missing and not await self.is_hosted(model):
-            bare: Json = {"model": model, "messages": []}
-            await self._load(bare if is_relayed else self._chat(model, [], {}))
+            await self._load(self._setup(model, call.request) | {"messages": []})
         self._seen_loaded = model, time.monotonic()
 
     def cache_name(self, model: str) -> str:
         return _full_name(model)
+
+    def load_options(self, request: Request) -> Json:
+        options = self._setup("", request).get("options", {})
+        return {name: options[name] for name in _LOAD_OPTIONS if options.get(name) is not None}
 
     async def loaded_models(self) -> dict[str, LoadedModel]:
         loaded = {
@@ -78,17 +85,20 @@ class Ollama(Dialect):
         await self.prepare(call)
         if not isinstance(request := call.request, WireRequest):
             return await self._render(self._chat(call.model, call.messages, {}))
+        if request.wire not in (CHAT_COMPLETIONS, OLLAMA_CHAT):  # its other routes can't render
+            return ""
         body = request.wire.warm_up(self.extras | request.current_body(), is_hosted=False)
-        return await self._rendered(request.wire.path, without(request.wire.form_fields, body))
+        body = without(request.wire.form_fields, body) | {"stream": False}
+        return await self._rendered(request.wire.path, body, call.headers_for(self.client))
 
     async def warm_prompt(self, call: Call) -> Finish:
-        """Its /v1 takes none of our options, and with other options the model would be reloaded."""
-        options: Json = {"num_predict": 1}
-        body = {"model": call.model, "options": options}
-        if not isinstance(call.request, WireRequest):
-            body = without(["messages", "format", "think"], self._chat(call.model, [], options))
-        raw = {"prompt": call.prompt, "raw": True, "stream": False}
-        answer = await self.client.json("/api/generate", body | raw, headers=call.headers)
+        body = self._setup(call.model, call.request)
+        body["options"] = body.get("options", {}) | {"num_predict": 1}
+        raw, headers = (
+            {"prompt": call.prompt, "raw": True, "stream": False},
+            call.headers_for(self.client),
+        )
+        answer = await self.client.json("/api/generate", body | raw, headers=headers)
         nanoseconds = answer.get("prompt_eval_duration")
         usage = Usage(answer.get("prompt_eval_count"), prefill_ms=nanoseconds and nanoseconds / 1e6)
         return Finish("length", usage)
@@ -141,8 +151,10 @@ class Ollama(Dialect):
         options = chat["options"] | {"num_predict": 1}
         return await self._rendered("/api/chat", chat | {"stream": False, "options": options})
 
-    async def _rendered(self, path: str, body: Json) -> str:
-        answer = await self.client.json(path, body | {"_debug_render_only": True})
+    async def _rendered(
+        self, path: str, body: Json, headers: Mapping[str, str] | None = None
+    ) -> str:
+        answer = await self.client.json(path, body | {"_debug_render_only": True}, headers=headers)
         debug = answer.get("_debug_info")
         return str(debug["rendered_template"]) if debug else ""
 
@@ -161,6 +173,14 @@ class Ollama(Dialect):
             loading.add_done_callback(lambda _: self._loading.pop(model))
             loading.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._loading[model])
+
+    def _setup(self, model: str, request: Request) -> Json:
+        """Return the fields with which this request has its model loaded. Its /v1 takes none."""
+        if not isinstance(request, WireRequest):
+            return without(["messages", "format", "think"], self._chat(model, [], {}))
+        given = self.extras | request.body if request.wire is OLLAMA_CHAT else {}
+        kept: Json = {name: given[name] for name in ("keep_alive", "shift") if name in given}
+        return {"model": model, "options": as_object(given.get("options")), **kept}
 
     def _chat(self, model: str, messages: list[Any], options: Json) -> Json:
         extras = dict(self.extras)

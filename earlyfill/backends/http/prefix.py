@@ -72,7 +72,7 @@ async def _hashes(replica: Replica, contents: Contents) -> PromptHashes:
 
 async def _render(replica: Replica, call: Call) -> str:
     try:
-        with replica.residence.using(call.model):
+        with replica.residence.using(call):
             return await replica.dialect.render(replace(call, is_unsent=True))
     except (EngineError, AttributeError, LookupError, TypeError):
         return ""  # the request that follows finds out whether the engine is unwell

@@ -7,23 +7,22 @@ from contextlib import aclosing, suppress
 import httpx
 
 from ...core import Finish, Verbatim
-from ...wire.interface import AnswerPiece, Json, ReportedError, Wire
+from ...wire.interface import AnswerPiece, Json, ReportedError, WireRequest
 from ..interface import DraftState
 from .call import Call
 from .client import Client
 from .errors import EngineError, is_busy
 
-_HEADERS = ("content-type", "retry-after", "x-request-id", "x-ratelimit-", "x-should-retry")
+_HEADERS = (
+    *("content-type", "retry-after", "x-should-retry", "x-request-id", "request-id"),
+    *("x-ratelimit-", "anthropic-ratelimit-"),
+)
 _UNREAD_BYTES = 2**20  # past this, the engine has to wait for a slow client
 
 
-async def relay_models(client: Client) -> AnswerPiece:
-    async with client.silence(client.seconds), client.answer("/v1/models", None, {}) as answer:
-        return await _whole(client, answer)
-
-
-async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
+async def relay(client: Client, request: WireRequest, body: Json, call: Call) -> Finish:
     """Whatever the engine answers to a sent request is its reply. A draft must be a proper one."""
+    wire, path = request.wire, f"{request.wire.path}?{request.envelope.query}"
     control, reader = call.control, wire.reader()
 
     def is_sent() -> bool:
@@ -45,7 +44,7 @@ async def relay(client: Client, wire: Wire, body: Json, call: Call) -> Finish:
 
     async with (
         client.silence(client.relay_seconds) as heard,
-        client.answer(wire.path, body, call.headers) as answer,
+        client.answer(path, body, call.headers_for(client)) as answer,
     ):
         if not answer.is_success:
             # The engine has done nothing with a draft that it refuses, maybe for a field of ours.

@@ -95,7 +95,7 @@ class Replica:
         return self.dialect.cache_name(self.model_for(request))
 
     async def complete(self, call: Call) -> Finish:
-        with self.residence.using(call.model):
+        with self.residence.using(call):
             return await self.dialect.complete(call)
 
     def takes_unsent_text(self, model: str, is_hosted: bool) -> bool:

@@ -6,6 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from cachetools import LRUCache
+
+from ...core import Request
+from ...wire.interface import Json
+from .call import Call
 from .dialect import Dialect, LoadedModel
 from .errors import EngineError
 
@@ -19,28 +24,34 @@ class Residence:
         self._loaded: dict[str, LoadedModel] | None = None  # None if the engine doesn't say
         self._fit_together: set[frozenset[str]] = set()
         self._own_contexts: dict[str, int | None] = {}  # as our own requests have loaded them
+        self._own_options: LRUCache[str, Json] = LRUCache(64)
         self._used: set[str] = set()  # by us, since the last look
         self._in_flight, self._looked_at = 0, -math.inf
         self._looking: asyncio.Task[None] | None = None
         self._settling: asyncio.TimerHandle | None = None
 
-    async def admits(self, model: str, may_load: bool) -> bool:
+    async def admits(self, model: str, request: Request, may_load: bool) -> bool:
         """Tell whether an early request is sure to push no model out of memory."""
         if time.monotonic() - self._looked_at > _FRESH_SECONDS:
             await asyncio.shield(self._start_looking())
         name = self._dialect.cache_name(model)
         if self._loaded is None:
             return True
-        if loaded := self._loaded.get(name):  # with another context, it would be loaded again
-            return self._own_contexts.get(name, loaded.context) == loaded.context
+        if loaded := self._loaded.get(name):  # with other options, it would be loaded again
+            options = self._dialect.load_options(request)
+            if self._own_contexts.get(name, -1) == loaded.context:  # so it is as we have loaded it
+                return options == self._own_options.get(name)
+            is_unseen = name not in self._own_contexts
+            return options.get("num_ctx", loaded.context if is_unseen else -1) == loaded.context
         together = {name, *self._loaded}
         return may_load and (not self._loaded or any(map(together.issubset, self._fit_together)))
 
     @contextmanager
-    def using(self, model: str) -> Iterator[None]:
+    def using(self, call: Call) -> Iterator[None]:
         """Mark a request of ours, so that what it changes isn't taken for another client's work."""
         self._in_flight += 1
-        self._used.add(name := self._dialect.cache_name(model))
+        self._used.add(name := self._dialect.cache_name(call.model))
+        self._own_options[name] = self._dialect.load_options(call.request)
         try:
             yield
         finally:

@@ -208,7 +208,7 @@ class Warmer:
         while (target := self._target) and (not target.draft or target.draft.is_held):
             is_hosted = await replica.dialect.is_hosted(model := replica.model_for(target.request))
             may_load = not target.prefix or target.prefix.is_new_chat  # so somebody is there
-            fits = is_hosted or await replica.residence.admits(model, may_load)
+            fits = is_hosted or await replica.residence.admits(model, target.request, may_load)
             if target is not self._target:
                 continue
             is_wanted = self._adds(target) if is_hosted else fits
@@ -306,6 +306,12 @@ class Warmer:
         """Tell whether a request that is billed would be worth anything."""
         request = target.request
         if target.prefix and not target.prefix.is_new_chat:  # nobody may be there to pay for it
+            return False
+        if (
+            not target.draft
+            and isinstance(request, WireRequest)
+            and not request.wire.may_warm(request.body)
+        ):
             return False
         if target.draft or self._new_chars(request) >= _BILLED_TEXT_CHARS:
             return True

@@ -7,6 +7,7 @@ from platformdirs import user_data_path
 from ...errors import SetupError
 from ...settings import Settings
 from .interface import Store
+from .lazy import LazyStore
 from .memory import MemoryStore
 from .sqlite import SqliteStore
 
@@ -24,4 +25,6 @@ def open_store(settings: Settings, read_only: bool = False) -> Store:
     if place and "://" in place:
         raise SetupError("--store takes a file path, memory, or a redis:// address.")
     default = user_data_path("earlyfill", appauthor=False) / "conversations.db"
+    if settings.api and not (place or read_only):
+        return LazyStore(default, retention)
     return SqliteStore(Path(place).expanduser() if place else default, retention, read_only)

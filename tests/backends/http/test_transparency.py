@@ -1,12 +1,22 @@
-"""The official `openai` package gets the same from a real engine through earlyfill as directly."""
+"""The official packages get the same from a real engine through earlyfill as directly."""
 
 import asyncio
+import json
+import os
+import re
+import shutil
+import subprocess
 from contextlib import AsyncExitStack
+from pathlib import Path
 
+import agents
+import anthropic
 import httpx
 import openai
 import pytest
+from ollama import AsyncClient, ResponseError
 
+from earlyfill.wire import MESSAGES, OLLAMA_CHAT, RESPONSES
 from tests.support.application import application, asking
 from tests.support.programs import llama_server
 from tests.support.servers import eventually, serve
@@ -94,7 +104,7 @@ async def test_a_miss_and_a_draft_give_what_the_engine_gives(both, case, stream)
     expected, _ = await result(direct, CASES[case], stream)
     assert ("weather" in repr(expected)) == (case == "a tool call")
     assert await result(through, CASES[case], stream) == (expected, "miss")
-    await app.hint(CASES[case] | {"model": "smol:tools"})
+    await through.post("/chat/hints", body=CASES[case] | {"model": "smol:tools"}, cast_to=str)
     await eventually(lambda: app.metric("queue_depth", kind="typing"))
     await asyncio.sleep(0.1)
     assert await result(through, CASES[case], stream) == (expected, "draft")
@@ -111,3 +121,118 @@ async def test_errors_and_models_are_the_engines(both, stream):
 
     _, direct, through = both
     assert [each async for each in errors(through)] == [each async for each in errors(direct)]
+
+
+VARYING = re.compile(r"(^|_)id$|_at$|_duration$|cache|timings|^input_tokens$")
+OTHER_APIS = {
+    RESPONSES: (
+        {"max_output_tokens": 60, "temperature": 0, "store": False},
+        [{"type": "function", "name": "weather", "parameters": NOTHING}],
+    ),
+    MESSAGES: (
+        {"max_tokens": 60, "temperature": 0},
+        [{"name": "weather", "input_schema": NOTHING}],
+    ),
+    OLLAMA_CHAT: ({"options": {"num_predict": 60, "temperature": 0}}, TOOLS),
+}
+
+
+def steady(value):
+    """Without ids and times, and without the counts that depend on the cache."""
+    if isinstance(value, dict):
+        return {name: steady(each) for name, each in value.items() if not VARYING.search(name)}
+    return [*map(steady, value)] if isinstance(value, list) else value
+
+
+async def call(wire, base, body, is_hint=False):
+    """Return what the API's official package makes of the answer, or of the error."""
+    try:
+        if wire is OLLAMA_CHAT:
+            async with AsyncClient(base, trust_env=False) as client:
+                return await pieces_of(await client.chat(**body), body)
+        if wire is RESPONSES:
+            async with openai.AsyncOpenAI(
+                base_url=f"{base}/v1", api_key="k", max_retries=0
+            ) as client:
+                if is_hint:
+                    return await client.post("/responses/hints", body=body, cast_to=str)
+                return await pieces_of(await client.responses.create(**body), body)
+        async with anthropic.AsyncAnthropic(base_url=base, api_key="k", max_retries=0) as client:
+            if is_hint:
+                return await client.post(wire.hints_path, body=body, cast_to=str)
+            named = {name: body[name] for name in ("model", "max_tokens", "messages", "stream")}
+            return await pieces_of(await client.messages.create(**named, extra_body=body), body)
+    except (openai.APIStatusError, anthropic.APIStatusError, ResponseError) as error:
+        return type(error), error.status_code, steady(getattr(error, "body", str(error)))
+
+
+async def pieces_of(answer, body):
+    pieces = [each async for each in answer] if body["stream"] else [answer]
+    return [steady(each.model_dump(warnings=False)) for each in pieces]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("case", ["text", "a tool call", "an error"])
+@pytest.mark.parametrize("wire", OTHER_APIS, ids=lambda wire: wire.path)
+async def test_the_other_apis_give_what_the_engine_gives(real, both, wire, case, stream):
+    (backend, url), (app, *_), (fields, tools) = real, both, OTHER_APIS[wire]
+    text = "Weather?" if case == "a tool call" else "What is the capital of France?"
+    fields = fields | {"model": "smol:tools", "stream": stream}
+    body = wire.with_turns(fields, [{"role": "user", "content": text}])
+    if case == "an error":
+        body |= {"model": "none"} if backend == "ollama" else {wire.turns_field: [{"role": "?"}]}
+    body |= {"tools": tools} if case == "a tool call" else {}
+    expected = await call(wire, url, body)
+    assert await call(wire, app.server.http, body) == expected
+    if case == "an error" or (wire, backend) == (OLLAMA_CHAT, "llama-server"):
+        assert isinstance(expected, tuple)
+        return
+    assert ("weather" if case == "a tool call" else "Paris") in repr(expected)
+    if wire is OLLAMA_CHAT:  # its package has no public way to post to another route
+        await app.http.post(wire.hints_path, json=body)
+    else:
+        await call(wire, app.server.http, body, is_hint=True)
+    boxes = app.server.services.speculator._boxes
+    await eventually(lambda: any(d.control.tokens for box in boxes for d in box.drafts.held()))
+    assert await call(wire, app.server.http, body) == expected
+    assert app.metric("completions_total", outcome="draft") == 1
+
+
+@pytest.mark.parametrize("real", ["ollama"], indirect=True)
+async def test_the_agents_sdk_runs_a_tool_loop(real, both):
+    @agents.function_tool(is_enabled=lambda run, _: not run.context)  # or it might call for ever
+    def weather(run: agents.RunContextWrapper) -> str:
+        run.context.append("called")
+        return "Sunny"
+
+    async def run(client):
+        agents.set_default_openai_client(client, use_for_tracing=False)
+        settings = agents.ModelSettings(temperature=0, max_tokens=60)
+        agent = agents.Agent("a", model="smol:tools", tools=[weather], model_settings=settings)
+        result = await agents.Runner.run(agent, "Weather?", context=[], run_config=untraced)
+        return [item.type for item in result.new_items], result.final_output
+
+    untraced, (app, direct, through) = agents.RunConfig(tracing_disabled=True), both
+    assert await run(through) == await run(direct)
+    assert app.metric("completions_total", outcome="tool")
+
+
+@pytest.mark.parametrize("real", ["ollama"], indirect=True)
+async def test_the_ai_sdks_default_provider_runs_a_tool_loop(real, both, ai_sdk):
+    async def run(base):
+        environment = os.environ | {"OPENAI_BASE_URL": f"{base}/v1", "OPENAI_API_KEY": "k"}
+        command = ["node", ai_sdk / "loop.js"]
+        return json.loads(
+            await asyncio.to_thread(subprocess.check_output, command, env=environment)
+        )
+
+    app, *_ = both
+    assert (steps := await run(app.server.http)) == await run(real[1])
+    assert (steps[0][1], app.metric("completions_total", outcome="tool")) == (["Sunny"], 1)
+
+
+@pytest.fixture(scope="module")
+def ai_sdk(tmp_path_factory):
+    folder = shutil.copytree(Path(__file__).parent / "ai-sdk", tmp_path_factory.mktemp("js") / "a")
+    subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=folder, check=True)
+    return folder

@@ -1,0 +1,62 @@
+"""This module passes a request for any other route to the engine, and its answer back."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from urllib.parse import quote
+
+from ...errors import EarlyfillError
+from ...text import parse_json
+from ...wire.interface import AnswerPiece
+from ..interface import Passed
+from .replica import Replica
+from .slots import Lease
+
+# These are about the connection to us, or we set our own.
+_DROPPED = (
+    *("connection", "keep-alive", "transfer-encoding", "trailer", "upgrade", "proxy-", "alt-svc"),
+    *("content-length", "content-encoding", "date", "server", "set-cookie", "cache-control"),
+    *("access-control-", "strict-transport-security", "x-accel-"),
+)
+
+
+async def pass_on(replica: Replica, passed: Passed) -> AsyncGenerator[AnswerPiece]:
+    client, envelope = replica.dialect.client, passed.envelope
+    path = f"{quote(passed.path, safe='/:@')}?{envelope.query}"
+    headers = client.headers_for(envelope, is_early=False, path=passed.path)
+    with _taking_a_slot(replica, passed) if passed.generates else nullcontext() as may_reveal:
+        if may_reveal:  # so that all of its prompt counts as cached, as for a completion
+            with suppress(EarlyfillError, TypeError):
+                least = {"max_tokens": 1, "n_predict": 1, "stream": False}
+                async with client.answer(path, parse_json(passed.data) | least, headers) as warmed:
+                    await warmed.aread()
+        async with (
+            client.silence(client.relay_seconds) as heard,
+            client.send(passed.method, path, passed.data, headers) as answer,
+        ):
+            raw = ((k.decode().lower(), v.decode("latin-1")) for k, v in answer.headers.raw)
+            kept = tuple(each for each in raw if not each[0].startswith(_DROPPED))
+            if not answer.is_success:
+                yield AnswerPiece(client.redacted(await answer.aread()), answer.status_code, kept)
+                return
+            yield AnswerPiece(b"", answer.status_code, kept)
+            async for data in answer.aiter_bytes():
+                heard(is_waiting=True)
+                yield AnswerPiece(data, answer.status_code, kept)
+                heard()
+
+
+@contextmanager
+def _taking_a_slot(replica: Replica, passed: Passed) -> Iterator[bool]:
+    """Yield whether the answer's count of cached tokens could tell of someone's unsent text."""
+    slots, lease = replica.slots, Lease(lambda: None, lambda: None)
+    if not slots.room_for(lease):
+        for each in set(slots.early.values()):
+            each.preempt()
+    slots.replying.add(lease)
+    try:
+        is_counted = replica.shows_reuse and passed.path == "/v1/completions"
+        yield is_counted and slots.holds_others_text(lease, None)
+    finally:
+        slots.replying.remove(lease)
+        if not replica.dialect.unloads_models:  # else it is noticed, and for the right model
+            slots.lose_cache()
