@@ -17,7 +17,7 @@ _AMBIGUOUS = re.compile(r"/\.{0,2}(/|$)|[%\\?#;\x00-\x20\x7f]")
 
 def may_pass(method: str, path: str, settings: Settings) -> bool:
     """A route that the operator names passes with every method, and with all paths below it."""
-    if _AMBIGUOUS.search(path):
+    if not path or _AMBIGUOUS.search(path):
         return False
     is_open = re.fullmatch(_OPEN.get("GET" if method == "HEAD" else method, ""), path)
     named = (each.rstrip("/*") for each in settings.pass_route)

@@ -51,7 +51,11 @@ class Prefixes:
         if not start or now - self._signed_at < _SIGN_SECONDS:
             return
         self._signed_at = now
-        if not (self._backend.info.salts_cache and start.names_callers):  # or nobody could use it
+        info = self._backend.info
+        # Each caller may have a cache of their own, or pay with a key of their own.
+        if not (
+            (info.salts_cache and start.names_callers) or (info.bills and start.has_credentials)
+        ):
             with suppress(EarlyfillError):
                 request, is_cut = start.request(self._read)
                 prefix = Prefix(request, is_new_chat=True, ends_in_system=is_cut)

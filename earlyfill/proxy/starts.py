@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..text import shared_length
 from ..wire.interface import Envelope, Json, Wire, WireRequest
+from .envelopes import credentials_in
 from .prediction import Read
 from .side_requests import system_texts
 
@@ -27,7 +28,7 @@ class SharedStart:
         self._recent: deque[_Instructions] = deque(maxlen=_KEPT_CHATS)
         self._wire = wire
         self._body: Json = {}
-        self._envelope = Envelope()
+        self._envelope, self.has_credentials = Envelope(), False
 
     @property
     def names_callers(self) -> bool:
@@ -40,6 +41,7 @@ class SharedStart:
         # Any other header may be this caller's own, such as a key that would pay for it.
         versions = (each for each in request.envelope.keyed if each[0] in wire.version_headers)
         self._envelope = Envelope(tuple(versions))
+        self.has_credentials = bool(credentials_in(request.envelope))
         self._wire, self._body = wire, wire.with_turns(wire.without_caller(request.body), turns)
 
     def request(self, read: Read) -> tuple[WireRequest, bool]:

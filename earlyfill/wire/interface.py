@@ -8,6 +8,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Collection
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from pydantic_core import to_json
@@ -208,7 +209,9 @@ class Wire(ABC):
     def owner_key(self, body: Json, envelope: Envelope) -> RequestKey:
         """Return a key that has only its owner, and so takes no time for a long history."""
         caller = _digest(named) if (named := self.caller(body)) else b""
-        return RequestKey(_digest([self.path, envelope.query, sorted(envelope.keyed)]), caller)
+        return RequestKey(
+            _digest([self.path, envelope.query, sorted(envelope.keyed, key=itemgetter(0))]), caller
+        )
 
     def frame(self, body: Json) -> Json:
         """Return the body without the text being typed. It stays equal from key to key."""

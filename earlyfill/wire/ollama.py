@@ -11,7 +11,8 @@ from .events import lines, whole
 from .interface import AnswerReader, Json, ReportedError, thought_in
 from .parts import PartsWire, as_object, counts_in, has_any, without
 
-_NO_TIME = re.compile(r"[+-]?[0.]+[a-zµ]*")
+_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}  # Go's smaller units count as none
+_LEAST_SECONDS = 10
 
 
 class OllamaChat(PartsWire):
@@ -49,8 +50,8 @@ class OllamaChat(PartsWire):
         return body.get("stream") is not False
 
     def is_safe_early(self, body: Json) -> bool:
-        """With a `keep_alive` of 0, an early request would unload the model."""
-        unloads = _NO_TIME.fullmatch(str(body.get("keep_alive"))[:32])
+        """With a short `keep_alive`, an early request would unload the model."""
+        unloads = 0 <= _seconds(body.get("keep_alive")) < _LEAST_SECONDS
         return not (unloads or has_any(body, ("_debug_render_only",)))
 
     def warm_up(self, body: Json, is_hosted: bool) -> Json:
@@ -104,6 +105,15 @@ class LineReader(AnswerReader):
             output_tokens=counts.get("eval_count"),
             prefill_ms=nanoseconds and nanoseconds / 1e6,
         )
+
+
+def _seconds(duration: Any) -> float:
+    """Read a number of seconds, or a duration such as `1h30m`. A negative one is for ever."""
+    if not isinstance(duration, str):
+        return duration if isinstance(duration, int | float) else -1
+    parts = re.findall(r"(\d+(?:\.\d+)?)([a-zµ]*)", duration[:32])
+    seconds: float = sum(float(count) * _UNIT_SECONDS.get(unit, 0) for count, unit in parts)
+    return -seconds if duration.startswith("-") else seconds
 
 
 OLLAMA_CHAT = OllamaChat()

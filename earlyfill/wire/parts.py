@@ -70,7 +70,8 @@ class PartsWire(Wire):
         match plain.get("content"):
             case [{"type": "text" | "input_text" | "output_text", "text": str(text), **rest}]:
                 plain["content"] = plain["content"] if rest else text
-        return plain | {"role": self.system_field} if turn.get("role") is SYSTEM_FIELD else plain
+        # No client's turn keeps a null, so none is taken for the field.
+        return plain | {"": None} if turn.get("role") is SYSTEM_FIELD else plain
 
     def following(self, asked: Json) -> Json:
         """Return an empty turn that is spelt like the user's last, without its attachments."""
@@ -95,7 +96,11 @@ def as_objects(value: Any) -> list[Json]:
 
 
 def counts_in(value: Any) -> dict[str, int]:
-    return {name: count for name, count in as_object(value).items() if type(count) is int}
+    return {
+        name: count
+        for name, count in as_object(value).items()
+        if type(count) is int and 0 <= count < 2**63
+    }
 
 
 def has_any(body: Json, names: tuple[str, ...]) -> bool:

@@ -80,7 +80,7 @@ async def test_a_body_that_is_no_json_object_is_a_400(app, path, data):
 
 
 async def test_an_unknown_route_or_method_gets_openais_error(app):
-    assert "only /v1/models" in (await app.http.post("/v1/embeddings")).json()["error"]["message"]
+    assert "--pass-route" in (await app.http.post("/v1/files")).json()["error"]["message"]
     assert (await app.http.get("/v1/chat/hints")).status_code == 405
 
 

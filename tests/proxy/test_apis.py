@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from benchmarks.service import reply_to
 from earlyfill.wire import CHAT_COMPLETIONS, MESSAGES, OLLAMA_CHAT, RESPONSES, WIRES
+from earlyfill.wire.interface import Envelope
 from tests.support.application import application
 from tests.support.servers import eventually, serve, serve_function, site
 from tests.support.visitor import visitor
@@ -207,7 +208,8 @@ async def test_which_headers_and_credentials_pass_on(path, key):
         (MESSAGES, {"mcp_servers": [{"url": "https://a.example"}]}),
         (MESSAGES, {"container": "c"}),
         (OLLAMA_CHAT, {"keep_alive": 0}),
-        (OLLAMA_CHAT, {"keep_alive": "0s"}),
+        (OLLAMA_CHAT, {"keep_alive": "0m0s"}),
+        (OLLAMA_CHAT, {"keep_alive": "1ms"}),
     ],
 )
 async def test_a_request_that_makes_the_service_act_is_only_relayed(wire, change):
@@ -279,8 +281,8 @@ async def test_the_tag_predicts_the_next_message_with_a_whole_tool_loop(wire):
     assert all(each.headers["x-tenant"] == "a" for each in app.service.requests)
 
 
-async def test_a_new_chats_warm_up_has_no_callers_key():
-    headers = {"x-api-key": "ann's", "anthropic-version": "1"}
+async def test_a_new_chats_warm_up_has_no_callers_header():
+    headers = {"x-tenant": "ann's", "anthropic-version": "1"}
     body = body_of(MESSAGES, QUESTION, system=LONG, cache_control={"type": "ephemeral"})
     async with hosted() as app, visitor(app) as page:
         await outcome(app, MESSAGES, body | {"metadata": {"user_id": "ann"}}, headers=headers)
@@ -306,6 +308,7 @@ async def test_a_new_chats_warm_up_has_no_callers_key():
         ("DELETE", "/v1/models/small", False),
         ("GET", "/v1/responses/resp_1", False),
         ("GET", "/v1/files", False),
+        ("DELETE", "/", False),
         ("GET", "/v1/models/%2e%2e/files", False),
         ("GET", "/v1/models/%252e%252e/files", False),
     ],
@@ -340,3 +343,29 @@ async def test_a_function_answers_another_api_with_an_error_in_its_shape(wire):
             assert answer.status_code == 400
             assert "/v1/chat/completions" in (error if wire is OLLAMA_CHAT else error["message"])
             assert (answer.json().get("type") == "error") == (wire is MESSAGES)
+
+
+async def test_a_new_chat_is_not_warmed_where_each_caller_pays_with_their_own_key():
+    body = body_of(CHAT_COMPLETIONS, {"role": "system", "content": LONG}, QUESTION)
+    async with hosted() as app, visitor(app) as page:
+        await outcome(app, CHAT_COMPLETIONS, body, headers={"authorization": "Bearer ann"})
+        await page.report("focus")
+        await idle(app)
+    assert len(app.service.requests) == 1
+
+
+async def test_backend_options_leave_a_messages_request_alone():
+    async with hosted(backend_options={"max_tokens": None, "seed": 1}) as app:
+        await outcome(app, MESSAGES, body := body_of(MESSAGES, QUESTION))
+    assert app.service.bodies() == [body]
+
+
+def test_requests_that_an_engine_may_tell_apart_have_different_keys():
+    def key(body, *values):
+        return MESSAGES.read(body, Envelope(tuple(("x-tenant", each) for each in values)), 0).key
+
+    as_field = body_of(MESSAGES, QUESTION, system="Be brief.")
+    assert key(as_field) != key(
+        body_of(MESSAGES, {"role": "system", "content": "Be brief."}, QUESTION)
+    )
+    assert key(as_field, "a", "b") != key(as_field, "b", "a")

@@ -95,7 +95,9 @@ class Client:
         method, content = "GET", b""
         if body is not None:
             unstored = {"store": False} if body.get("store") is False else {}
-            method, content = "POST", to_json(without(self.removed, body) | unstored)
+            wires = (each for each in WIRES if path.partition("?")[0] == each.path)
+            removed = self.removed if all(each.takes_backend_options for each in wires) else ()
+            method, content = "POST", to_json(without(removed, body) | unstored)
             headers = {**(headers or {}), "content-type": "application/json"}
         async with self.send(method, path, content, headers or {}) as answer:
             self.on_answer(answer)
@@ -119,9 +121,8 @@ class Client:
         headers: dict[str, str] = {}
         for name, value in envelope.headers(is_early):
             headers[name] = f"{headers[name]}, {value}" if name in headers else value
-        names = (
-            wire.key_header for wire in WIRES if wire.key_header and path.startswith(wire.path)
-        )
+        wires = (w for w in WIRES if path.startswith(w.path) or headers.keys() & w.version_headers)
+        names = filter(None, (each.key_header for each in wires))
         return headers | dict.fromkeys(names if self._is_bearer else (), self._key)
 
     @asynccontextmanager

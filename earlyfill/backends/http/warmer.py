@@ -402,7 +402,7 @@ class Warmer:
             # What one conversation's request may have caused is no reason to pause the others.
             if error.kind in ("busy", "down"):
                 self.replica.backing_off.extend(error.retry_after)
-            elif error.kind != "too_long":
+            elif error.kind != "too_long" and not (call.is_prefix and error.kind == "setup"):
                 self._backing_off.extend()
             if draft:
                 draft.give_up()
