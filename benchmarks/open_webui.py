@@ -24,7 +24,7 @@ from .run import SMALL_MODEL, Run
 
 _LOADER = Path(__file__).parents[1] / "examples" / "open-webui" / "loader.js"
 _MODEL = "smol"
-_TRIALS = 3
+_TRIALS = 2
 _READING_SECONDS = 30  # between the last side request and the next message's first key
 _TYPING_SECONDS = 30
 _CASES = ("A first message", "A follow-up", "A reopened chat")

@@ -20,7 +20,7 @@ async def hand_over(source: Warmer, target: Warmer, request: Request) -> None:
     assert isinstance(taker, LlamaServer)
     await source.finish_warm_up()
     slot, destination = source.lease.slot, target.lease.slot
-    if not source.warmed or slot is None or destination is None:
+    if not source.cache.warmed or slot is None or destination is None:
         return
     # One file for each slot, so that the folder doesn't grow with the conversations.
     name = f"earlyfill-{_PROCESS}-{id(source.replica):x}-{slot}.bin"

@@ -19,10 +19,11 @@ from ..interface import (
     Session,
     SessionState,
 )
+from .box_cache import WarmTarget
 from .errors import EngineError
 from .handover import hand_over
 from .replica import Replica, needs_model
-from .warmer import Warmer, WarmTarget
+from .warmer import Warmer
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class HttpSession(Session):
         finally:
             was_cut = answering.cancel()
             if self._home and (control.tokens or was_cut):
-                self._home.note_reply(request, control)
+                self._home.cache.note_reply(self._home.call(request), control)
         finish = answering.result() if answering.done() else Finish("cancelled")
         usage = replace(finish.usage, **self._timings)
         if warmer := self._prefiller or self._home:
@@ -158,7 +159,7 @@ class HttpSession(Session):
             if replica.info and not replica.model:
                 raise needs_model(replica.info)
             await home.finish_warm_up()
-        home.claim(request, is_sent=True)
+        home.cache.claim(request, is_sent=True)
         if self._prefiller:
             await hand_over(self._prefiller, home, request)
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)

@@ -3,44 +3,29 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from ...core import Finish, Messages, Progress, Reasoning, Request
-from ...text import shared_length
+from ...core import Finish, Progress, Request
 from ...wire.interface import WireRequest
-from ..interface import Control, Owner, PayForWarmUp, PrefillUntil, Prefix, Report
+from ..interface import Control, Owner, Report
+from .box_cache import CHARS_PER_TOKEN, BoxCache, WarmTarget
 from .call import Call
-from .contents import Contents, Outline, PromptHashes, cached_chars, fingerprints
+from .contents import fingerprints
 from .errors import EngineError
-from .prefix import SHORT_CHARS, RenderedPrefix, is_short, render_prefix
+from .prefix import SHORT_CHARS, RenderedPrefix
 from .replica import Backoff, Replica
-from .slots import Lease, SlotRequest
+from .slots import Lease
 from .usage import UsageTracker
 
 _SLOW_SECONDS = 10
 _RETRY_SECONDS, _RETRIES = 0.5, 10  # for text that was refused, while the typist may yet send it
-_CHARS_PER_TOKEN = 4
-_READING_SECONDS = 300  # a new chat may never be sent, so it leaves others alone for this long
-# A warm-up that is billed must add a paste, or a history long enough for a service to cache.
-_BILLED_TEXT_CHARS, _BILLED_HISTORY_CHARS = 256, 3500
-
-
-class WarmTarget(NamedTuple):
-    request: Request
-    until: PrefillUntil
-    pay: PayForWarmUp
-    draft: Control | None = None  # to be sent in place of the last warm-up
-    prefix: Prefix | None = None  # if that is all there is to warm
 
 
 class Warmer:
     def __init__(self, replica: Replica, owner: Owner, report: Report) -> None:
         self.replica, self.usage = replica, UsageTracker(replica)
         self.lease = Lease(self._preempt, self._forget_cache, owner.user)
-        self.warmed: Messages = ()
-        self.answered: Sequence[int] = ()  # cached with its reply, while the slot is ours
+        self.cache = BoxCache(replica, self.lease)
         self.drafts: dict[Control, asyncio.Task[Finish]] = {}  # those sent, the oldest first
         self._owner, self._report, self._metrics = owner, report, replica.metrics
         self._has_unsent = self._has_withdrawn = False  # text of these kinds may be in the cache
@@ -50,9 +35,6 @@ class Warmer:
         self._target: WarmTarget | None = None
         self._warm_up: asyncio.Task[Finish] | None = None
         self._working: asyncio.Task[None] | None = None
-        self._is_closed = False  # whether `warmed` is there with its closing tokens
-        self._has_thought = False  # in its last reply
-        self._rendered: RenderedPrefix | None = None  # for the history that was last wanted
 
     def call(self, request: Request, control: Control | None = None) -> Call:
         replica, owner = self.replica, self._owner
@@ -71,7 +53,7 @@ class Warmer:
         elif self._target and self._target.prefix == target.prefix:
             return
         if target.prefix or self.lease.slot is None:
-            self._rendered = None  # the cache may have changed since
+            self.cache.rendered = None  # the cache may have changed since
         waiting = self._target and self._target.draft
         if target.draft and self._sends_beside(target):
             if self._target and waiting:  # it is the likelier, and so is paid for first
@@ -122,19 +104,6 @@ class Warmer:
         replica.shows_reuse |= finish.usage.reused_tokens is not None and not replica.profile.bills
         return finish
 
-    def claim(self, request: Request, prefix: Prefix | None = None, is_sent: bool = False) -> None:
-        self.replica.slots.claim(self.lease, self._slot_request(request, prefix, is_sent))
-
-    def note_reply(self, request: Request, control: Control) -> None:
-        """The slot now holds a sent request, and as much of its reply as was written."""
-        self.lease.answered_at = time.monotonic()
-        self._has_thought = any(isinstance(each, Reasoning) for each in control.written)
-        if self.replica.profile.cache_per_slot:
-            if not control.began_early:  # it may have queued in the engine, with no slot of ours
-                self.claim(request, is_sent=True)
-            sent, reply = self.call(request), "".join(each.text for each in control.written)
-            self._note(request, Contents(Outline.of(request), sent=sent, reply=reply))
-
     def stop(self) -> None:
         for control in self.drafts:
             control.give_up()
@@ -146,8 +115,8 @@ class Warmer:
         """The text that was warmed has been `sent`, or else withdrawn."""
         self.stop()
         self._has_withdrawn |= self._has_unsent and not sent
-        self.warmed, self._rendered, self._has_unsent = (), None, False
-        self.answered = fingerprints(sent.messages) if sent else self.answered
+        self.cache.warmed, self.cache.rendered, self._has_unsent = (), None, False
+        self.cache.answered = fingerprints(sent.messages) if sent else self.cache.answered
         self.drafts = {each: task for each, task in self.drafts.items() if not task.done()}
         self.replica.slots.disown(self.lease, was_sent=bool(sent))
 
@@ -184,24 +153,10 @@ class Warmer:
         self._forget_cache()  # a finished draft needs no slot, and stays
 
     def _forget_cache(self) -> None:
-        if self._rendered and self._rendered.warmed_chars and not self._rendered.is_cached:
+        rendered = self.cache.rendered
+        if rendered and rendered.warmed_chars and not rendered.is_cached:
             self._drop_target()  # or an engine that keeps nothing would get its pieces without end
-        self.warmed = self.answered = ()
-        self._rendered = None
-
-    def _slot_request(self, request: Request, prefix: Prefix | None, is_sent: bool) -> SlotRequest:
-        replica = self.replica
-        outline = Outline.of(request) if replica.profile.cache_per_slot else Outline()
-        wanted = SlotRequest(replica.cache_name(request), outline, is_sent)
-        is_new_chat = prefix and prefix.is_new_chat
-        return wanted._replace(respects_seconds=_READING_SECONDS) if is_new_chat else wanted
-
-    def _slot_for(self, target: WarmTarget) -> int | None:
-        wanted = self._slot_request(target.request, target.prefix, is_sent=False)
-        return self.replica.slots.slot_for(self.lease, wanted)
-
-    def _note(self, request: Request, contents: Contents) -> None:
-        self.replica.slots.note_contents(self.replica.cache_name(request), self.lease, contents)
+        self.cache.forget()
 
     async def _work(self) -> None:
         retries, replica = _RETRIES, self.replica
@@ -211,7 +166,7 @@ class Warmer:
             fits = is_hosted or await replica.residence.admits(model, target.request, may_load)
             if target is not self._target:
                 continue
-            is_wanted = self._adds(target) if is_hosted else fits
+            is_wanted = self.cache.is_worth_a_bill(target) if is_hosted else fits
             if not (is_wanted and replica.takes_unsent_text(model, is_hosted)):
                 self._drop_target()
             elif not (refusal := self._refusal(target)):
@@ -227,11 +182,13 @@ class Warmer:
 
     async def _step(self, target: WarmTarget, is_hosted: bool) -> None:
         """Take one step toward the target: the prefix first, then a paste, and then the whole."""
-        request, rendered, pieces = target.request, self._rendered, self.replica.pieces
-        text, known = request.last_text, len(request.last_text) - self._new_chars(request)
+        request, rendered, pieces = target.request, self.cache.rendered, self.replica.pieces
+        text, known = request.last_text, len(request.last_text) - self.cache.new_chars(request)
         has_slots = self.replica.profile.cache_per_slot and not is_hosted
         if has_slots and not (rendered and rendered.is_for(request)):
-            await self._render(target)
+            rendered = await self.cache.render(target)
+            if self._target and (target.prefix or self.lease.slot is not None):
+                self.cache.rendered = rendered
         elif has_slots and rendered and not rendered.is_cached:
             await self._warm_prefix(target, rendered)
         elif not is_hosted and (end := pieces.end_of_next(text, known)) < len(text):
@@ -241,8 +198,14 @@ class Warmer:
             self._target = None
             if target.draft and (sent := self._send_draft(request, target.draft)):
                 await asyncio.wait([sent])
-            elif not target.draft and (self._pays(target) if is_hosted else self._helps(target)):
+            elif not target.draft and self._is_due(target, is_hosted):
                 await self._warm(target, is_hosted=is_hosted)
+
+    def _is_due(self, target: WarmTarget, is_hosted: bool) -> bool:
+        """Tell whether a warm-up goes out. One that is billed is then paid for."""
+        if is_hosted:
+            return target.pay(self.cache.uncached_chars(target.request.messages))
+        return self.cache.gains_from(target)
 
     def _refusal(self, target: WarmTarget) -> str | None:
         replica = self.replica
@@ -252,25 +215,12 @@ class Warmer:
         if replica.is_near_rate_limit:
             return "load"
         needs_slot = replica.profile.cache_per_slot and self.lease.slot is None
-        if replica.slots.room_for(self.lease) and not (
-            needs_slot and self._slot_for(target) is None
-        ):
+        lacks_slot = needs_slot and self.cache.slot_for(target) is None
+        if replica.slots.room_for(self.lease) and not lacks_slot:
             return None
         if not target.prefix:
             replica.warn_of_slots()
         return "load"
-
-    async def _render(self, target: WarmTarget) -> None:
-        request, prefix = target.request, target.prefix
-        if not prefix:  # a prefix may be cached already, and then takes nobody's slot
-            self.claim(request)
-        if not prefix and is_short(request):
-            self._rendered = RenderedPrefix(request.with_last_text(""))
-            return
-        slot, ends_in_system = self._slot_for(target), bool(prefix and prefix.ends_in_system)
-        rendered = await render_prefix(self.replica, request, slot, ends_in_system)
-        if self._target and (prefix or self.lease.slot is not None):
-            self._rendered = rendered
 
     async def _warm_prefix(self, target: WarmTarget, rendered: RenderedPrefix) -> None:
         start = rendered.cached_chars
@@ -279,66 +229,12 @@ class Warmer:
         sent = await self._warm(piece, end - start, prompt=rendered.prompt[:end])
         if _has_succeeded(sent):
             rendered.cached_chars, rendered.warmed_chars = end, rendered.warmed_chars + end - start
-            if rendered is self._rendered:
-                self._note_early(rendered.request)
+            if rendered is self.cache.rendered:
+                self.cache.note_early(rendered.request)
             if target.prefix and rendered.warmed_chars >= SHORT_CHARS:
-                self._report(Progress(rendered.warmed_chars // _CHARS_PER_TOKEN))
+                self._report(Progress(rendered.warmed_chars // CHARS_PER_TOKEN))
         elif not sent.cancelled():  # a whole request may work all the same
-            self._rendered = RenderedPrefix(rendered.request)
-
-    def _note_early(self, request: Request) -> None:
-        """An early request takes the slot's cache back to where the two differ, even if aborted."""
-        if self.replica.profile.cache_per_slot:
-            rendered = self._rendered
-            hashes = rendered.hashes.up_to(rendered.cached_chars) if rendered else PromptHashes()
-            self._note(request, Contents(Outline.of(request), hashes))
-
-    def _new_chars(self, request: Request) -> int:
-        """Return how much of the last message's text hasn't been warmed."""
-        text, is_same_chat = request.last_text, self.warmed[:-1] == request.messages[:-1]
-        known = shared_length(self.warmed[-1].text, text) if self.warmed and is_same_chat else 0
-        return len(text) - known
-
-    def _uncached_chars(self, chat: Messages) -> int:
-        return sum(len(each.text) for each in chat) - cached_chars(chat, self.warmed, self.answered)
-
-    def _adds(self, target: WarmTarget) -> bool:
-        """Tell whether a request that is billed would be worth anything."""
-        request = target.request
-        if target.prefix and not target.prefix.is_new_chat:  # nobody may be there to pay for it
-            return False
-        if (
-            not target.draft
-            and isinstance(request, WireRequest)
-            and not request.wire.may_warm(request.body)
-        ):
-            return False
-        if target.draft or self._new_chars(request) >= _BILLED_TEXT_CHARS:
-            return True
-        return self._uncached_chars(request.messages) >= _BILLED_HISTORY_CHARS
-
-    def _pays(self, target: WarmTarget) -> bool:
-        return target.pay(self._uncached_chars(target.request.messages))
-
-    def _helps(self, target: WarmTarget) -> bool:
-        """Tell whether a warm-up that is free would shorten the wait."""
-        chat, new_chars = target.request.messages, self._new_chars(target.request)
-        block = self.replica.info.block_tokens if self.replica.info else 1
-        if target.prefix and self._rendered and self._rendered.is_whole:
-            return False
-        if target.prefix and not (target.prefix.is_new_chat or self.replica.profile.cache_per_slot):
-            return self._has_thought  # no side request displaces it, but a template drops thinking
-        if target.prefix:
-            return self.warmed != chat
-        if len(chat) > 1 and self.warmed[:-1] != chat[:-1]:
-            return True  # the history or the system prompt may have left the engine's cache
-        if block > 1:
-            return new_chars >= block * _CHARS_PER_TOKEN
-        step = self.replica.profile.step_chars
-        if target.until != "words" or not step:
-            is_there = chat == self.warmed and (self._is_closed or target.until != "turn")
-            return not is_there and bool(chat[-1].text.strip())
-        return chat[-1].text[-1:].isspace() and new_chars >= step
+            self.cache.rendered = RenderedPrefix(rendered.request)
 
     async def _warm(
         self, target: WarmTarget, chars: int = 0, prompt: str = "", is_hosted: bool = False
@@ -346,7 +242,7 @@ class Warmer:
         """Send a warm-up, and wait for its end. `chars` is its size, if it is a piece."""
         self._metrics.extra_requests.labels("warm_up").inc()
         request, started = target.request, time.monotonic()
-        self.claim(request, target.prefix)
+        self.cache.claim(request, target.prefix)
         may_be_open = target.until != "turn" and type(request) is Request and request.is_plain_text
         call = replace(
             self.call(request).as_warm_up(),
@@ -376,10 +272,10 @@ class Warmer:
             control.give_up()
             return None
         control.begin()
-        self.claim(request)
+        self.cache.claim(request)
         call = replace(self.call(request, control), purpose="draft", pay_again=control.pay)
         self.drafts[control] = sent = self._send(call)
-        self.warmed, self._is_closed = request.messages, True  # even if it is aborted
+        self.cache.warmed, self.cache.is_closed = request.messages, True  # even if it is aborted
         control.cancelled.add_done_callback(abort)
         return sent
 
@@ -387,7 +283,7 @@ class Warmer:
         if not call.is_prefix:
             self._has_unsent = self._is_salted = True
         call = replace(call, is_unsent=True, salt=self._salt if self._is_salted else None)
-        self._note_early(call.request)
+        self.cache.note_early(call.request)
         sent = asyncio.create_task(self._complete_early(call))
         self.replica.slots.start_early(self.lease, sent)
         sent.add_done_callback(_has_succeeded)  # or asyncio would log an error that may quote it
@@ -406,13 +302,13 @@ class Warmer:
                 self._backing_off.extend()
             if draft:
                 draft.give_up()
-                self.warmed = ()
+                self.cache.warmed = ()
             self._drop_target()
             raise
         self.replica.backing_off.reset()
         self._backing_off.reset()
         if not draft or (draft.early_tokens and not draft.cancelled.done()):
-            self.warmed, self._is_closed = chat, not call.open_ended
+            self.cache.warmed, self.cache.is_closed = chat, not call.open_ended
             self.usage.add_speculation(call.request, finish.usage, call.open_ended)
             early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)
             if not (call.is_prefix and call.prompt):
