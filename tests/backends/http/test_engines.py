@@ -9,7 +9,7 @@ from starlette.responses import StreamingResponse
 
 from benchmarks.llama_server import start_llama_server
 from earlyfill.text import filler
-from tests.support.application import application, asking
+from tests.support.application import application
 from tests.support.servers import ask, eventually, serve
 from tests.support.visitor import visitor
 
@@ -125,19 +125,19 @@ async def test_a_focus_warms_what_the_real_request_then_reuses(ollama, llama, ba
     body = {"model": "smol", "messages": messages, "max_tokens": 2}
     serving = serve(None, api=True, backend=backend, backend_url=[engine.url])
     async with application(serving) as app, visitor(app) as page:
+        (replica,) = app.server.services.backend.replicas
+        await eventually(lambda: replica.info and not replica.backing_off)
         await app.complete(body)
         await eventually(lambda: app.metric("extra_requests_total", kind="warm_up"))
-        await eventually(lambda: not app.metric("queue_depth", kind="typing"))
+        await eventually(lambda: not replica.slots.early)
         if backend == "ollama":
             await asyncio.to_thread(ollama.unload, "smol")
         else:
-            await asyncio.gather(
-                *(app.complete(asking(f"A title, {n}?", max_tokens=2)) for n in "12")
-            )
+            for slot in range(2):
+                other = {"prompt": "Something else", "n_predict": 1, "id_slot": slot}
+                assert (await app.http.post("/v1/completions", json=other)).is_success
         boxes = app.server.services.speculator._boxes
-        while not any(box.has_prefilled for box in boxes) or app.metric(
-            "queue_depth", kind="typing"
-        ):
+        while not any(box.has_prefilled and box.session._home._working.done() for box in boxes):
             await page.report("focus")
             await asyncio.sleep(0.1)
         answer = await app.complete(body)
