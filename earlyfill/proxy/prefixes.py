@@ -35,7 +35,8 @@ class Completion:
 
 class Prefixes:
     def __init__(self, speculator: Speculator, idle: IdleChats, read: Read) -> None:
-        self._backend, self._idle, self._read = speculator.backend, idle, read
+        self._idle, self._read, info = idle, read, speculator.backend.info
+        self._bills, self._salts_cache = info.bills, info.salts_cache
         self._seconds = speculator.settings.chat_memory_hours * 3600
         self._side_requests, self._starts = SideRequests(), SharedStarts(self._seconds)
         self._signed_at, self._running = -math.inf, 0
@@ -51,10 +52,9 @@ class Prefixes:
         if not start or now - self._signed_at < _SIGN_SECONDS:
             return
         self._signed_at = now
-        info = self._backend.info
         # Each caller may have a cache of their own, or pay with a key of their own.
         if not (
-            (info.salts_cache and start.names_callers) or (info.bills and start.has_credentials)
+            (self._salts_cache and start.names_callers) or (self._bills and start.has_credentials)
         ):
             with suppress(EarlyfillError):
                 request, is_cut = start.request(self._read)
@@ -77,7 +77,7 @@ class Prefixes:
             self._starts.learn(completion.request, origin)
         if completion is self._newest:
             # A service bills a warm-up, so it gets none that nobody has given a sign for.
-            if not reply or completion.request.size > LARGE_BYTES or self._backend.info.bills:
+            if not reply or completion.request.size > LARGE_BYTES or self._bills:
                 self._newest = None
             if self._expiry:
                 self._expiry.cancel()

@@ -14,7 +14,7 @@ from ..errors import EarlyfillError
 from ..protocol import Options
 from ..settings import Settings
 from ..wire.chat_completions import CHAT_COMPLETIONS, END_OF_STREAM, ChunkReader, as_event
-from ..wire.interface import AnswerPiece, Json, WireRequest
+from ..wire.interface import AnswerPiece, Json, WireRequest, thought_in
 
 _TURN_CHARS = 48  # what a template puts around a message counts for this
 _LONGEST_TOKEN_CHARS = 16  # on average; past this, tokenising would only keep others waiting
@@ -168,9 +168,8 @@ class AnswerWriter:
 
     def _message(self) -> Json:
         said = self._reader.reply or Message("assistant", "")
-        thought = "".join(each.text for each in said.parts if isinstance(each, Reasoning))
         message: Json = {"role": "assistant", "content": said.text or (None if self._calls else "")}
-        extras = {"reasoning_content": thought, "tool_calls": self._calls}
+        extras = {"reasoning_content": thought_in(said), "tool_calls": self._calls}
         return message | {name: value for name, value in extras.items() if value}
 
     def _piece(self, data: bytes) -> AnswerPiece:

@@ -1,5 +1,6 @@
 """In every API so far, a turn's content is a string or a list of parts. This handles both."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from .interface import Json, Wire
@@ -107,7 +108,7 @@ def has_any(body: Json, names: tuple[str, ...]) -> bool:
     return any(body.get(name) not in (None, False, []) for name in names)
 
 
-def without(names: tuple[str, ...], body: Json) -> Json:
+def without(names: Collection[str], body: Json) -> Json:
     return {name: value for name, value in body.items() if name not in names}
 
 

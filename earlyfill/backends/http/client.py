@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import lru_cache, partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
@@ -16,6 +16,7 @@ from ...settings import Settings
 from ...wire import WIRES
 from ...wire.events import lines
 from ...wire.interface import Envelope, Json, ReportedError
+from ...wire.parts import without
 from .errors import EngineError, classify
 
 _CONNECT_SECONDS = 3
@@ -198,7 +199,3 @@ def _extend(limit: asyncio.Timeout, seconds: float, is_waiting: bool = False) ->
         limit.reschedule(None)
     elif (limit.when() or 0) < (later := asyncio.get_running_loop().time() + seconds):
         limit.reschedule(later + seconds / 100)
-
-
-def without(names: Collection[str], body: Json) -> Json:
-    return {name: value for name, value in body.items() if name not in names}

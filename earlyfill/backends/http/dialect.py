@@ -12,8 +12,9 @@ from ...settings import Settings
 from ...wire.chat_completions import ChunkReader
 from ...wire.events import event_data
 from ...wire.interface import Json, WireRequest
+from ...wire.parts import without
 from .call import Call, defused
-from .client import Client, without
+from .client import Client
 from .errors import EngineError
 from .profiles import PROFILES
 from .reader import ReplyReader

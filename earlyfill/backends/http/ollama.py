@@ -15,9 +15,9 @@ from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.events import lines
 from ...wire.interface import Json, ReportedError, WireRequest
 from ...wire.ollama import OLLAMA_CHAT
-from ...wire.parts import as_object
+from ...wire.parts import as_object, without
 from .call import Call
-from .client import Client, without
+from .client import Client
 from .dialect import Dialect, EngineInfo, LoadedModel
 from .errors import EngineError
 

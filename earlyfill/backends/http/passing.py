@@ -50,8 +50,7 @@ def _taking_a_slot(replica: Replica, passed: Passed) -> Iterator[bool]:
     """Yield whether the answer's count of cached tokens could tell of someone's unsent text."""
     slots, lease = replica.slots, Lease(lambda: None, lambda: None)
     if not slots.room_for(lease):
-        for each in set(slots.early.values()):
-            each.preempt()
+        slots.preempt_all()
     slots.replying.add(lease)
     try:
         is_counted = replica.shows_reuse and passed.path == "/v1/completions"

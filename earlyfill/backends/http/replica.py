@@ -136,8 +136,7 @@ class Replica:
     def make_room(self, retry_after: float) -> None:
         """The engine is too busy for a reply, so all speculation on it ends."""
         self.backing_off.extend(retry_after)
-        for lease in set(self.slots.early.values()):
-            lease.preempt()
+        self.slots.preempt_all()
 
     def fail(self, error: EngineError, detail: str = "") -> None:
         if not self.down:

@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 
 from ...wire.interface import Json
+from ...wire.parts import without
 from .call import Call
-from .client import without
 from .dialect import Dialect, EngineInfo
 from .errors import EngineError
 

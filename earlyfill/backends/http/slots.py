@@ -126,6 +126,10 @@ class SlotPool:
             del self._holders[lease.slot]
         lease.slot = None
 
+    def preempt_all(self) -> None:
+        for lease in set(self.early.values()):
+            lease.preempt()
+
     def start_early(self, lease: Lease, task: asyncio.Task[Any]) -> None:
         self.early[task] = lease
         lease.early.add(task)
