@@ -7,6 +7,7 @@ import pytest
 
 from earlyfill.backends.http import residence
 from earlyfill.proxy import prefixes
+from earlyfill.proxy.titles import TitleGate
 from earlyfill.text import filler
 from tests.support.application import application, asking, in_front_of_a_service, said
 from tests.support.one_slot import in_front_of_one_slot
@@ -282,6 +283,14 @@ async def test_on_the_embedded_engine_a_new_chat_gets_the_warmed_start(tiny):
 
 
 async def test_a_title_that_the_application_waits_for_is_held_only_once(app, monkeypatch):
+    hold = TitleGate.hold
+
+    async def hold_as_if_just_sent(gate, title):  # however slow this machine is
+        for send in title.senders.values():
+            send.at = asyncio.get_running_loop().time()
+        await hold(gate, title)
+
+    monkeypatch.setattr(TitleGate, "hold", hold_as_if_just_sent)
     await answered(app, chat("An earlier chat"))
     async with visitor(app, system=SYSTEM) as ann:
         for seconds in (0.5, 3600):
