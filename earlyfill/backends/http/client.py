@@ -5,7 +5,6 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import lru_cache, partial
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,6 +22,17 @@ _CONNECT_SECONDS = 3
 _RELAY_SECONDS = 600  # as OpenAI's own clients wait: an answer that isn't streamed is long silent
 
 
+class _NoCookies(httpx.Cookies):
+    def extract_cookies(self, response: httpx.Response) -> None:
+        pass
+
+
+class _CookielessClient(httpx.AsyncClient):
+    """All callers share it, so it must keep no cookie. Not looking for any also saves time."""
+
+    cookies = _NoCookies()
+
+
 class Client:
     def __init__(self, url: str, settings: Settings) -> None:
         self._address = address = httpx.URL(url)
@@ -38,20 +48,18 @@ class Client:
         self.relay_seconds = self.seconds if is_given else _RELAY_SECONDS
         self.removed = {name for name, value in settings.backend_options.items() if value is None}
         self.on_answer: Callable[[httpx.Response], None] = lambda _: None
-        self._url = lru_cache(
-            self._locate
-        )  # parsing an address is a tenth of a relayed request's cost
+        # Parsing an address is a tenth of a relayed request's cost.
+        self._url = lru_cache(self._locate)
         # A request is never sent twice, so it must not go out on a connection that the engine is
-        # just closing, as llama-server does after a stream. Without TLS, a new one costs little.
-        is_secure = address.scheme == "https"
-        is_kept = is_secure and settings.backend != "llama-server"
-        self._http = httpx.AsyncClient(
+        # just closing, as llama-server does after a stream. Ollama never closes one.
+        is_secure, is_ollama = address.scheme == "https", settings.backend == "ollama"
+        is_kept = is_ollama or (is_secure and settings.backend != "llama-server")
+        self._http = _CookielessClient(
             headers=self._credentials(settings) | ({} if is_kept else {"Connection": "close"}),
             # Its read timeout would be no use, since comments and pings count as reading.
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             # Below the five seconds after which most engines close an idle connection.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
-            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=())),  # all callers share it
             trust_env=is_secure,  # unsent text never goes to a proxy in the clear
         )
 
