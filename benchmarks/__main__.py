@@ -30,6 +30,7 @@ from . import (
     replicas,
     retrieval,
     sizing,
+    terminal,
     waits,
     widget,
 )
@@ -53,6 +54,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "replicas": replicas.measure,
     "caps": caps.measure,
     "cold": cold.measure,
+    "terminal": terminal.measure,
     "gradio": attach.gradio,
     "open-webui": open_webui.measure,
     "budgets": waits.at_budgets,

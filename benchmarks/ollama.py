@@ -1,5 +1,6 @@
 """This module starts an Ollama of our own on loopback, with a Hugging Face model's weights."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -43,13 +44,24 @@ class Ollama:
         return {**os.environ, **private, "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
 
     def create(
-        self, name: str, model: str, dtype: str, quantize: str = "", template: str = ""
+        self,
+        name: str,
+        model: str,
+        dtype: str,
+        quantize: str = "",
+        template: str = "",
+        context: int = 0,
     ) -> None:
         """Add a model to Ollama, which converts it and keeps its type unless it quantises."""
         source = Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
         with TemporaryDirectory(dir=self.folder) as copy:
             for path in source.glob("*.json"):
                 shutil.copy(path, copy)
+            if context:  # Ollama allows no more than the model was trained for
+                config = json.loads((source / "config.json").read_text())
+                config["max_position_embeddings"] = context
+                Path(copy, "config.json").unlink()
+                Path(copy, "config.json").write_text(json.dumps(config))
             for path in source.glob("model*.safetensors"):
                 tensors = {
                     key: each.to(getattr(torch, dtype)) for key, each in load_file(path).items()

@@ -87,6 +87,11 @@ class Message:
         """Return the text parts, joined."""
         return "".join(part.text for part in self.parts if isinstance(part, Text))
 
+    @property
+    def calls_tool(self) -> bool:
+        """Tell whether any of its parts is a tool call."""
+        return any(isinstance(part, ToolCall) for part in self.parts)
+
     def with_text(self, text: str) -> "Message":
         """Return the same message with other text, which goes after any other parts."""
         others = [part for part in self.parts if not isinstance(part, Text)]

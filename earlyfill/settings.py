@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, cast
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -292,6 +292,9 @@ class Settings(
         validate_default=True,
         hide_input_in_errors=True,
     )
+
+    # Such a server is short-lived, and the engine's cache may be from the program's last launch.
+    serves_one_program: ClassVar[bool] = False
 
     # These have no flags, since other users of a machine can read a command line.
     api_key: SecretStr | None = None

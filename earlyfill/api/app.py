@@ -132,5 +132,5 @@ def create_app(
         middleware=[Middleware(OriginMiddleware, settings=settings)],
         lifespan=lifespan,
     )
-    app.state.registry = registry
+    app.state.registry, app.state.proxy = registry, proxy
     return app

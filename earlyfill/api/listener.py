@@ -83,7 +83,8 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
             await asyncio.sleep(0.01)  # for the last `done` to be written
             await super().shutdown(sockets)
 
-    _allow_more_files()
+    if not settings.serves_one_program:  # which would inherit the limit
+        _allow_more_files()
     return DrainingServer(config)
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ..core import Finish, Piece, Progress, Reasoning, Request, Text, Verbatim
 from ..metrics import Metrics
 from ..predictors.interface import Predictor
-from ..wire.interface import AnswerPiece, Envelope
+from ..wire.interface import AnswerPiece, Envelope, WireRequest
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
 # rewrite; all of it; or also the template's tokens that close the turn.
@@ -57,6 +57,24 @@ class Prefix(NamedTuple):
     request: Request
     is_new_chat: bool = False  # someone is about to begin one; else it follows this box's reply
     ends_in_system: bool = False  # it ends with the system prompt's text, as what follows varies
+    is_for_terminal: bool = False  # someone is at a program's terminal, and it may be cached
+
+    @property
+    def is_awaited(self) -> bool:
+        """Tell whether someone has given a sign that they are about to write."""
+        return self.is_new_chat or self.is_for_terminal
+
+    def starts(self, request: Request) -> bool:
+        """Tell whether the request has this model and these tools, and begins with this text."""
+        pairs = zip(request.messages, self.request.messages[:-1], strict=False)
+        has_setup = _setup_of(request) == _setup_of(self.request)
+        return has_setup and all(each.text.startswith(start.text) for each, start in pairs)
+
+
+def _setup_of(request: Request) -> object:
+    if not isinstance(request, WireRequest):
+        return request.tools
+    return [digest for name, digest in request.key.fields if name in ("model", "tools")]
 
 
 class Passed(NamedTuple):
@@ -102,7 +120,7 @@ class Control:
         self.began_early = self.has_output = False
         self.written: list[Text | Reasoning] = []  # which the engine then has cached
         self.paid_requests = self.tokens = self.early_tokens = 0
-        self._began_at = self._first_token_at = self._adopted_at = math.inf  # the loop's clock
+        self._began_at = self.first_token_at = self._adopted_at = math.inf  # the loop's clock
         self.unread, self._was_read = 0, asyncio.Event()
 
     @property
@@ -112,12 +130,12 @@ class Control:
     @property
     def head_start(self) -> float:
         """Return the seconds of waiting for the first token that were over before the submit."""
-        return max(0, min(self._first_token_at, self._adopted_at) - self._began_at)
+        return max(0, min(self.first_token_at, self._adopted_at) - self._began_at)
 
     @property
     def first_token_seconds(self) -> float:
         """Return how long the backend took to its first token, which must have come."""
-        return self._first_token_at - self._began_at
+        return self.first_token_at - self._began_at
 
     def pay(self) -> bool:
         """Tell whether a request may go out for this reply. A draft's is taken from the budget."""
@@ -132,14 +150,14 @@ class Control:
     def count_token(self, *output: Text | Reasoning) -> None:
         """A backend that has no count of its own calls this for each piece of the reply."""
         self.written += output
-        self._first_token_at = min(self._first_token_at, self._loop.time())
+        self.first_token_at = min(self.first_token_at, self._loop.time())
         self.tokens += 1
         self.early_tokens += self.is_held
 
     def emit(self, piece: Piece, size: int = 0) -> None:
         """Pass on the reply's next piece, with any `<think>` tags left in."""
         if not isinstance(piece, Verbatim):  # which may be no more than a head, or a comment
-            self._first_token_at = min(self._first_token_at, self._loop.time())
+            self.first_token_at = min(self.first_token_at, self._loop.time())
         self.has_output, self.unread = True, self.unread + size
         self._receive(piece)
 

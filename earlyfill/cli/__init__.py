@@ -10,6 +10,7 @@ from ..errors import SetupError
 from .bench import bench
 from .chat import chat
 from .conversations import conversations
+from .run import prefixes, run
 from .serve import demo, doctor, serve
 
 
@@ -23,7 +24,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, demo, chat, bench, doctor, conversations],
+    commands=[serve, demo, run, chat, bench, doctor, conversations, prefixes],
     context_settings={
         "show_default": True,
         "help_option_names": ["-h", "--help"],

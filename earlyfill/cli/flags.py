@@ -36,11 +36,14 @@ class SettingsCommand(click.Command):
             if issubclass(group, BaseModel) and group is not BaseSettings
         }
         options = [option for group in self._groups.values() for option in group]
-        arguments.update(params=options, epilog=_EPILOG)
+        own = arguments.get("params") or []
+        self._groups["This command"] = [each for each in own if isinstance(each, click.Option)]
+        arguments.update(params=[*own, *options], epilog=_EPILOG)
         super().__init__(name, **arguments)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, options in (self._groups | {"Help": self.get_params(context)[-1:]}).items():
+        own = [*self._groups["This command"], self.get_params(context)[-1]]
+        for heading, options in (self._groups | {"This command": own}).items():
             with formatter.section(heading):
                 formatter.write_dl([*filter(None, (o.get_help_record(context) for o in options))])
 
@@ -71,9 +74,9 @@ def _value_name(annotation: Any) -> str:
     return _value_name(inner[0]) if inner else "TEXT"
 
 
-def read_settings(flags: dict[str, Any]) -> Settings:
+def read_settings(flags: dict[str, Any], kind: type[Settings] = Settings) -> Settings:
     try:
-        return Settings(**{name: value for name, value in flags.items() if value not in (None, ())})
+        return kind(**{name: value for name, value in flags.items() if value not in (None, ())})
     except ValidationError as invalid:
         error = invalid.errors()[0]
         problem = error["msg"].removeprefix("Value error, ")

@@ -10,14 +10,14 @@ from structlog.typing import Processor
 from ..settings import Settings
 
 
-def start_logging(settings: Settings) -> None:
-    as_text = settings.log_format == "text" or (
-        settings.log_format == "auto" and sys.stderr.isatty()
-    )
+def start_logging(settings: Settings, handler: logging.Handler | None = None) -> None:
+    """The log goes to the handler, or else to standard error."""
+    at_terminal = not handler and sys.stderr.isatty()
+    as_text = settings.log_format == "text" or (settings.log_format == "auto" and at_terminal)
     renderer: Processor = (
         # Not the rich traceback, which would print local variables, and so users' text.
         structlog.dev.ConsoleRenderer(
-            colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+            colors=at_terminal, exception_formatter=structlog.dev.plain_traceback
         )
         if as_text
         else structlog.processors.JSONRenderer()
@@ -31,7 +31,7 @@ def start_logging(settings: Settings) -> None:
             structlog.processors.format_exc_info,
         ],
     )
-    handler = logging.StreamHandler()
+    handler = handler or logging.StreamHandler()
     handler.setFormatter(formatter)
     logging.basicConfig(handlers=[handler])
     if not as_text:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 from uuid import uuid4
 
-from ..backends.interface import Owner
+from ..backends.interface import Owner, Prefix
 from ..core import Messages
 from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
@@ -86,12 +86,7 @@ class IdleChats:
 
     def _take_spare(self, request: WireRequest) -> TextBox | None:
         is_apart = request.key.caller and self._speculator.backend.info.salts_cache
-        if not (spare := self._spare) or is_apart:
-            return None
-        pairs = zip(request.messages, spare.start.messages[:-1], strict=False)
-        ours, theirs = dict(request.key.fields), dict(spare.start.key.fields)
-        has_setup = all(ours.get(name) == theirs.get(name) for name in ("model", "tools"))
-        if not (has_setup and all(each.text.startswith(start.text) for each, start in pairs)):
+        if not (spare := self._spare) or is_apart or not Prefix(spare.start).starts(request):
             return None
         spare.expiry.cancel()
         self._spare = None

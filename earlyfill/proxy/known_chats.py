@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from ..core import Message, Messages, Reasoning, Text, ToolCall
+from ..core import Message, Messages, Reasoning, Text
 from ..settings import Settings
 from ..wire.interface import Envelope, Thought, Wire, WireRequest, thought_in
 from .screen import Turn, turn_of
@@ -94,7 +94,7 @@ class KnownChats:
         """A large one keeps its text only if it `is_watched`, since a page has just sent it."""
         reply, has_output = ending
         turns, asked = chat.turns, chat.asked  # they are read before the history goes
-        calls_tool = reply and any(isinstance(each, ToolCall) for each in reply.parts)
+        calls_tool = reply and reply.calls_tool
         chat.history, chat.is_running, chat.is_void = (), False, bool(calls_tool) or not has_output
         if reply and not chat.is_void:
             chat.reply = turn_of(reply.text, is_user=False)

@@ -96,9 +96,7 @@ class Page:
         before = self.chat
         self._prove()
         is_writing = self.text or self._loop.time() - self._focused_at < _FOCUS_SECONDS
-        is_sent = (
-            self.sends and not self.sends[-1].was_emptied
-        )  # and the page hasn't emptied it yet
+        is_sent = self.sends and not self.sends[-1].was_emptied  # but still in the box
         if self.chat and self.chat is not before and is_writing and not is_sent:
             self._hint(is_sent=False)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ..backends.interface import Prefix
-from ..core import Message, ToolCall
+from ..core import Message
 from ..errors import EarlyfillError
 from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
@@ -61,9 +61,17 @@ class Prefixes:
                 prefix = Prefix(request, is_new_chat=True, ends_in_system=is_cut)
                 self._warm(self._idle.spare_for(request), prefix)
 
-    def begin(self, request: WireRequest, box: TextBox) -> Completion:
+    def warm_for_terminal(self, request: WireRequest, box: TextBox | None) -> TextBox:
+        """Warm a request's prefix in its chat's box, or else in a spare. Return the box."""
+        box = box if box and not box.is_closed else self._idle.spare_for(request)
+        self._warm(box, Prefix(request, is_for_terminal=True))
+        return box
+
+    def begin(self, request: WireRequest, box: TextBox, is_side: bool | None) -> Completion:
+        """If the caller can't tell whether it `is_side`, the chats before it decide."""
         self._count_running(1)
-        completion = Completion(request, box, self._side_requests.is_side(request))
+        is_side = self._side_requests.is_side(request) if is_side is None else is_side
+        completion = Completion(request, box, is_side)
         if not completion.is_side:
             self._before = self._newest.prediction if self._newest else None
             self._newest = completion
@@ -116,7 +124,7 @@ class Prefixes:
         if not ((chat := self._newest) and chat.reply):
             return
         at = last_from("user", chat.request)
-        if at is None or any(isinstance(each, ToolCall) for each in chat.reply.parts):
+        if at is None or chat.reply.calls_tool:
             return
         with suppress(EarlyfillError):  # the next request can't be sent early
             exchange = Exchange(chat.request.messages[at].text, chat.request, chat.reply)

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..backends.interface import Passed
-from ..core import Verbatim
+from ..core import Message, Verbatim
 from ..errors import EarlyfillError
+from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
 from ..text import parsed_size
 from ..wire.interface import AnswerPiece, Envelope, Json, Wire, WireRequest
@@ -37,15 +38,34 @@ class Post(NamedTuple):
     envelope: Envelope
 
 
+class Outcome(NamedTuple):
+    """This tells how a completion has ended."""
+
+    box: TextBox
+    status: int  # 0 if no answer began
+    reply: Message | None  # None unless it came to a proper end
+
+
+class Watcher:
+    """A caller that knows the one application behind the proxy overrides these."""
+
+    async def admit(self, request: WireRequest, hang_up: asyncio.Future[None]) -> bool | None:
+        """Hold the request if need be. Then tell whether it is a side request, if known."""
+        return None
+
+    def end(self, request: WireRequest, outcome: Outcome) -> None:
+        """A request that was admitted has ended."""
+
+
 class Proxy:
     def __init__(self, speculator: Speculator) -> None:
         self.backend, self.settings = speculator.backend, speculator.settings
         self._relays, self._metrics = self.backend.info.relays, self.backend.metrics
         self._channels, self._forms = Channels(speculator), Forms(self.settings.max_channels)
-        self._prefixes = Prefixes(speculator, self._channels.idle, self._read_early)
-        self._titles = TitleGate()
+        self.prefixes = Prefixes(speculator, self._channels.idle, self.read_early)
+        self._titles, self.watcher = TitleGate(), Watcher()
         self.ties = Ties(
-            self._channels, self._prefixes, self._read_early, self.settings, self._metrics
+            self._channels, self.prefixes, self.read_early, self.settings, self._metrics
         )
 
     def hint(self, post: Post, data: bytes) -> None:
@@ -93,13 +113,14 @@ class Proxy:
         """Yield the answer in pieces, or raise EarlyfillError."""
         wire, name, body, envelope = post
         arrived, request = time.monotonic(), self._read(wire, body, envelope, size)
+        is_side = await self.watcher.admit(request, hang_up)
         arrival = self.ties.arrive(request) if self.settings.mode != "off" else None
         # The next message may be typed while a tool runs, and its hint must stay.
         name_of_box = "" if _is_tool_step(request) else (arrival and arrival.page) or name
         match = self._channels.take(name_of_box, request)
         self._forms.learn(request, match.channel)
-        box, reader = match.chat.box, None
-        completion = self._prefixes.begin(request, box) if arrival else None
+        box, status, reader = match.chat.box, 0, None
+        completion = self.prefixes.begin(request, box, is_side) if arrival else None
         is_side = bool(completion and completion.is_side)
         try:
             if arrival and arrival.page:
@@ -112,7 +133,7 @@ class Proxy:
                 async for piece in pieces:
                     if arrival and not (is_side or reader):
                         self._titles.note_reply(arrival)
-                    reader = piece.reader  # only a successful answer has one
+                    status, reader = piece.status, piece.reader  # only a success has a reader
                     yield piece
         except BaseException:
             box.close()
@@ -123,21 +144,27 @@ class Proxy:
             else:
                 self._channels.idle.give_back(match.chat, request)
         finally:
+            reply = reader.reply if reader else None
+            self.watcher.end(request, Outcome(box, status, reply))
             if arrival and completion:
-                reply = reader.reply if reader else None
-                self._prefixes.end(completion, reply, arrival.origin)
+                self.prefixes.end(completion, reply, arrival.origin)
                 self.ties.end(arrival, request, Ending(reply, has_output=bool(reader)))
 
     async def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
-        with self._prefixes.displacing() if passed.generates else nullcontext():
+        with self.prefixes.displacing() if passed.generates else nullcontext():
             async with aclosing(self.backend.pass_on(passed)) as pieces:
                 async for piece in pieces:
                     yield piece
 
+    def read_early(self, wire: Wire, body: Json, envelope: Envelope, size: int) -> WireRequest:
+        if not wire.is_safe_early(body):
+            raise EarlyfillError("forbidden", "The engine would store unsent text, or act on it.")
+        return self._read(wire, body, envelope, size)
+
     def close(self) -> None:
         self._channels.drop_where(lambda _: True)
         self._channels.idle.close()
-        self._prefixes.close()
+        self.prefixes.close()
         self.ties.chats.close()
 
     async def _answer(
@@ -159,11 +186,6 @@ class Proxy:
             return wire.read(body, envelope, size)
         request = wire.read(body, envelope, size, with_form=False)
         return translate(request, self.backend.info, self.settings)
-
-    def _read_early(self, wire: Wire, body: Json, envelope: Envelope, size: int) -> WireRequest:
-        if not wire.is_safe_early(body):
-            raise EarlyfillError("forbidden", "The engine would store unsent text, or act on it.")
-        return self._read(wire, body, envelope, size)
 
     def _count(self, match: Match, request: WireRequest, waited: float) -> str:
         outcome = "prefill" if match.is_prefilled else "miss"

@@ -1,6 +1,7 @@
 """A text box works on a request before it is sent, and answers it when it is."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
@@ -68,7 +69,9 @@ class TextBox:
         self._rhythm, self._typed = Rhythm(), ""
         self._progress, self._is_warming = Progress(), False  # the backend's latest
         self._reply: Draft | None = None
-        self._seed, self._is_closed = secrets.randbits(64), False
+        self._seed, self.is_closed = secrets.randbits(64), False
+        self.warmed_tokens = 0  # of its last prefix
+        self.first_token_at = math.inf  # of its last reply that has ended, by the loop's clock
 
     def update(self, text: str, *, history: History = ()) -> None:
         """Take note of an edit, and return at once. It is ignored while a reply is running.
@@ -111,7 +114,7 @@ class TextBox:
         """Stop all work and free the cache. With `erase`, its files are deleted too."""
         if self._reply:  # at once, or it could still reach the backend after this
             self._reply.abort()
-        self._reply, self._is_closed = None, True
+        self._reply, self.is_closed = None, True
         self.clear()
         self.drafts.close()
         self.session.close(erase)
@@ -121,7 +124,7 @@ class TextBox:
         if typed != self._typed:
             self._rhythm.key(asyncio.get_running_loop().time(), len(typed) - len(self._typed))
         self._typed = typed
-        if mode != "off" and not (self._is_closed or self._is_replying or self.declines()):
+        if mode != "off" and not (self.is_closed or self._is_replying or self.declines()):
             typing = self._rhythm.typing(typed, is_sent)
             self._planner.update(
                 Wanted(self._seeded(request), typing, mode), self._load.count_key()
@@ -129,15 +132,13 @@ class TextBox:
 
     async def warm(self, prefix: Prefix) -> None:
         """Start to cache a prefix. If a message is being typed, that is worked on again instead."""
-        if self._settings.mode == "off" or self._is_closed or self._is_replying or self.declines():
+        if self._settings.mode == "off" or self.is_closed or self._is_replying or self.declines():
             return
         if self._planner.wanted:
             self._planner.resume()
             return
         self._is_warming = True
-        with suppress(
-            EarlyfillError
-        ):  # if it still applies at the submit, the user hears of it then
+        with suppress(EarlyfillError):  # if it still applies, the submit hears of it
             await self.session.warm(prefix, self._account.pay_for_prefix)
 
     def declines(self) -> bool:
@@ -175,6 +176,7 @@ class TextBox:
         finally:
             reply.abort()
             self._account.time_engine(reply.control)
+            self.first_token_at = reply.control.first_token_at
             if self._reply is reply:
                 self._reply = None  # its request may be large
 
@@ -223,6 +225,8 @@ class TextBox:
     def _show(self, progress: Progress | None = None) -> None:
         if progress and (self._planner.wanted or self._is_warming):
             self._progress = progress
+        if progress and self._is_warming:
+            self.warmed_tokens = progress.prefilled_tokens or 0
         if wanted := self._planner.wanted:
             progress = self.drafts.add_to(self._progress)
             # The backend also counts any context before the text, and a guessed ending after it.

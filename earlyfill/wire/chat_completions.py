@@ -32,6 +32,10 @@ class ChatCompletions(PartsWire):
     path, hints_path = "/v1/chat/completions", "/v1/chat/hints"
     form_fields = ("stream", "stream_options")
     personal_fields = ("user", "safety_identifier", "prompt_cache_key", "metadata", "cache_salt")
+    prompt_fields = (
+        *("model", "tools", "functions", "tool_choice", "parallel_tool_calls", "response_format"),
+        *("reasoning_effort", "reasoning", "chat_template_kwargs", "lora", "max_completion_tokens"),
+    )
     takes_backend_options = may_be_stored = True
     known_fields = (
         *("chat_template_kwargs", "frequency_penalty", "logit_bias", "logprobs", "metadata", "n"),

@@ -120,6 +120,7 @@ class Wire(ABC):
     hints_path: ClassVar[str]
     form_fields: ClassVar[Collection[str]]  # these choose the answer's form, such as a stream
     known_fields: ClassVar[Collection[str]]  # a metric may name these; others are a client's text
+    prompt_fields: ClassVar[Collection[str]]  # these shape the prompt, or say how to load the model
     personal_fields: ClassVar[Collection[str]] = ()  # these name a person or a chat
     version_headers: ClassVar[Collection[str]] = ()  # these name nobody, and may be needed
     key_header: ClassVar[str] = ""  # if its clients put a key elsewhere than in `Authorization`

@@ -34,6 +34,7 @@ class Messages(PartsWire):
     system_field, own_depth, key_header = "system", 3, "x-api-key"
     form_fields = ("stream",)
     personal_fields = ("metadata", "diagnostics", "cache_salt")
+    prompt_fields = ("model", "tools", "tool_choice", "thinking", "output_config", "cache_control")
     version_headers = ("anthropic-version", "anthropic-beta")
     known_fields = (
         *("cache_control", "max_tokens", "metadata", "output_config", "service_tier", "stream"),

@@ -19,6 +19,7 @@ class OllamaChat(PartsWire):
     path, hints_path = "/api/chat", "/api/chat/hints"
     form_fields = ("stream",)
     personal_fields = ("user",)
+    prompt_fields = ("model", "tools", "think", "format", "options", "keep_alive", "shift")
     takes_backend_options = True
     known_fields = (
         "format",

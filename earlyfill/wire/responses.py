@@ -28,6 +28,7 @@ class Responses(PartsWire):
     turns_field, system_field, text_type = "input", "instructions", "input_text"
     form_fields = ("stream", "stream_options")
     personal_fields = (*CHAT_COMPLETIONS.personal_fields, "previous_response_id", "client_metadata")
+    prompt_fields = ("model", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
     version_headers = ("openai-beta",)
     known_fields = (
         *("include", "max_output_tokens", "metadata", "parallel_tool_calls", "prompt_cache_key"),

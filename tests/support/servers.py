@@ -71,8 +71,8 @@ class Wire:
 
 
 @asynccontextmanager
-async def serve(model, demo=False, hooks=None, **settings):
-    settings = Settings(
+async def serve(model, demo=False, hooks=None, kind=Settings, **settings):
+    settings = kind(
         **{
             **({"model": model} if model else {}),
             "port": 0,
@@ -85,7 +85,9 @@ async def serve(model, demo=False, hooks=None, **settings):
     with listen(settings) as listener:
         app = create_app(settings, demo=demo, **(hooks or {}))
         async with _running(server := create_server(app, settings), listener):
-            yield Served(address(listener), app.state.registry, server.server_state.connections)
+            served = Served(address(listener), app.state.registry, server.server_state.connections)
+            served.proxy = app.state.proxy
+            yield served
 
 
 def serve_function(function, hooks=None, **settings):

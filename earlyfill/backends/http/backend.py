@@ -66,7 +66,7 @@ class HttpBackend(Backend):
             relays=True,
             bills=first.profile.bills,
             has_one_slot=first.profile.cache_per_slot and first.slots.count == 1,
-            salts_cache=first.profile.salts_cache,
+            salts_cache=first.salts_cache,
             caveats=self._caveats(),
             cache_advice=first.profile.cache_advice,
         )

@@ -52,7 +52,7 @@ class BoxCache:
         request, prefix = target.request, target.prefix
         if not prefix:  # a prefix may be cached already, and then takes nobody's slot
             self.claim(request)
-        if not prefix and is_short(request):
+        if self._goes_whole(prefix) if prefix else is_short(request):
             return RenderedPrefix(request.with_last_text(""))
         ends_in_system = bool(prefix and prefix.ends_in_system)
         return await render_prefix(self._replica, request, self.slot_for(target), ends_in_system)
@@ -87,7 +87,7 @@ class BoxCache:
         """Tell whether a request that is billed would be worth anything."""
         if target.draft:
             return True
-        if target.prefix and not target.prefix.is_new_chat:  # nobody may be there to pay for it
+        if target.prefix and not target.prefix.is_awaited:  # nobody may be there to pay for it
             return False
         request = target.request
         if isinstance(request, WireRequest) and not request.wire.may_warm(request.body):
@@ -113,9 +113,15 @@ class BoxCache:
     def _lacks_prefix(self, prefix: Prefix, chat: Messages) -> bool:
         if self.rendered and self.rendered.is_whole:
             return False
-        if not (prefix.is_new_chat or self._replica.profile.cache_per_slot):
+        if not (prefix.is_awaited or self._replica.profile.cache_per_slot):
             return self._has_thought  # no side request displaces it, but a template drops thinking
-        return self.warmed != chat
+        may_be_lost = prefix.is_for_terminal and not self._replica.dialect.shows_last_use
+        return may_be_lost or self.warmed != chat
+
+    def _goes_whole(self, prefix: Prefix) -> bool:
+        """A first piece would cut back whatever an earlier launch has left in the cache."""
+        model = self._replica.cache_name(prefix.request)
+        return prefix.is_for_terminal and not self._replica.residence.is_unloaded(model)
 
     def _slot_request(self, request: Request, prefix: Prefix | None, is_sent: bool) -> SlotRequest:
         replica = self._replica

@@ -30,7 +30,7 @@ class _NoCookies(httpx.Cookies):
 class _CookielessClient(httpx.AsyncClient):
     """All callers share it, so it must keep no cookie. Not looking for any also saves time."""
 
-    cookies = _NoCookies()
+    cookies: Any = _NoCookies()
 
 
 class Client:

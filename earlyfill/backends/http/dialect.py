@@ -45,6 +45,7 @@ class Dialect:
     """Each running engine has one. Our own requests are written out, and others are relayed."""
 
     names_slots = warms_open_ended = unloads_models = False
+    shows_last_use = False  # of a model, so that another client's request is noticed
     echoes_prefix = opens_reasoning = False  # as probes have found
 
     def __init__(self, client: Client, settings: Settings) -> None:

@@ -18,8 +18,10 @@ class LlamaServer(Dialect):
         props = await self.client.json("/props")
         info = await super().inspect(model)
         self.unloads_models = "total_slots" not in props
+        # Left to itself, the engine finds the slot that an earlier launch has used.
+        self.names_slots &= not self.settings.serves_one_program
         if self.unloads_models:  # it is a router, which has a server for each model
-            if not (model := info.chosen(model)):
+            if self.settings.serves_one_program or not (model := info.chosen(model)):
                 return info
             props = await self.client.json(f"/props?model={quote(model)}", loads_model=True)
         context = props["default_generation_settings"]["n_ctx"]

@@ -27,7 +27,7 @@ _LOADED_SECONDS = 5  # for this long, a model that was seen loaded is taken to b
 
 
 class Ollama(Dialect):
-    unloads_models = True
+    unloads_models = shows_last_use = True
 
     def __init__(self, client: Client, settings: Settings) -> None:
         super().__init__(client, settings)
@@ -37,7 +37,8 @@ class Ollama(Dialect):
 
     async def inspect(self, model: str | None) -> EngineInfo:
         models = await self._list()
-        if not (model := EngineInfo(models).chosen(model)) or await self.is_hosted(model):
+        model = "" if self.settings.serves_one_program else EngineInfo(models).chosen(model)
+        if not model or await self.is_hosted(model):
             return EngineInfo(models)
         await self._load(self._chat(model, [], {}))  # only then does Ollama tell its context
         loaded = (await self.loaded_models()).get(_full_name(model), LoadedModel())

@@ -3,6 +3,7 @@
 import math
 
 _PIECE_SECONDS = 0.3  # a submit may have to wait for the piece in flight
+_UNHURRIED_SECONDS = 1.5  # if that submit needs the same piece, each request's overhead counts more
 _LEAST_CHARS, _FIRST_CHARS, _MOST_CHARS = 96, 384, 16_384
 _SLOWER = 0.6  # of the last piece's throughput
 
@@ -13,8 +14,9 @@ class PieceSizer:
     A smaller piece can be the slower one, since some kernels take a faster path from 64 rows on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_unhurried: bool = False) -> None:
         self.chars = _FIRST_CHARS
+        self._seconds = _UNHURRIED_SECONDS if is_unhurried else _PIECE_SECONDS
         self._last = 0, math.inf  # a piece's characters and seconds
         self._least, self._seconds_below = _LEAST_CHARS, math.inf  # a smaller piece took this long
 
@@ -32,9 +34,9 @@ class PieceSizer:
             return
         (last_chars, last_seconds), self._last = self._last, (chars, seconds)
         has_slowed = chars / seconds < _SLOWER * last_chars / last_seconds
-        if chars < last_chars and seconds > max(last_seconds, _PIECE_SECONDS) and has_slowed:
+        if chars < last_chars and seconds > max(last_seconds, self._seconds) and has_slowed:
             self._least, self._seconds_below = last_chars, seconds
         elif seconds > 0.8 * self._seconds_below:  # so it was only a bad moment, or a longer prompt
             self._least, self._seconds_below = _LEAST_CHARS, math.inf
-        paced = int(chars * min(max(_PIECE_SECONDS / seconds, 0.5), 4))
+        paced = int(chars * min(max(self._seconds / seconds, 0.5), 4))
         self.chars = min(max(paced, self._least), _MOST_CHARS)

@@ -49,7 +49,8 @@ async def render_prefix(
     bare = request.with_last_text("")
     messages = bare.with_last_text(_MARK).messages
     if ends_in_system:
-        messages = (messages[0].with_text(messages[0].text + _MARK), *messages[1:])
+        *earlier, cut, blank = messages
+        messages = (*earlier, cut.with_text(cut.text + _MARK), blank)
     marked = Call(replica.model_for(request), replace(request, messages=messages))
     prompt, mark, _ = (await _render(replica, marked)).partition(_MARK)
     if not mark:

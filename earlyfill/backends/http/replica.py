@@ -70,7 +70,10 @@ class Replica:
         self.system_prefix_tokens, self.turn_suffix_tokens = 0, _UNMEASURED_SUFFIX
         slots = settings.backend_slots or self.profile.slots
         self.slots = SlotPool(slots, self.profile.cache_per_slot)
-        self.residence, self.pieces = Residence(dialect, self.slots.lose_cache), PieceSizer()
+        self.residence = Residence(dialect, self.slots.lose_cache)
+        self.pieces = PieceSizer(is_unhurried=settings.serves_one_program)
+        # One person needs no cache of their own, and would lose it at each launch.
+        self.salts_cache = self.profile.salts_cache and not settings.serves_one_program
         self.down = False  # from a failure until it answers again
         self.shows_reuse = self.profile.shows_reuse  # or a later version has been seen to
         self.backing_off = Backoff()
@@ -176,16 +179,8 @@ class Replica:
             self.model = info.chosen(self.model)
             if not (self.model or self._settings.api):  # whose requests name their own
                 raise needs_model(info)
-            # A service would bill a probe, or act on it.
-            is_free = self.has_safe_options and not await self.dialect.is_hosted(self.model)
-            if self.model and is_free and not self.info:
-                await self._measure_template()
-            if self.model and (info.slots or 0) > 1 and not self._settings.prefill_url:
-                await self._check_idle_slots()  # phase splitting has to name its slots
-            if self.model and is_free:
-                await self.thinking.at_connect(self.model)
-            if self.model and self._settings.uses_prefixes:
-                await self._check_for_echo()
+            if self.model and not self._settings.serves_one_program:  # a probe displaces a cache
+                await self._run_probes(info)
         except (AttributeError, LookupError, TypeError, ValueError):
             problem = f"doesn't answer as {self._settings.backend} does; check --backend"
             self._fail_to_connect(EngineError(problem, "setup"))
@@ -195,6 +190,18 @@ class Replica:
             self.info, self.down = info, False
             limits = self._settings.backend_slots, info.slots
             self.slots.count = min(filter(None, limits), default=self.profile.slots)
+
+    async def _run_probes(self, info: EngineInfo) -> None:
+        # A service would bill a probe, or act on it.
+        is_free = self.has_safe_options and not await self.dialect.is_hosted(self.model)
+        if is_free and not self.info:
+            await self._measure_template()
+        if (info.slots or 0) > 1 and not self._settings.prefill_url:
+            await self._check_idle_slots()  # phase splitting has to name its slots
+        if is_free:
+            await self.thinking.at_connect(self.model)
+        if self._settings.uses_prefixes:
+            await self._check_for_echo()
 
     def _fail_to_connect(self, error: EngineError) -> None:
         self._connecting = None

@@ -46,6 +46,9 @@ class Residence:
         together = {name, *self._loaded}
         return may_load and (not self._loaded or any(map(together.issubset, self._fit_together)))
 
+    def is_unloaded(self, name: str) -> bool:
+        return self._loaded is not None and name not in self._loaded
+
     @contextmanager
     def using(self, call: Call) -> Iterator[None]:
         """Mark a request of ours, so that what it changes isn't taken for another client's work."""

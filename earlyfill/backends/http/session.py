@@ -152,7 +152,7 @@ class HttpSession(Session):
                 raise error
             replica.metrics.extra_requests.labels("draft").inc()  # and it is asked again at once
         if is_relayed:  # it goes out as it would without us: at once, and whatever it asks
-            home.stop()
+            await home.make_way_for(request)
         else:
             if not replica.info:
                 await replica.connect()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...core import Finish, Progress, Request
 from ...wire.interface import WireRequest
-from ..interface import Control, Owner, Report
+from ..interface import Control, Owner, Prefix, Report
 from .box_cache import CHARS_PER_TOKEN, BoxCache, WarmTarget
 from .call import Call
 from .contents import fingerprints
@@ -29,11 +29,13 @@ class Warmer:
         self.drafts: dict[Control, asyncio.Task[Finish]] = {}  # those sent, the oldest first
         self._owner, self._report, self._metrics = owner, report, replica.metrics
         self._has_unsent = self._has_withdrawn = False  # text of these kinds may be in the cache
-        self._is_salted = owner.is_known  # an unknown caller shares the cache until they type
+        # An unknown caller shares the cache until they type.
+        self._is_salted = owner.is_known and replica.salts_cache
         self._salt = hmac.digest(replica.salt_key, owner.user.encode(), "sha256").hex()
         self._backing_off = Backoff()
         self._target: WarmTarget | None = None
         self._warm_up: asyncio.Task[Finish] | None = None
+        self._warming: Prefix | None = None  # if that warm-up is for one
         self._working: asyncio.Task[None] | None = None
 
     def call(self, request: Request, control: Control | None = None) -> Call:
@@ -74,6 +76,15 @@ class Warmer:
         self._target = None
         if self._warm_up and self.replica.profile.cache_per_slot:
             await asyncio.wait([self._warm_up], timeout=_SLOW_SECONDS)
+        self.stop()
+
+    async def make_way_for(self, sent: Request) -> None:
+        """A terminal's message waits for its own prefix, as it would else get another slot."""
+        self._drop_target()
+        prefix = self._warming
+        is_slotted = prefix and prefix.is_for_terminal and self.replica.profile.cache_per_slot
+        if self._warm_up and prefix and is_slotted and prefix.starts(sent):
+            await asyncio.wait([self._warm_up])
         self.stop()
 
     async def complete(self, call: Call) -> Finish:
@@ -162,7 +173,7 @@ class Warmer:
         retries, replica = _RETRIES, self.replica
         while (target := self._target) and (not target.draft or target.draft.is_held):
             is_hosted = await replica.dialect.is_hosted(model := replica.model_for(target.request))
-            may_load = not target.prefix or target.prefix.is_new_chat  # so somebody is there
+            may_load = not target.prefix or target.prefix.is_awaited
             fits = is_hosted or await replica.residence.admits(model, target.request, may_load)
             if target is not self._target:
                 continue
@@ -252,8 +263,9 @@ class Warmer:
             pay_again=lambda: not is_hosted or target.pay(len(request.last_text)),
         )
         self._warm_up = sent = self._send(call)
+        self._warming = target.prefix
         await asyncio.wait([sent])
-        self._warm_up, seconds = None, time.monotonic() - started
+        self._warm_up, self._warming, seconds = None, None, time.monotonic() - started
         if seconds > _SLOW_SECONDS:
             self.replica.backing_off.extend()
         if chars and _has_succeeded(sent):

@@ -1,0 +1,78 @@
+"""This script leads the pseudo-terminal's session, and stops and ends as the program does.
+
+The kernel ignores Ctrl+Z for a process group that has no parent in its own session. So the program
+can't lead the session itself, as it would with `pty.spawn` or ptyprocess. The script imports
+nothing of ours, so that it starts at once.
+"""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+CANNOT_RUN, NOT_FOUND = 126, 127  # the statuses that a shell gives
+
+
+def signals_to_forward(*names: str) -> list[signal.Signals]:
+    """One that is ignored, as under nohup, must stay so for the program to inherit that."""
+    known = (getattr(signal, each, None) for each in names)
+    return [each for each in known if each and signal.getsignal(each) != signal.SIG_IGN]
+
+
+def exit_as(code: int) -> NoReturn:
+    """End with this status, or if it is negative, by that signal."""
+    if code < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # only the program's core is of any use
+        with suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    sys.exit(code)
+
+
+def status_for(error: OSError) -> int:
+    return NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+
+
+FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGTSTP")
+
+
+def _lead(command: list[str]) -> int:
+    import fcntl
+    import termios
+
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or only the foreground could name a new one
+    if not (program := os.fork()):
+        _become(command)
+
+    def forward(number: int, _: object) -> None:
+        with suppress(ProcessLookupError):
+            (os.killpg if number in (signal.SIGHUP, signal.SIGTSTP) else os.kill)(program, number)
+
+    for each in signals_to_forward(*FORWARDED):
+        signal.signal(each, forward)
+    while os.WIFSTOPPED(status := os.waitpid(program, os.WUNTRACED)[1]):
+        signal.raise_signal(signal.SIGSTOP)
+        os.killpg(program, signal.SIGCONT)
+    with suppress(OSError):  # or our end would hang up on what the program has left running
+        os.tcsetpgrp(0, os.getpid())
+    return os.waitstatus_to_exitcode(status)
+
+
+def _become(command: list[str]) -> NoReturn:
+    os.setpgid(0, 0)
+    os.tcsetpgrp(0, os.getpid())
+    for each in (signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores the last two
+        signal.signal(each, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"earlyfill: can't run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(status_for(error))
+
+
+if __name__ == "__main__":
+    exit_as(_lead(sys.argv[1:]))

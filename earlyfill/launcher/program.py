@@ -1,0 +1,54 @@
+"""This module runs the program as it would run alone, and tells when a key is pressed."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from .leader import FORWARDED, signals_to_forward, status_for
+
+
+def run_program(
+    command: Sequence[str], environment: Mapping[str, str], on_key: Callable[[], None]
+) -> int:
+    """Return its exit status, or minus the signal that ended it. Only the main thread may call."""
+    # In a pipeline, another program such as a pager may need the terminal as it is.
+    if sys.platform != "win32" and os.isatty(0) and os.isatty(1):
+        from .pseudo_terminal import PseudoTerminal
+
+        try:
+            terminal = PseudoTerminal(on_key)
+        except OSError:
+            return _run_directly(command, environment)
+        return terminal.run(command, environment)
+    return _run_directly(command, environment)
+
+
+def _run_directly(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """The program shares our job, so it stops with us, and gets the terminal's signals itself."""
+    try:
+        path = shutil.which(command[0])  # Windows wouldn't find an npm program's .cmd
+        process = subprocess.Popen(command, executable=path, env=environment, close_fds=False)
+    except OSError as error:
+        print(f"earlyfill: can't run {command[0]}: {error.strerror}", file=sys.stderr)
+        return status_for(error)
+
+    def forward(number: int, _: object) -> None:
+        if signal.Signals(number).name not in ("SIGINT", "SIGQUIT") or not _gets_keys():
+            process.send_signal(number)
+
+    for each in signals_to_forward(*set(FORWARDED) - {"SIGTSTP"}):
+        signal.signal(each, forward)
+    return process.wait()
+
+
+def _gets_keys() -> bool:
+    """Tell whether a terminal sends our job its Ctrl+C."""
+    if sys.platform == "win32":
+        return True
+    with suppress(OSError), open(os.ctermid(), "rb", buffering=0) as terminal:  # noqa: PTH123
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
