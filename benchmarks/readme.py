@@ -33,7 +33,19 @@ def headline(page: str) -> str:
     enter, click = "a question, sent with Enter", "a question, sent with a click"
     first, line = "first text", "first 60 characters"
     ollama = "Ollama, with a system prompt that takes 5 s"
+    agent = find("terminal", "opencode")
+    launches = (
+        f"{agent['first launch'].removesuffix(' s')} → {agent['second launch'].split(' (')[0]}"
+    )
     rows = [
+        [
+            "Ollama, with opencode",
+            "the first message, with the model unloaded",
+            first,
+            launches,
+            "",
+            "",
+        ],
         [ollama, "a new chat, with the model unloaded", first, *cold("A new chat")],
         ["", "a reopened chat, with the model unloaded", first, *cold("A reopened chat")],
         ["", "a follow-up after a request for a title", first, *cold("No tag")],

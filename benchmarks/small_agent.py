@@ -1,11 +1,13 @@
 """This is a terminal agent in miniature. It sends each line, after long instructions and a tool.
 
-The line `/login` asks for a password, which goes nowhere. The instructions are in AGENTS.md.
+Its argument names the model. The line `/login` asks for a password, which goes nowhere.
+The instructions are in AGENTS.md.
 """
 
 import getpass
 import json
 import os
+import sys
 from datetime import date
 from http.client import HTTPConnection
 from pathlib import Path
@@ -16,7 +18,7 @@ _TOOL = {"name": "read", "description": "Read a file.", "parameters": {"type": "
 
 def ask(messages: list[dict[str, str]]) -> str:
     url, reply = urlsplit(os.environ["OPENAI_BASE_URL"]), ""
-    body = {"model": "smol", "messages": messages, "stream": True, "max_tokens": 8}
+    body = {"model": sys.argv[1], "messages": messages, "stream": True, "max_tokens": 8}
     body["tools"] = [{"type": "function", "function": _TOOL}]
     headers = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', 'none')}"}
     connection = HTTPConnection(url.netloc)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import httpx
 import pexpect
+import psutil
 
 from earlyfill.text import filler
 
@@ -65,7 +66,7 @@ def _pi(url: str, _: Path) -> str:
     return json.dumps({"providers": {"local": local | {"models": [{"id": _MODEL}]}}})
 
 
-SMALL_AGENT = Agent([sys.executable, str(Path(__file__).with_name("small_agent.py"))])
+SMALL_AGENT = Agent([sys.executable, str(Path(__file__).with_name("small_agent.py")), _MODEL])
 _AGENTS = {
     "pi": Agent(["pi", "--provider", "local", "--model", _MODEL], ".pi/agent/models.json", _pi),
     "opencode": Agent(["opencode"], ".config/opencode/opencode.json", _opencode),
@@ -91,6 +92,7 @@ class _Project:
         with pexpect.spawn(
             sys.executable, arguments, cwd=self.home / "project", env=outer | variables
         ) as terminal:
+            terminal.delaybeforesend = None
             _watch(terminal, _START_SECONDS)
             for key in _TASK:
                 terminal.send(key)
@@ -103,8 +105,16 @@ class _Project:
                 quiet = quiet + 1 if self._has_answered() else 0
             terminal.kill(signal.SIGTERM)
             terminal.expect(rb"earlyfill ([^\n]*)\. The first message waited ([\d.]+) s")
-            warmed = re.search(r"\d[\d,]*", terminal.match[1].decode())
-            return float(terminal.match[2]), warmed[0] if warmed else ""
+        self._end_daemons()
+        warmed = re.search(r"\d[\d,]*", terminal.match[1].decode())
+        return float(terminal.match[2]), warmed[0] if warmed else ""
+
+    def _end_daemons(self) -> None:
+        """Codex leaves one running. Only what this project has started has its home folder."""
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get("HOME") == str(self.home):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     def _has_answered(self) -> bool:
         metrics = httpx.get(f"http://127.0.0.1:{self.port}/metrics", trust_env=False).text

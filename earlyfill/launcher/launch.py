@@ -140,7 +140,7 @@ class Launch(Watcher):
     def _load(self) -> tuple[SavedPrefix | None, WireRequest | None]:
         saved = self._file.load()
         if saved and (wire := next((each for each in WIRES if each.path == saved.route), None)):
-            with suppress(EarlyfillError, OverflowError, ValueError):
+            with suppress(EarlyfillError, ValueError):
                 body = as_of_today(saved.body, saved.saved_at)
                 return saved, self._proxy.read_early(wire, body, Envelope(saved.headers), 0)
         return None, None

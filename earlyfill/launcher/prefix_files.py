@@ -5,23 +5,25 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 from platformdirs import user_cache_path
-from pydantic import AwareDatetime, BaseModel, ValidationError
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from ..text import well_formed
 from ..wire.interface import Headers, Json
 
 MOST_BYTES, MOST_FILES = 2**20, 64
+_EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC) for year in (1971, 3000))  # in any zone
 
 
 class SavedPrefix(BaseModel):
     version: Literal[1]
     program: str  # without its arguments, which may hold a message or a key
     folder: str
-    saved_at: AwareDatetime
+    saved_at: AwareDatetime = Field(gt=_EARLIEST, lt=_LATEST)
     route: str
     headers: Headers  # only those that name a version of the API
     body: Json

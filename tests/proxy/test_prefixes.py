@@ -10,7 +10,7 @@ from earlyfill.proxy import prefixes
 from earlyfill.proxy.titles import TitleGate
 from earlyfill.text import filler
 from tests.support.application import application, asking, in_front_of_a_service, said
-from tests.support.one_slot import in_front_of_one_slot
+from tests.support.one_slot import in_front_of_one_slot, quiet
 from tests.support.servers import eventually, serve
 from tests.support.visitor import visitor
 
@@ -39,19 +39,9 @@ def chat(*texts, system=SYSTEM, **fields):
     return body | {"messages": [{"role": "system", "content": system}, *body["messages"]]}
 
 
-async def quiet(app):
-    """Until no timer or task of a warm-up is left."""
-    for _ in range(3):
-        await asyncio.sleep(0.05)
-        names = ("Warmer._work", "TextBox.warm", "Residence._look", "Planner._take_turn")
-        await eventually(lambda names=names: not any(
-            task.get_coro().__qualname__ in names for task in asyncio.all_tasks()
-        ))  # fmt: skip
-
-
 async def answered(app, body):
     reply = said(await app.complete(body))
-    await quiet(app)
+    await quiet()
     return reply
 
 
@@ -61,7 +51,7 @@ async def focus(app, origin=None):
     async with visitor(app, origin=origin) as page:
         await page.report("focus")
         await page.report("input", text="A secret?")
-        await quiet(app)
+        await quiet()
     assert "secret" not in str(app.service.requests)
     return app.service.work[before:]
 
@@ -108,6 +98,15 @@ async def test_what_varies_at_the_end_of_the_system_prompt_is_left_out(app):
     assert await computed_for(app, chat("Why?", system=f"{SYSTEM} You help Ann.")) < LITTLE
 
 
+async def test_a_start_may_end_in_its_second_system_message(app):
+    for name in ("Bob", "Cy"):
+        body = chat(QUESTION, system=f"{OTHER} You help {name}.")
+        body["messages"].insert(0, {"role": "system", "content": SYSTEM})
+        await answered(app, body)
+    app.service.unload()
+    assert (await focus(app))[-1].prompt == f"<system>{SYSTEM}</><system>{OTHER} You help"
+
+
 async def test_system_prompts_that_users_do_not_share_are_not_warmed(app):
     for name in ("Bob", "Cy"):
         await answered(app, chat(QUESTION, system=f"{name} is here. {SYSTEM}", user=name))
@@ -139,7 +138,7 @@ async def test_a_reopened_chat_has_its_history_warmed_at_the_focus(app):
     async with visitor(app, "ann", system=SYSTEM) as ann:
         await ann.report("focus")
         await ann.open(*turns)
-        await quiet(app)
+        await quiet()
         assert max(each.computed for each in app.service.work if each.is_warm_up) < 600
         assert await computed_for(app, ann.request("Why?")) < LITTLE
 
@@ -180,7 +179,7 @@ async def test_a_reply_is_warmed_as_the_next_turn_will_have_it(app):
 
 async def test_a_file_that_a_hint_has_is_warmed_before_the_question(app):
     await app.hint(chat("", system=FILE))
-    await quiet(app)
+    await quiet()
     assert max(each.computed for each in app.service.work) < 600
     assert await computed_for(app, chat(QUESTION, system=FILE)) < LITTLE
 
@@ -189,7 +188,7 @@ async def test_a_cached_history_is_never_cut_back(app):
     reply = await answered(app, chat(FILE))
     assert not await focus(app)
     await app.hint(chat(FILE, reply, "Why?"))
-    await quiet(app)
+    await quiet()
     assert all(each.prompt.count(FILE) for each in app.service.work)
 
 
@@ -226,7 +225,7 @@ async def test_with_nobody_there_the_model_is_not_loaded_again(app, monkeypatch)
     app.service.unload()  # as with a keep_alive of 0
     app.service.flowing.set()
     await asked
-    await quiet(app)
+    await quiet()
     assert not app.service.loaded
 
 
@@ -240,7 +239,7 @@ async def test_a_message_ends_the_warm_up_at_the_piece_in_flight(app):
         await eventually(lambda: app.service.work)
         await app.complete(chat(FILE, system=OTHER))
     app.service.computing.set()
-    await quiet(app)
+    await quiet()
     assert [SYSTEM[:99] in each.prompt for each in app.service.work].count(True) == 1
 
 
@@ -261,7 +260,7 @@ async def test_on_a_service_that_bills_a_start_is_paid_from_the_budget(monkeypat
         async with visitor(app) as page:
             for _ in range(6):
                 await page.report("focus")
-                await quiet(app)
+                await quiet()
         assert len(app.service.requests) == 1 + warm_ups
 
 
@@ -274,7 +273,7 @@ async def test_on_the_embedded_engine_a_new_chat_gets_the_warmed_start(tiny):
 
     async with application(serve(tiny, api=True)) as app, visitor(app) as page:
         await app.complete(chat(QUESTION, system=system, max_tokens=3))
-        await quiet(app)
+        await quiet()
         await eventually(lambda: not app.metric("queue_depth", kind="typing"))
         early = app.metric("computed_tokens_total", kind="typing")
         await page.report("focus")

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from benchmarks.service import Service, reply_to
 from earlyfill.text import shared_length
 from tests.support.application import application
-from tests.support.servers import serve, site
+from tests.support.servers import eventually, serve, site
 
 
 class Work(NamedTuple):
@@ -33,6 +33,7 @@ class OneSlot(Service):
         super().__init__()
         self.work, self.loaded, self.cached = [], {}, ""
         self.can_render, self.thought, self.context = True, "", 4096
+        self.calls_for = None  # the message that it answers with a tool call
         self.computing = asyncio.Event()  # clear it to hold back every piece
         self.computing.set()
 
@@ -76,6 +77,9 @@ class OneSlot(Service):
             return JSONResponse({"_debug_info": {"rendered_template": render(body)}})
         is_warm_up = body.get("max_tokens") == 1
         self.run(body["model"], render(body), self.thought + reply_to(body), is_warm_up)
+        if body["messages"][-1]["content"] == self.calls_for:
+            call = {"tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
+            return JSONResponse({"choices": [{"message": call, "finish_reason": "tool_calls"}]})
         return await super().answer(body)
 
     def _load(self, model):
@@ -83,6 +87,18 @@ class OneSlot(Service):
             self.cached = ""
         use = f"{len(self.requests)} {len(self.work)}"
         self.loaded = {model: {"name": model, "context_length": self.context, "expires_at": use}}
+
+
+async def quiet():
+    """Until no timer or task of a warm-up is left."""
+    names = ("Warmer._work", "TextBox.warm", "Residence._look", "Planner._take_turn")
+
+    def is_working():
+        return any(task.get_coro().__qualname__ in names for task in asyncio.all_tasks())
+
+    for _ in range(3):
+        await asyncio.sleep(0.05)
+        await eventually(lambda: not is_working())
 
 
 @asynccontextmanager

@@ -1,0 +1,325 @@
+"""One launch saves a program's prefix, and the next warms it. Nothing else reaches the disk."""
+
+import asyncio
+import json
+import random
+import stat
+from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from benchmarks.loopback import free_port
+from benchmarks.service import Service
+from earlyfill.backends.http import residence
+from earlyfill.cli import main
+from earlyfill.launcher import launch as launches
+from earlyfill.launcher import prefix_files, side_gate
+from earlyfill.launcher.launch import Launch
+from earlyfill.launcher.prefix_files import PrefixFile, prefix_paths
+from earlyfill.launcher.server import LaunchSettings
+from earlyfill.proxy import prefixes
+from earlyfill.text import filler
+from earlyfill.wire import MESSAGES, RESPONSES, WIRES
+from tests.support.application import application, asking, said
+from tests.support.one_slot import OneSlot, quiet
+from tests.support.servers import eventually, serve, site
+
+SYSTEM, OTHER = (filler(900, random.Random(seed)) for seed in range(2))
+TOOLS = [{"type": "function", "function": {"name": "look", "description": OTHER[:900]}}]
+TASK = "Why do otters hold hands when they sleep?"
+TITLE = {"role": "system", "content": f"Write a title for this: {TASK}"}
+LITTLE = 130  # characters: a message, and the template around it
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_no_pauses(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(launches, "_ENTER_SECONDS", 0)
+    monkeypatch.setattr(launches, "_SHORTEST_PAUSE", 0)
+    monkeypatch.setattr(prefixes, "_IDLE_SECONDS", 0.02)
+    monkeypatch.setattr(residence, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(residence, "_SETTLE_SECONDS", 0.01)
+
+
+class Machine:
+    def __init__(self, engine, url):
+        self.engine, self.url = engine, url
+
+    @asynccontextmanager
+    async def launch(self, command=("agent",), folder="/project", is_cold=True, **settings):
+        model = settings.pop("model", None)
+        if is_cold and isinstance(self.engine, OneSlot):
+            self.engine.unload()
+            self.engine.work.clear()
+        self.engine.requests.clear()
+        settings = {"backend": "ollama", "backend_url": [self.url], "api": True, **settings}
+        async with application(serve(model, kind=LaunchSettings, **settings)) as app:
+            proxy = app.server.proxy
+            proxy.watcher = app.launch = Launch(proxy, PrefixFile(command, Path(folder)))
+            replica = proxy.backend.replicas[0]
+            await eventually(lambda: replica.info or replica.down)
+            app.launch.warm()
+            if not isinstance(self.engine, OneSlot) or self.engine.computing.is_set():
+                await quiet()
+            yield app
+        app.launch.save()
+
+    async def send(self, body, **launch):
+        """Return the characters that the message had to compute, in a launch of its own."""
+        async with self.launch(**launch) as app:
+            await app.complete(body)
+        self.summary = app.launch.summary()
+        return self.computed
+
+    @property
+    def computed(self):
+        return next(each for each in reversed(self.engine.work) if not each.is_warm_up).computed
+
+
+@pytest.fixture
+async def machine():
+    async with site(*(engine := OneSlot()).routes()) as url:
+        yield Machine(engine, url)
+
+
+def chat(*texts, system=SYSTEM, **fields):
+    body = asking(*texts, **{"stream": True, "tools": TOOLS, **fields})
+    return body | {"messages": [{"role": "system", "content": system}, *body["messages"]]}
+
+
+def title(**fields):
+    return {"model": "small", "messages": [TITLE, {"role": "user", "content": "Go."}], **fields}
+
+
+def on_disk():
+    return "".join(path.read_text() for path in prefix_paths())
+
+
+async def test_the_second_launch_has_only_the_message_to_compute(machine):
+    assert await machine.send(chat(TASK, user="session 1")) > len(SYSTEM)
+    assert "warmed nothing, since it had no prefix" in machine.summary
+    assert await machine.send(chat("And beavers?", user="session 2")) < LITTLE
+    assert " tokens of the prefix. The first message waited 0." in machine.summary
+    assert 1 < sum(each.is_warm_up for each in machine.engine.work) < 10
+
+
+async def test_a_prefix_belongs_to_its_command_and_folder(machine):
+    await machine.send(chat(TASK), command=["agent", "--key=sesame", "--print", TASK])
+    for launch, is_warmed in (
+        ({"command": ["agent", "--key=sesame", "--print", "Another task"]}, True),
+        ({"command": ["agent", "--key=sesame", "--print", TASK], "folder": "/other"}, False),
+        ({"command": ["agent"]}, False),
+    ):
+        async with machine.launch(**launch):
+            assert bool(machine.engine.work) == is_warmed
+    assert not any(each in on_disk() for each in ("sesame", "otters"))
+
+
+async def test_what_the_last_launch_left_in_the_cache_is_not_cut_back(machine):
+    await machine.send(chat(TASK))
+    machine.engine.work.clear()
+    await machine.send(chat("And beavers?"), is_cold=False, model="small")
+    assert sum(each.computed for each in machine.engine.work) < 2 * LITTLE
+
+
+async def test_a_message_in_mid_warm_up_loses_none_of_it(machine):
+    await machine.send(chat(TASK))
+    machine.engine.computing.clear()
+    async with machine.launch() as app:
+        await eventually(lambda: machine.engine.work)
+        answer = asyncio.create_task(app.complete(chat(TASK)))
+        await eventually(lambda: app.metric("queue_depth", kind="reply"))
+        assert (app.metric("queue_depth", kind="typing"), len(machine.engine.work)) == (1, 1)
+        machine.engine.computing.set()
+        await answer
+    piece, message = machine.engine.work[:2]
+    assert piece.computed + message.computed == len(message.prompt)
+
+
+async def test_an_outdated_warm_up_is_not_waited_for_and_is_replaced(machine):
+    await machine.send(chat(TASK))
+    machine.engine.computing.clear()
+    async with machine.launch() as app:
+        await eventually(lambda: machine.engine.work)
+        assert said(await app.complete(chat(TASK, system=OTHER[:2000])))
+    assert "a prefix that had changed" in app.launch.summary()
+    machine.engine.computing.set()
+    assert await machine.send(chat(TASK, system=OTHER[:2000])) < LITTLE
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%a %b %d %Y", "%A, %B %d, %Y"])
+async def test_a_date_is_brought_up_to_today(machine, form):
+    then = (now := datetime.now().astimezone()) - timedelta(days=3)
+    await machine.send(chat(TASK, system=f"Today is {then:{form}}. {SYSTEM}"))
+    (path,) = prefix_paths()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"saved_at": then.isoformat()}))
+    assert await machine.send(chat(TASK, system=f"Today is {now:{form}}. {SYSTEM}")) < LITTLE
+
+
+@pytest.mark.parametrize("tools", [TOOLS, None])
+@pytest.mark.parametrize("is_streamed", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_request_for_a_title_is_never_saved(machine, tools, is_streamed, order):
+    async with machine.launch() as app:
+        for body in [title(stream=is_streamed), chat(TASK, system="Be kind.", tools=tools)][
+            ::order
+        ]:
+            await app.complete(body)
+            assert "otters" not in on_disk()
+    assert ("Be kind." in on_disk(), "title" in on_disk()) == (True, False)
+
+
+async def test_a_launch_with_no_message_keeps_the_prefix(machine, monkeypatch):
+    monkeypatch.setattr(side_gate, "_GAP_SECONDS", 0.01)
+    await machine.send(chat(TASK))
+    await machine.send(asking("quota", max_tokens=2))
+    assert await machine.send(chat(TASK)) < LITTLE
+
+
+async def test_a_title_waits_for_the_whole_first_turn(machine, monkeypatch):
+    monkeypatch.setattr(side_gate, "_GAP_SECONDS", 60)
+    monkeypatch.setattr(side_gate, "_TOOL_SECONDS", 60)
+    await machine.send(chat(TASK))
+    machine.engine.calls_for = TASK
+    async with machine.launch() as app:
+        held = asyncio.create_task(app.complete(title(stream=True)))
+        await eventually(lambda: app.server.services.replies.running)
+        await app.complete(body := chat(TASK))
+        await quiet()
+        body["messages"] += [{"role": "assistant", "content": ""}, {"role": "tool", "content": "."}]
+        reply = said(await app.complete(body))
+        await held
+        await quiet()
+        body["messages"] += [{"role": "assistant", "content": reply}, *asking("Why?")["messages"]]
+        await app.complete(body)
+    asked = [each for each in machine.engine.work if not each.is_warm_up]
+    assert ["title" in each.prompt for each in asked] == [False, False, True, False]
+    assert max(each.computed for each in asked) < LITTLE
+
+
+async def test_a_title_that_the_program_waits_for_is_held_in_one_launch_only(machine, monkeypatch):
+    await machine.send(chat(TASK))
+    for seconds in (0.05, 3600):
+        monkeypatch.setattr(side_gate, "_GAP_SECONDS", seconds)
+        async with machine.launch() as app:
+            assert said(await app.complete(title()))
+            await app.complete(chat(TASK))
+
+
+@pytest.mark.parametrize("loss", ["unloaded", "displaced"])
+@pytest.mark.parametrize("has_chat", [False, True])
+async def test_a_key_warms_what_was_lost_and_nothing_else(machine, loss, has_chat):
+    await machine.send(chat(TASK))
+    engine = machine.engine
+    async with machine.launch() as app:
+        turns = [OTHER, said(await app.complete(chat(OTHER)))] if has_chat else []
+        for is_lost in (False, False, True):
+            await quiet()
+            if is_lost:
+                engine.unload() if loss == "unloaded" else engine.run("small", "Another chat")
+            before = len(engine.work)
+            app.launch.note_key()
+            await quiet()
+            assert (sum(each.computed for each in engine.work[before:]) > LITTLE) == is_lost
+        await app.complete(chat(*turns, "Why?"))
+        assert machine.computed < LITTLE
+
+
+async def test_a_resumed_conversation_leaves_only_its_instructions(machine):
+    body = chat(TASK, "They drift apart.", "Go on.", system=f"{SYSTEM} The topic: {TASK}")
+    body["messages"][1:1] = [{"role": "system", "content": "So far: sea mammals."}]
+    body["messages"][4:4] = [{"role": "tool", "content": "A result.", "tool_call_id": "1"}]
+    body |= {"user": "ann", "api_key": "in the body", "prediction": {"content": "predicted"}}
+    async with machine.launch() as app:
+        await app.complete(body, headers={"authorization": "Bearer sesame-123"}, params="k=query")
+    (path,) = prefix_paths()
+    assert json.loads(path.read_text())["body"] == {
+        "model": "small",
+        "tools": TOOLS,
+        "messages": chat("", system=f"{SYSTEM} The topic: ")["messages"],
+    }
+    assert not any(each in on_disk() for each in ("sesame", "query"))
+    assert [stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)] == [0o600, 0o700]
+
+
+@pytest.mark.parametrize("wire", WIRES, ids=lambda each: each.path)
+async def test_each_api_saves_its_instructions_without_a_key_or_a_message(machine, wire):
+    system = f"{SYSTEM} Your key is sesame-123."
+    turns = [{"role": "user", "content": each} for each in ("An interrupted message", TASK)]
+    body = {"model": "small", "tools": [{"type": "mcp", "authorization": "token-456"}]}
+    if wire in (MESSAGES, RESPONSES):
+        body |= {wire.system_field: system, wire.turns_field: turns}
+    else:
+        body |= {"messages": [{"role": "system", "content": system}, *turns]}
+    async with machine.launch(backend_url=[f"http://127.0.0.1:{free_port()}"]) as app:
+        await app.http.post(wire.path, json=body, headers={"x-api-key": "sesame-123"})
+    assert SYSTEM in on_disk()
+    secrets = ["sesame", "interrupted", "otters", *["token-456"] * (wire.path != "/api/chat")]
+    assert not any(each in on_disk() for each in secrets)
+
+
+async def test_the_context_that_codex_sends_as_the_users_is_saved(machine):
+    context = f"# AGENTS.md instructions for /p\n\n<INSTRUCTIONS>\n{OTHER}</INSTRUCTIONS>\n"
+    body = chat(TASK)
+    turn = {"role": "user", "content": f"{context}<environment_context>/p</environment_context>"}
+    body["messages"].insert(1, turn)
+    await machine.send(body)
+    assert await machine.send(body) < LITTLE
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:100],
+        lambda text: "\udcff\0",
+        lambda text: text.replace('"version":1', '"version":2'),
+        lambda text: text.replace("/v1/chat/completions", "/api/delete"),
+        lambda text: json.dumps(json.loads(text) | {"body": {"messages": 7, "model": []}}),
+        lambda text: json.dumps(json.loads(text) | {"saved_at": "0001-01-01T00:00:00+23:00"}),
+        lambda text: json.dumps(json.loads(text) | {"headers": [["a\nb", "€"]]}),
+    ],
+)
+async def test_a_damaged_file_costs_only_the_gain(machine, damage):
+    await machine.send(chat(TASK))
+    (path,) = prefix_paths()
+    path.write_text(damage(path.read_text()), errors="surrogateescape")
+    assert CliRunner().invoke(main, ["prefixes", "list"]).exit_code == 0
+    assert await machine.send(chat(TASK)) > len(SYSTEM)
+    assert await machine.send(chat(TASK)) < LITTLE
+
+
+async def test_the_files_are_bounded_listed_and_cleared(machine, monkeypatch):
+    monkeypatch.setattr(prefix_files, "MOST_FILES", 2)
+    for name in ("a", "b", "c"):
+        await machine.send(chat(TASK), command=[f"/bin/{name}"])
+    await machine.send(chat(TASK, system="x" * prefix_files.MOST_BYTES), command=["d"])
+    assert machine.summary.endswith("could not be saved: it is over 1,048,576 bytes.")
+    lines = CliRunner().invoke(main, ["prefixes", "list"]).stdout.splitlines()
+    assert [each.split("\t")[1:4] for each in lines] == [[n, "small", "/project"] for n in "cb"]
+    assert CliRunner().invoke(main, ["prefixes", "clear"]).stdout == "Deleted 2.\n"
+    assert not prefix_paths()
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "requests"),
+    [
+        ({}, {}, 0),
+        ({"mode": "prefill"}, {}, 1),
+        ({"mode": "prefill", "draft_requests": 0}, {}, 0),
+        ({"mode": "prefill"}, {"authorization": "Bearer own"}, 0),
+        ({"mode": "prefill", "backend_key": "ours"}, {"authorization": "Bearer own"}, 1),
+    ],
+)
+async def test_a_service_that_bills_gets_one_warm_up_if_asked(settings, headers, requests):
+    async with site(*(service := Service()).routes()) as url:
+        machine = Machine(service, url)
+        async with machine.launch(backend="openai", **settings) as app:
+            await app.complete(chat(TASK), headers=headers)
+        async with machine.launch(backend="openai", **settings) as app:
+            for _ in range(3):
+                app.launch.note_key()
+                await quiet()
+        assert len(service.requests) == requests

@@ -1,0 +1,132 @@
+"""Under `earlyfill run`, a program looks and behaves as it does alone."""
+
+import hashlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import termios
+
+import pexpect
+import pytest
+
+from benchmarks.loopback import free_port
+
+# Its engine is not there, which the log would complain of.
+RUN = [sys.executable, "-m", "earlyfill", "run", "--backend=ollama"]
+RUN += [f"--backend-url=http://127.0.0.1:{free_port()}", "--"]
+PROGRAM = """
+import hashlib, os, signal, subprocess, sys, termios, tty
+signal.signal(signal.SIGWINCH, lambda *_: os.write(1, b"size %d %d;" % termios.tcgetwinsize(0)))
+signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"poked;"))
+print("ready", *termios.tcgetwinsize(0), *map(os.isatty, range(3)), flush=True)
+while True:
+    try:
+        exec(input())
+    except KeyboardInterrupt:
+        print("interrupted;", flush=True)
+"""
+
+
+@pytest.fixture
+def terminal():
+    command = [*RUN, sys.executable, "-c", PROGRAM]
+    with pexpect.spawn(command[0], command[1:], dimensions=(31, 97), timeout=60) as terminal:
+        terminal.expect_exact("ready 31 97 True True True\r\n")
+        assert terminal.before == b""
+        yield terminal
+
+
+def test_sizes_signals_pastes_and_the_status_pass_through(terminal):
+    terminal.setwinsize(40, 120)
+    terminal.expect_exact("size 40 120;")
+    terminal.kill(signal.SIGUSR1)
+    terminal.expect_exact("poked;")
+    terminal.sendline("print('wait' + 'ing', flush=True); input()")
+    terminal.expect_exact("waiting")
+    terminal.sendintr()
+    terminal.expect_exact("interrupted;")
+
+    paste = b"\x1b[200~" + bytes(range(256)) * 800 + b"\x1b[201~"
+    read = f"sys.stdin.buffer.read({len(paste)})"
+    terminal.sendline(
+        f"tty.setraw(0); print('r' + 'aw;', flush=True); "
+        f"print(hashlib.md5({read}).hexdigest(), 'x' * 10**5, end='.'); sys.exit(7)"
+    )
+    terminal.expect_exact("raw;")
+    with os.fdopen(os.dup(terminal.child_fd), "wb") as keyboard:
+        keyboard.write(paste)
+    terminal.expect_exact(pexpect.EOF, searchwindowsize=1)
+    shown, _, line = terminal.before.decode().strip().partition(".")
+    assert shown == f"{hashlib.md5(paste).hexdigest()} {'x' * 10**5}"
+    assert (line.startswith("earlyfill warmed nothing"), "\n" in line) == (True, False)
+    assert terminal.wait() == 7
+
+
+def test_a_crash_restores_the_terminal_and_is_reported_as_one(terminal):
+    assert not termios.tcgetattr(terminal.child_fd)[3] & termios.ICANON
+    terminal.sendline("tty.setraw(0); os.kill(os.getpid(), signal.SIGKILL)")
+    terminal.expect(pexpect.EOF)
+    assert termios.tcgetattr(terminal.child_fd)[3] & termios.ICANON
+    assert (terminal.wait(), terminal.signalstatus) == (None, signal.SIGKILL)
+
+
+def test_closing_the_terminal_hangs_up_on_the_program(terminal, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    terminal.sendline(f"held = open({str(fifo)!r}, 'w'); signal.pause()")
+    with fifo.open() as held:
+        terminal.ptyproc.fileobj.close()
+        assert held.read() == ""  # which returns when the program has ended
+    assert (terminal.wait(), terminal.signalstatus) == (None, signal.SIGHUP)
+
+
+def test_ctrl_z_stops_the_job_and_fg_resumes_it(tmp_path):
+    (script := tmp_path / "program.py").write_text(PROGRAM)
+    variables = os.environ | {"PS1": "shell$ ", "TERM": "dumb", "HISTFILE": ""}
+    with pexpect.spawn("bash", ["--norc", "-i"], env=variables, timeout=60) as shell:
+        shell.sendline(shlex.join([*RUN, sys.executable, str(script)]) + f" 2>{tmp_path}/errors")
+        shell.expect_exact("True True False")
+        # By the key, and by itself, as a program does that has its terminal raw.
+        for rows, keys in ((50, "\x1a"), (51, "os.killpg(0, signal.SIGTSTP)\r")):
+            shell.send(keys)
+            shell.expect(r"Stopped.*shell\$ ")
+            shell.setwinsize(rows, 70)
+            shell.sendline("fg")
+            shell.expect_exact(f"size {rows} 70;")
+            shell.sendline("print(6 * 7)")
+            shell.expect_exact("42\r\n")
+        shell.sendline("sys.exit(3)")
+        shell.expect_exact("shell$ ")
+        shell.sendline("echo status $?")
+        shell.expect_exact("status 3")
+    assert (tmp_path / "errors").read_text().count("\n") == 1
+
+
+def test_pipes_stay_pipes_and_the_proxy_ends_with_the_program():
+    script = 'cat; test -t 0 || test -t 1 || echo "$OPENAI_BASE_URL" "$ANTHROPIC_BASE_URL" '
+    script += '"$OLLAMA_HOST" "$(ulimit -Sn)" "$HF_HUB_DISABLE_PROGRESS_BARS" >&2; exit 5'
+    limited = ["sh", "-c", 'unset HF_HUB_DISABLE_PROGRESS_BARS; ulimit -Sn 500; exec "$@"', "sh"]
+    data = b"a\r\nb\n\x00\x03\xff"
+    result = subprocess.run([*limited, *RUN, "sh", "-c", script], input=data, capture_output=True)
+    assert (result.returncode, result.stdout) == (5, data)
+    theirs, ours = result.stderr.decode().splitlines()
+    base = theirs.split()[1]
+    assert theirs.split() == [f"{base}/v1", base, base, "500"]
+    assert (base.startswith("http://127.0.0.1:"), ours.startswith("earlyfill ")) == (True, True)
+
+
+def test_without_a_terminal_a_signal_is_passed_on():
+    program = [sys.executable, "-c", "print(flush=True); input()"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*RUN, *program], start_new_session=True, **pipes) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+        assert process.stderr.read().startswith(b"earlyfill warmed nothing")
+
+
+@pytest.mark.parametrize(("name", "status"), [("no-such-program", 127), (__file__, 126)])
+def test_a_program_that_cannot_run_gives_a_shells_status(name, status):
+    result = subprocess.run([*RUN, name], capture_output=True, text=True)
+    assert (result.returncode, name in result.stderr) == (status, True)
