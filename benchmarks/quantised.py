@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,6 +16,7 @@ from earlyfill.bench.replay import Contender, Measurement, replay, warm_up
 from earlyfill.bench.summary import Percentiles, summarise
 from earlyfill.bench.table import ratio
 from earlyfill.bench.target import Target, start_server
+from earlyfill.bench.traces import Event, Trace
 
 from .engine import message_of
 from .ollama import start_ollama
@@ -29,6 +31,8 @@ _REPLY_TOKENS = 32
 _SHORT_PROMPTS, _SHORT_TOKENS = 7, 64
 _COLD_PROMPTS, _COLD_TOKENS = 3, 500
 _REPLIES = Options(temperature=0, max_tokens=_REPLY_TOKENS)
+_SEEDED = Options(temperature=0.8, seed=1, max_tokens=_REPLY_TOKENS)
+_TRACES, _TYPISTS = 12, 16
 
 
 def measure(run: Run) -> str:
@@ -43,6 +47,7 @@ def measure(run: Run) -> str:
             waits = list(_waits(run, server, partial(theirs, chars=60)))
             for row, word in zip(speeds, (flags[0], ollama.program), strict=True):
                 row.append(f"{_resident_mb(word):,.0f} MB")
+            same = [asyncio.run(_same_replies(run, server, each)) for each in (_REPLIES, _SEEDED)]
     with start_server([f"--model={MODEL}", "--device=cpu"]):
         resident = _resident_mb(f"--model={MODEL}")
         peak = _peak_mb(f"--model={MODEL}")
@@ -52,6 +57,7 @@ def measure(run: Run) -> str:
         [
             table(engines, speeds),
             table([*headings, "same reply as `off`"], waits),
+            table(["replies", "typists at once", "had a draft", "same as `off`"], chain(*same)),
             f"On the kernels at 16 bits, the model takes {resident:,.0f} MB, "
             f"and {peak:,.0f} MB while it loads.",
         ]
@@ -83,7 +89,7 @@ def _waits(run: Run, server: Target, ollama: Rival) -> Iterator[list[str]]:
     for kind in ("click", "enter"):
         results: dict[str, list[Measurement]] = {"off": [], "draft": []}
         answers = []
-        for trace in run.held_out(kind, 16):
+        for trace in run.held_out(kind, _TRACES):
             for each in contenders:
                 results[each.name] += asyncio.run(replay(each, [trace], _REPLIES))
             answers.append(ask_in_turn({"": ollama}, trace.text)[""])
@@ -99,6 +105,22 @@ def _waits(run: Run, server: Target, ollama: Rival) -> Iterator[list[str]]:
             ]
             waits = wait(mode.first_text_ms, first), wait(mode.first_60_chars_ms, line)
             yield [typing, name, *waits, *(costs if mode is draft else ["", ""])]
+
+
+async def _same_replies(run: Run, server: Target, options: Options) -> list[list[object]]:
+    """The waits above are for greedy replies with one typist, so that case isn't repeated."""
+    traces = [*run.held_out("click", _TRACES), *run.held_out("enter", _TRACES)]
+    pasted = [Trace(events=[Event(0, 0, 0, t.text)], submit_ms=0, text=t.text) for t in traces]
+    plain = await replay(Contender("off", "off", server), pasted, options)
+    expected = {trace.id: each.reply for trace, each in zip(traces, plain, strict=True)}
+    rows: list[list[object]] = []
+    for users in (1, _TYPISTS) if options is _SEEDED else (_TYPISTS,):
+        typed = await replay(Contender("draft", "draft", server), traces, options, users=users)
+        drafted = sum(bool(each.stats.drafted_tokens) for each in typed)
+        same = sum(each.reply == expected[each.trace] for each in typed)
+        name = "seeded" if options is _SEEDED else "greedy"
+        rows.append([name, users, drafted, f"{same} of {len(typed)}"])
+    return rows
 
 
 def _process(word: str) -> psutil.Process:

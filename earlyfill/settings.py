@@ -137,7 +137,10 @@ class _EmbeddedEngine(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The type that the weights are loaded in."
     )
-    kv_memory: ByteSize = Field(cast(ByteSize, "2GiB"), description="The cap on cache memory.")
+    kv_memory: ByteSize = Field(
+        cast(ByteSize, "2GiB"),
+        description="The cap on cache memory; on CUDA, a quarter of what is free.",
+    )
     cache_dir: Path | None = Field(None, description="A folder for caches of submitted text.")
     cache_dir_size: ByteSize = Field(cast(ByteSize, "10GiB"), description="The cap on that folder.")
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .runners.interface import Chunk, Runner, as_array
+from .runners.interface import Chunk, Runner
 from .scheduler import PassSizes
 
 _FEWEST_PROMPT_ROWS, _MOST_ROWS = 32, 256  # a pass holds up to twice that, with decoding
@@ -21,7 +21,7 @@ def measure_pass_sizes(runner: Runner[Any], longest: int) -> PassSizes:
 
     def seconds(rows: int) -> float:
         started = time.perf_counter()
-        as_array(runner.run([Chunk(cache, 0, [0] * rows, [rows - 1])])[0])  # waits for a GPU
+        runner.run([Chunk(cache, 0, [0] * rows, [rows - 1])])
         return time.perf_counter() - started
 
     return pass_sizes(seconds, longest, can_guess=not runner.has_checkpoints)

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from ..errors import explained
 from ..metrics import Metrics
-from .runners.interface import Chunk, ExportingRunner, as_array
+from .runners.interface import Chunk, ExportingRunner
 from .sequence import Snapshot
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class DiskKVCache:
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="earlyfill-cache-reader")
         # Any change of weights, revision, type or arithmetic shows in the bits of some logits.
         (logits,) = runner.run([Chunk(runner.new_cache(), 0, range(8), [7])])
-        self._model = hashlib.sha256(as_array(logits).tobytes()).hexdigest()
+        self._model = hashlib.sha256(logits.tobytes()).hexdigest()
         with explained(f"Can't use the cache folder {folder}"):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._prune(0)

@@ -15,7 +15,7 @@ from ..text import shared_length
 from .jobs import Generation, Prefill
 from .memory import CacheMemory
 from .requests import EngineRequest, Kind, SpeculativeRequest, Submission
-from .runners.interface import Chunk, Logits, PassInterruptedError, Runner, as_array
+from .runners.interface import Chunk, Logits, PassInterruptedError, Runner
 from .scheduler import BatchEntry, PassSizes, plan_pass
 from .sequence import Meter, Sequence, Snapshot
 
@@ -302,7 +302,7 @@ class Engine:
         if entry.needs_logits and isinstance(request.job, Generation):
             held = request.job.advance(logits, entry.guess)
         elif entry.needs_logits and isinstance(request.job, Prefill):
-            request.job.logits = as_array(logits[0])
+            request.job.logits = logits[0].copy()
         sequence.extend(entry.tokens + guessed[:held], computed=entry.rows)
 
     def _review(self, sequence: Sequence, request: EngineRequest) -> None:

@@ -1,13 +1,13 @@
-"""This module picks a reply's next token, on the device that has the logits."""
+"""This module picks a reply's next token."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device, is_numpy_array
 from numpy.typing import NDArray
+
+from .runners.interface import Logits
 
 _COLDEST = 1e-5  # below this, sampling is greedy in all but rare ties, and dividing may overflow
 
@@ -29,54 +29,41 @@ class Sampler:
 
     def pick(
         self,
-        logits: Any,
+        logits: Logits,
         position: int,
         earlier: Sequence[int] = (),
         allowed: NDArray[np.bool_] | None = None,
     ) -> int:
         """Pick a token. `earlier` is the prompt and reply so far; `allowed` is a grammar's mask."""
-        xp = array_namespace(logits)
         logits = self._adjusted(logits, earlier, allowed)
-        best = int(xp.argmax(logits))
-        if not math.isfinite(float(logits[best])):
+        if not math.isfinite(logits[best := int(logits.argmax())]):
             raise FloatingPointError("the model's logits are not finite")
         if self.temperature < _COLDEST:
             return best
-        weights = xp.exp((logits - logits[best]) / self.temperature)
-        wide = xp.float64 if is_numpy_array(logits) else xp.float32  # not every GPU has float64
-        weights = xp.where(weights < self._least(weights, wide), 0.0, weights)
+        weights = np.exp((logits - logits[best]) / self.temperature)
+        weights[weights < self._least(weights)] = 0
         # Gumbel-max, as a race of exponential clocks: similar logits mostly pick the same token.
         draws = np.random.default_rng([self.seed % 2**64, position])  # numpy refuses a negative one
-        clocks = draws.standard_exponential(len(weights))
-        return int(xp.argmax(weights / xp.asarray(clocks, dtype=wide, device=device(weights))))
+        return int((weights / draws.standard_exponential(len(weights))).argmax())
 
     def _adjusted(
-        self, logits: Any, earlier: Sequence[int], allowed: NDArray[np.bool_] | None
-    ) -> Any:
-        xp, place = array_namespace(logits), device(logits)
-
-        def among(tokens: Sequence[int]) -> Any:
-            mask = np.zeros(len(logits), np.bool_)
-            mask[list(tokens)] = True
-            return xp.asarray(mask, device=place)
-
+        self, logits: Logits, earlier: Sequence[int], allowed: NDArray[np.bool_] | None
+    ) -> Logits:
+        logits = logits.copy()
         if (penalty := self.repetition_penalty) != 1:
-            penalised = xp.where(logits < 0, logits * penalty, logits / penalty)
-            logits = xp.where(among(earlier), penalised, logits)
-        if self.suppressed:
-            logits = xp.where(among(self.suppressed), -math.inf, logits)
+            repeated = logits[tokens := list(earlier)]
+            logits[tokens] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
+        logits[list(self.suppressed)] = -math.inf
         if allowed is not None:
-            logits = xp.where(xp.asarray(allowed, device=place), logits, -math.inf)
+            logits[~allowed] = -math.inf
         return logits
 
-    def _least(self, weights: Any, wide: Any) -> float:
+    def _least(self, weights: Logits) -> float:
         """Return the smallest weight that may be picked, where the largest weight is 1."""
         if self.top_p >= 1 and not self.top_k:
             return self.min_p
-        xp = array_namespace(weights)
-        ranked = xp.flip(xp.sort(weights, stable=False))[: self.top_k or None]
+        ranked = np.sort(weights)[::-1][: self.top_k or None]
         if self.top_p >= 1:
             return max(self.min_p, float(ranked[-1]))
-        mass = xp.cumulative_sum(ranked, dtype=wide)
-        last = xp.searchsorted(mass, self.top_p * mass[-1:])
-        return max(self.min_p, float(ranked[last][0]))
+        mass = ranked.cumsum(dtype=np.float64)
+        return max(self.min_p, float(ranked[mass.searchsorted(self.top_p * mass[-1])]))

@@ -91,7 +91,10 @@ def _add_guesses(entries: list[BatchEntry], sizes: PassSizes) -> list[BatchEntry
     room = max(sizes.guessing - rows, -rows % sizes.tile)
     for index, entry in enumerate(entries):
         if room > 0 and entry.needs_logits and isinstance(entry.request.job, Generation):
-            guess = entry.request.job.guess(entry.sequence.drafts, room, sizes.guesses_are_cheap)
+            job, drafts = entry.request.job, entry.sequence.drafts
+            guess = job.guess(drafts, room, sizes.guesses_are_cheap)
+            if not (guess.tokens or sizes.guesses_are_cheap) and (padding := -rows % sizes.tile):
+                guess = job.guess(drafts, padding, freely=True)  # those rows are computed anyway
             entries[index] = entry._replace(guess=guess)
-            room -= len(guess.tokens)
+            room, rows = room - len(guess.tokens), rows + len(guess.tokens)
     return entries

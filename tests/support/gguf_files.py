@@ -32,12 +32,7 @@ def save_tiny_gguf(folder, family="llama", splitter="gpt-2", unmerged="", **samp
     for name, value in sampling.items():
         writer.add_key_value(f"general.sampling.{name}", value, gguf.GGUFValueType.get_type(value))
     _add_tokenizer(writer, splitter, unmerged)
-    for name, tensor in {"llama": _llama, "lfm2": _lfm2, "mamba": _mamba}[family](writer).items():
-        writer.add_tensor(name, np.ascontiguousarray(tensor, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _write(writer, {"llama": _llama, "lfm2": _lfm2, "mamba": _mamba}[family](writer))
     return str(path)
 
 
@@ -129,3 +124,42 @@ def _random(shapes):
     return {
         f"{name}.weight": rng.normal(len(shape) == 1, 0.2, shape) for name, shape in shapes.items()
     }
+
+
+def save_quantised_gguf(folder, kind, window=0):
+    """A model that is wide enough for every type of weights. With a window, it is a Gemma."""
+    need_llama_cpp()
+    import llama_cpp
+
+    family, width = "gemma2" if window else "llama", 256
+    writer = gguf.GGUFWriter(source := folder / "wide.gguf", family)
+    writer.add_context_length(2048)
+    writer.add_embedding_length(width)
+    writer.add_block_count(2)
+    writer.add_feed_forward_length(width)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_head_count(HEADS)
+    norms = ["attn_norm", "ffn_norm"]
+    if window:
+        writer.add_sliding_window(window)
+        norms += ["post_attention_norm", "post_ffw_norm"]
+    _add_tokenizer(writer, "gpt-2", "")
+    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    each = dict.fromkeys(norms, (width,)) | dict.fromkeys(matrices, (width, width))
+    shapes = {f"blk.{layer}.{name}": shape for layer in (0, 1) for name, shape in each.items()}
+    shapes |= {"output_norm": (width,), "token_embd": (VOCABULARY, width)}
+    rng = np.random.default_rng(0)
+    _write(writer, {f"{n}.weight": rng.normal(len(s) == 1, 0.1, s) for n, s in shapes.items()})
+    options, path = llama_cpp.llama_model_quantize_default_params(), folder / f"{kind}.gguf"
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), options)
+    return str(path)
+
+
+def _write(writer, tensors):
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, np.ascontiguousarray(tensor, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from ...engine.disk_cache import DiskKVCache
 from ...engine.engine import Engine
 from ...engine.memory import longest_that_fits
 from ...engine.runners.interface import ExportingRunner, Runner
-from ...engine.scheduler import PassSizes
 from ...engine.sequence import Meter
 from ...errors import SetupError, explained
 from ...metrics import Metrics
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
 _OMP_PAUSE_SOFT = 1  # in omp.h
-_ROUNDING = "Identical replies aren't promised: on this runner, rounding varies with the chunks."
 _CACHE_ADVICE = "Check that nothing else is using the processor, and raise --kv-memory."
 
 
@@ -92,7 +91,7 @@ def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
     if fitting < context_tokens:
         log.warning("--kv-memory limits a conversation to %d tokens", fitting)
     disk_cache = _disk_cache(settings, runner, metrics)
-    sizes = PassSizes() if loaded.is_exact else measure_pass_sizes(runner, fitting)
+    sizes = loaded.sizes or replace(measure_pass_sizes(runner, fitting), tile=loaded.tile)
     log.debug("Passes have %s", sizes)
     engine = Engine(runner, template.system_prefix, sizes, loaded.memory, metrics)
     _end_openmp_workers()
@@ -111,7 +110,9 @@ def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
         guess_endings=settings.guess_endings,
         parallel_drafts=MOST_PARALLEL_DRAFTS if has_branches else 1,
     )
-    caveats = [] if loaded.is_exact else [_ROUNDING]
+    caveats = [f"Identical replies aren't promised: {loaded.rounding}."] * bool(loaded.rounding)
+    for caveat in caveats:
+        log.warning("%s", caveat)
     info = BackendInfo(
         settings.model, fitting, "passes", math.inf, caveats=caveats, cache_advice=_CACHE_ADVICE
     )

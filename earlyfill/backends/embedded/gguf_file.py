@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations import gguf
 
-from ...engine.runners.llama_runner import LlamaRunner, footprint
+from ...engine.runners.llama_check import make_exact
+from ...engine.runners.llama_runner import LlamaRunner, footprint, is_recurrent
 from ...engine.sampler import Sampler
 from ...errors import SetupError, explained
 from ...settings import Settings
@@ -30,6 +32,7 @@ _IGNORE_MERGES = (
 )
 _SAMPLE = "It's 12,345.6 °C\n\n1. naïve 日本語\tx_y  (z)!"
 _VECTORS = ("AVX", "NEON", "VSX", "VXE", "RISCV_V", "LSX")
+_FAILED = "this model failed the check of its logits on this build of llama.cpp"
 _ERROR_LEVEL = 4  # in ggml.h
 
 _errors: deque[str] = deque(maxlen=4)  # llama.cpp's latest
@@ -55,7 +58,10 @@ class GgufFile:
         self.longest_context: int | None = self._metadata.get(f"{family}.context_length")
 
     def load(self, context_tokens: int, system_tokens: int) -> Loaded:
-        settings, model = self._settings, self._load_weights()
+        llama.llama_log_set(_note_error, None)
+        llama.llama_backend_init()
+        settings, rounding = self._settings, self._why_inexact()
+        model = self._load_weights(may_repack=bool(rounding))
         vocab = llama.llama_model_get_vocab(model)
         self._compare_tokenizers(vocab)
         memory: int = settings.kv_memory
@@ -67,16 +73,27 @@ class GgufFile:
                     memory,
                     2 * _DEFAULT_CONVERSATIONS * state + tokens * position * (1 + bool(state)),
                 )
-            runner = LlamaRunner(model, threads(settings), memory, context_tokens)
-        size = llama.llama_vocab_n_tokens(vocab)
+            make = partial(LlamaRunner, model, threads(settings), memory, context_tokens)
+            runner, size = make(keeps_order=not rounding), llama.llama_vocab_n_tokens(vocab)
+            if not (rounding or make_exact(runner, size)):
+                runner.close(keeps_model=True)
+                runner, rounding = make(keeps_order=False), _FAILED
         ends = {token for token in range(size) if llama.llama_vocab_is_eog(vocab, token)}
         shares = not runner.has_checkpoints
-        return Loaded(runner, memory, size, ends, self._sampler(), shares_caches=shares)
+        return Loaded(runner, memory, size, ends, self._sampler(), rounding, shares, runner.tile)
 
-    def _load_weights(self) -> Any:
+    def _why_inexact(self) -> str:
+        """Tell what is sure to make the rounding vary, before the weights are read."""
+        if self._settings.device != "cpu" and llama.llama_supports_gpu_offload():
+            return "llama.cpp picks its kernels for a GPU by the size of a pass"
+        options = llama.llama_model_default_params()
+        options.vocab_only = True
+        has_state = is_recurrent(header := self._open(options))
+        llama.llama_model_free(header)
+        return "llama.cpp can't keep a recurrent or hybrid model's sums in order" * has_state
+
+    def _load_weights(self, may_repack: bool) -> Any:
         device, options = self._settings.device, llama.llama_model_default_params()
-        llama.llama_log_set(_note_error, None)
-        llama.llama_backend_init()
         build = llama.llama_print_system_info().decode().strip(" |")
         log.info("Running %s on llama.cpp, built with %s", self._path, build)
         if not any(each in build for each in _VECTORS):
@@ -84,11 +101,14 @@ class GgufFile:
         if device not in ("auto", "cpu") and not llama.llama_supports_gpu_offload():
             raise SetupError(f"Can't use the device {device}: llama.cpp was built without it.")
         options.n_gpu_layers = 0 if device == "cpu" else -1
-        # A CPU repacks the weights, and a mapped file would then be in memory beside them.
+        # A mapped file would be in memory beside the repacked weights.
         options.load_mode = llama.LLAMA_LOAD_MODE_NONE
-        # GCC 12 drops the stores that set up AMX's tiles, so the first pass kills the process.
-        # Only the extra buffer types use AMX, and llama.cpp can't turn off just that one.
-        options.use_extra_bufts = "AMX" not in build
+        # Repacked weights take other kernels for every four rows, and padding a lone token to four
+        # doubles its time. They also bring in AMX, whose set-up GCC 12 compiles into a crash.
+        options.use_extra_bufts = may_repack and "AMX" not in build
+        return self._open(options)
+
+    def _open(self, options: Any) -> Any:
         _errors.clear()
         if not (model := llama.llama_model_load_from_file(bytes(Path(self._path)), options)):
             raise SetupError(

@@ -5,9 +5,10 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
-from ...engine.runners.choice import load_runner
+from ...engine.runners.choice import cache_memory, load_runner
 from ...engine.runners.kernel_runner import KernelRunner
 from ...engine.sampler import Sampler
+from ...engine.scheduler import PassSizes
 from ...errors import explained
 from ...settings import Settings
 from .source import Loaded, threads
@@ -50,12 +51,13 @@ class HuggingFaceModel:
         on_kernels = isinstance(runner, KernelRunner)
         return Loaded(
             runner,
-            self._settings.kv_memory,
+            cache_memory(self._settings),
             self._config.get_text_config().vocab_size,
             ends - {None},
             _sampler(defaults),
-            is_exact=on_kernels,
+            rounding="" if on_kernels else "torch picks its kernels by the size of a pass",
             shares_caches=on_kernels,
+            sizes=PassSizes() if on_kernels else None,
         )
 
 

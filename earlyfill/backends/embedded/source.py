@@ -7,6 +7,7 @@ import joblib
 
 from ...engine.runners.interface import Runner
 from ...engine.sampler import Sampler
+from ...engine.scheduler import PassSizes
 from ...settings import Settings
 
 
@@ -16,8 +17,10 @@ class Loaded(NamedTuple):
     vocabulary: int  # the number of logits, which need not be the tokenizer's size
     end_tokens: Collection[int]
     sampler: Sampler  # with the model's own settings
-    is_exact: bool = False  # whether its logits have the same bits however the work is cut
+    rounding: str  # why its logits' bits depend on how the work is cut, if they do
     shares_caches: bool = False  # whether a fork costs no copy
+    tile: int = 1  # it computes this many rows at once, used or not
+    sizes: PassSizes | None = None  # if they needn't be measured
 
 
 class Source(Protocol):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from ...errors import SetupError, explained
 from ...settings import Settings
-from .interface import Chunk, Logits, Runner, as_array
+from .interface import Chunk, Logits, Runner
 from .kernel_runner import KernelRunner
 from .kernels.packing import why_unsupported
 from .recurrent_runner import RecurrentRunner
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 1e-3
 _TOLERANCE_IN_16_BITS = 0.1
 _WIDENED_ROWS = 1024
+_CACHE_COPIES = 4  # a new batch holds its caches again, with as much padding, and needs room to run
 
 _KEPT, _REDONE = 30, 6  # tokens; together they cross a page of the kernels' cache
 
@@ -80,8 +81,21 @@ def torch_dtype(asked: str, checkpoint: torch.dtype | None, device: torch.device
         return asked
     if device.type == "cpu":
         return "float32"  # torch's 16-bit arithmetic is slow there, and varies with the chunking
-    lacks_bfloat16 = device.type == "cuda" and not torch.cuda.is_bf16_supported()
+    # torch's own test also counts an emulation, which is many times slower than float16.
+    lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     return "float16" if checkpoint == torch.float16 or lacks_bfloat16 else "bfloat16"
+
+
+def cache_memory(settings: Settings) -> int:
+    """Return the cap on caches. Call this when the weights are loaded."""
+    if (
+        "kv_memory" in settings.model_fields_set
+        or (device := _device(settings.device)).type != "cuda"
+    ):
+        return settings.kv_memory
+    torch.cuda.empty_cache()
+    free: int = torch.cuda.mem_get_info(device)[0]
+    return free // _CACHE_COPIES
 
 
 def _load(name: str, dtype: str, device: torch.device) -> Any:
@@ -112,7 +126,7 @@ class _Check:
         runner.run([Chunk(cache, _KEPT, [self._mistyped] * _REDONE)])
         other = Chunk(runner.new_cache(), 0, [self._mistyped] * (_KEPT + 2 * _REDONE))
         actual, _ = runner.run([Chunk(cache, _KEPT, tokens[_KEPT:], range(_REDONE)), other])
-        error = abs(as_array(actual) - expected).max() / abs(expected).max()
+        error = abs(actual - expected).max() / abs(expected).max()
         return float(np.nan_to_num(error, nan=np.inf))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,8 +37,8 @@ class Runner(Protocol[Cache]):
     def truncate(self, cache: Cache, length: int) -> int:
         """Drop all but the first `length` positions, and return how many could be kept."""
 
-    def run(self, chunks: Sequence[Chunk[Cache]]) -> Sequence[Any]:
-        """Run one pass. Return an array or a tensor of [logit row, vocabulary] for each chunk."""
+    def run(self, chunks: Sequence[Chunk[Cache]]) -> Sequence[Logits]:
+        """Run one pass. Return an array of [logit row, vocabulary] for each chunk."""
 
     def interrupt(self) -> None:
         """Make any pass in flight raise PassInterruptedError soon. Any thread may call this."""
@@ -58,8 +58,3 @@ class ExportingRunner(Runner[Cache], Protocol):
 
     def restore(self, exported: NDArray[np.float32]) -> Cache:
         """Make a cache from what `export` returned. Any thread may call this."""
-
-
-def as_array(logits: Any) -> Logits:
-    """Return a copy of the logits in main memory."""
-    return np.array(logits if isinstance(logits, np.ndarray) else logits.cpu().numpy())

@@ -2,9 +2,11 @@
 
 import ctypes
 import math
+import os
 import sys
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -14,8 +16,13 @@ import numpy as np
 
 from .checkpoints import MOST_CHECKPOINTS, Checkpoints
 from .interface import Chunk, Logits, PassInterruptedError
+from .llama_cells import RESERVED_SEQUENCES, Cells, OrderedCells
 
-MOST_ROWS = 512  # twice the largest pass size
+# llama.cpp would take other kernels from 8 rows on. It reads this once, at its first pass.
+os.environ.setdefault("GGML_CPU_TILED_MM", "0")
+
+_MOST_ROWS = 512  # twice the largest pass size
+_MOST_EXACT_ROWS = 60  # from 64 on, attention sums in tiles
 
 _MOST_CACHES = 120
 # For a branch that is forked before it has room, and for a system prompt that is being replaced.
@@ -43,11 +50,25 @@ class LlamaCache:
     checkpoints: Checkpoints[Any]
 
 
-class LlamaRunner:
-    """The pool takes `memory` bytes from the start. A fork shares its cells until they differ."""
+class _Row(NamedTuple):
+    sequence: int
+    position: int
+    token: int
+    logits: Logits | None = None  # where they go, if they are wanted
 
-    def __init__(self, model: Any, threads: int, memory: int, context_tokens: int) -> None:
-        self.has_checkpoints = _is_recurrent(model)
+
+class LlamaRunner:
+    """The pool takes `memory` bytes from the start. A fork shares its cells until they differ.
+
+    If it `keeps_order`, each token's sums are taken in one order, however the work is cut.
+    """
+
+    def __init__(
+        self, model: Any, threads: int, memory: int, context_tokens: int, keeps_order: bool
+    ) -> None:
+        self.has_checkpoints = is_recurrent(model)
+        self.tile = 1  # rows are padded to a multiple of this, if a kernel differs for fewer
+        self._most_rows = _MOST_EXACT_ROWS if keeps_order else _MOST_ROWS
         self._model, self._memory_bytes = model, memory
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         position, state = footprint(model)
@@ -55,9 +76,13 @@ class LlamaRunner:
         room = max(0, memory - self._caches * state)
         self._cells = max(1, min(room // max(1, position), self._caches * context_tokens))
         sequences = self._caches + _SPARE_CACHES
-        self._context = _new_context(model, self._cells + _SPARE_CELLS, sequences, threads)
-        self._pool = llama.llama_get_memory(self._context)
-        self._batch = llama.llama_batch_init(MOST_ROWS, 0, 1)
+        reserved = (1 + RESERVED_SEQUENCES) * keeps_order  # the first holds the padding
+        self._padding, cells = sequences, self._cells + _SPARE_CELLS
+        self._context = _new_context(model, cells, sequences + reserved, threads, keeps_order)
+        self._pool = (
+            OrderedCells(self._context, sequences + 1) if keeps_order else Cells(self._context)
+        )
+        self._batch = llama.llama_batch_init(_MOST_ROWS, 0, 1)
         self._free = list(reversed(range(sequences)))
         self._dropped: SimpleQueue[int] = SimpleQueue()  # any thread may drop a cache
         self._stop = ctypes.create_string_buffer(2)
@@ -72,7 +97,7 @@ class LlamaRunner:
 
     def fork(self, cache: LlamaCache) -> LlamaCache:
         fork = self.new_cache()
-        llama.llama_memory_seq_cp(self._pool, cache.id, fork.id, -1, -1)
+        self._pool.fork(cache.id, fork.id)
         fork.length, fork.checkpoints = cache.length, cache.checkpoints.copy()
         return fork
 
@@ -85,24 +110,26 @@ class LlamaRunner:
                 llama.llama_state_seq_set_data_ext(
                     self._context, state, len(state), cache.id, _RECURRENT_PART
                 )
-        if not llama.llama_memory_seq_rm(self._pool, cache.id, length, -1):
-            raise RuntimeError("llama.cpp can't roll this model's cache back")
+        self._pool.truncate(cache.id, length)
         cache.length = length
         return length
 
     def run(self, chunks: Sequence[Chunk[LlamaCache]]) -> list[Logits]:
         self._reclaim()
-        self._stop.value, self._batch.n_tokens = b"", 0
-        rows = [self._add(chunk) for chunk in chunks]
-        if code := llama.llama_decode(self._context, self._batch):
+        self._stop.value = b""
+        results = [np.empty((len(c.logit_rows), self._vocabulary), np.float32) for c in chunks]
+        rows = [row for each in zip(chunks, results, strict=True) for row in self._rows(*each)]
+        try:
+            for start in range(0, len(rows), self._most_rows):
+                self._decode(rows[start : start + self._most_rows])
+        except (PassInterruptedError, RuntimeError):
             for chunk in chunks:
-                llama.llama_memory_seq_rm(self._pool, chunk.cache.id, chunk.start, -1)
-            raise (
-                PassInterruptedError if code == _ABORTED else RuntimeError(f"llama_decode: {code}")
-            )
+                with suppress(RuntimeError):  # a recurrent state may be past repair
+                    self._pool.truncate(chunk.cache.id, chunk.start)
+            raise
         for chunk in chunks:
             chunk.cache.length += len(chunk.tokens)
-        return list(map(self._logits, rows))
+        return results
 
     def interrupt(self) -> None:
         self._stop.value = b"!"
@@ -112,19 +139,19 @@ class LlamaRunner:
         by_cells = math.ceil(self._memory_bytes * (length - shared) / self._cells)
         return max(by_cells, self._memory_bytes // self._caches)
 
-    def close(self) -> None:
+    def compact(self) -> None:
+        self._pool.compact()
+
+    def close(self, keeps_model: bool = False) -> None:
         llama.llama_batch_free(self._batch)
         llama.llama_free(self._context)
-        llama.llama_model_free(self._model)
+        if not keeps_model:
+            llama.llama_model_free(self._model)
 
-    def _add(self, chunk: Chunk[LlamaCache]) -> list[int]:
-        """Add a chunk to the batch, and return the rows that will have its logits."""
-        cache, batch, first = chunk.cache, self._batch, self._batch.n_tokens
-        if (
-            first + len(chunk.tokens) > MOST_ROWS
-            or self.truncate(cache, chunk.start) != chunk.start
-        ):
-            raise ValueError("a chunk must fit the batch, and start where its cache can return to")
+    def _rows(self, chunk: Chunk[LlamaCache], logits: Logits) -> list[_Row]:
+        """Make the chunk's cache ready for it, and return its rows."""
+        if self.truncate(cache := chunk.cache, chunk.start) != chunk.start:
+            raise ValueError("a chunk must start where its cache can return to")
         if self.has_checkpoints and cache.checkpoints.is_due(chunk.start, len(chunk.tokens)):
             size = llama.llama_state_seq_get_size_ext(self._context, cache.id, _RECURRENT_PART)
             state = (ctypes.c_uint8 * size)()
@@ -132,25 +159,40 @@ class LlamaRunner:
                 self._context, state, size, cache.id, _RECURRENT_PART
             )
             cache.checkpoints.add(chunk.start, state)
-        for at, token in enumerate(chunk.tokens):
-            row = first + at
-            batch.token[row], batch.pos[row] = token, chunk.start + at
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, cache.id
-            batch.logits[row] = at in chunk.logit_rows
-        batch.n_tokens += len(chunk.tokens)
-        return [first + row for row in chunk.logit_rows]
+        wanted = dict(zip(chunk.logit_rows, logits, strict=True))
+        return [
+            _Row(cache.id, chunk.start + at, token, wanted.get(at))
+            for at, token in enumerate(chunk.tokens)
+        ]
 
-    def _logits(self, rows: list[int]) -> Logits:
-        logits = np.empty((len(rows), self._vocabulary), np.float32)
-        for target, row in zip(logits, rows, strict=True):
-            source = llama.llama_get_logits_ith(self._context, row)
-            ctypes.memmove(target.ctypes.data, source, target.nbytes)
-        return logits
+    def _decode(self, rows: list[_Row]) -> None:
+        padding = [_Row(self._padding, at, 0) for at in range(-len(rows) % self.tile)]
+        # The last layer runs only on the rows that have logits, so their number is padded too.
+        batch, lacking = self._batch, -sum(each.logits is not None for each in rows) % self.tile
+        batch.n_tokens = len(rows) + len(padding)
+        for at, row in enumerate(rows + padding):
+            batch.token[at], batch.pos[at] = row.token, row.position
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, row.sequence
+            batch.logits[at] = row.logits is not None or lacking > 0
+            lacking -= row.logits is None
+        self._pool.make_room(batch.n_tokens)
+        code = llama.llama_decode(self._context, batch)
+        if padding:
+            self._pool.truncate(self._padding, 0)
+        if code:
+            raise (
+                PassInterruptedError if code == _ABORTED else RuntimeError(f"llama_decode: {code}")
+            )
+        for at, row in enumerate(rows):
+            self._pool.note_added(row.sequence)
+            if row.logits is not None:
+                source = llama.llama_get_logits_ith(self._context, at)
+                ctypes.memmove(row.logits.ctypes.data, source, row.logits.nbytes)
 
     def _reclaim(self) -> None:
         while not self._dropped.empty():
             self._free.append(self._dropped.get())
-            llama.llama_memory_seq_rm(self._pool, self._free[-1], -1, -1)
+            self._pool.truncate(self._free[-1], 0)
 
 
 def footprint(model: Any) -> Footprint:
@@ -162,19 +204,23 @@ def footprint(model: Any) -> Footprint:
     llama.llama_free(context)
     position = sizes[1] - sizes[0]
     state = (1 + MOST_CHECKPOINTS) * (sizes[0] - position)
-    return Footprint(position, state if _is_recurrent(model) else 0)
+    return Footprint(position, state if is_recurrent(model) else 0)
 
 
-def _is_recurrent(model: Any) -> bool:
+def is_recurrent(model: Any) -> bool:
     return bool(llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model))
 
 
-def _new_context(model: Any, cells: int, sequences: int, threads: int) -> Any:
+def _new_context(
+    model: Any, cells: int, sequences: int, threads: int, keeps_order: bool = False
+) -> Any:
     options = llama.llama_context_default_params()
     # llama.cpp ends the process if a batch has fewer rows than there are sequences.
     options.n_ctx, options.n_seq_max = max(cells, sequences), sequences
-    options.n_batch = options.n_ubatch = min(options.n_ctx, MOST_ROWS)
+    options.n_batch = options.n_ubatch = min(options.n_ctx, _MOST_ROWS)
     options.n_threads = options.n_threads_batch = threads
+    if keeps_order:  # the other attention's sums depend on where the cells lie
+        options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
     options.kv_unified = True  # else each sequence has a fixed part of the cells
     options.swa_full = True  # else a sliding window drops what a rollback needs
     if not (context := llama.llama_init_from_model(model, options)):

@@ -12,7 +12,8 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .checkpoints import MOST_CHECKPOINTS, Checkpoints
-from .interface import Chunk, PassInterruptedError
+from .interface import Chunk, Logits, PassInterruptedError
+from .transformers_runner import to_host
 
 _State: TypeAlias = list[dict[str, Any]]  # each layer's attributes, but for its keys and values
 _BY_POSITION = ("keys", "values")
@@ -58,14 +59,14 @@ class RecurrentRunner:
         return cache.length
 
     @torch.no_grad()
-    def run(self, chunks: Sequence[Chunk[RecurrentCache]]) -> list[torch.Tensor]:
+    def run(self, chunks: Sequence[Chunk[RecurrentCache]]) -> list[Logits]:
         """Run the chunks one after the other. An interrupt takes effect only between two."""
         results, self._interrupted = [], False
         for chunk in chunks:
             if self._interrupted:
                 raise PassInterruptedError
             results.append(self._run_one(chunk))
-        return results
+        return to_host(results)
 
     def interrupt(self) -> None:
         self._interrupted = True

@@ -2,9 +2,11 @@
 
 Chunks are padded on the left into one batch. The model's own attention then applies, with any
 window, cap or bias, and a layer takes as many kernel launches for many conversations as for one.
+The batch stays from pass to pass, and is written in place while its caches' ends stay in line.
 """
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,17 +16,40 @@ from numpy.typing import NDArray
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from .interface import Chunk, PassInterruptedError
+from .interface import Chunk, Logits, PassInterruptedError
 
 # Padding may double a batch's rows, or its cached positions, and add this many more.
 _SPARE_ROWS, _SPARE_POSITIONS = 32, 1024
+_BLOCK = 64  # a batch's room grows by this many positions
 
 
-@dataclass
+@dataclass(eq=False)
 class RowCache:
-    """Each position has a row of all layers' keys and values. Rows are never written in place."""
+    """Each position has a row of all layers' keys and values."""
 
     rows: torch.Tensor
+    batch: "_Batch | None" = None  # if the rows lie in one, which may then be written in place
+
+
+@dataclass(eq=False)
+class _Batch:
+    rows: torch.Tensor  # by cache and position
+    caches: list["weakref.ref[RowCache]"]
+    offsets: list[int]  # the padding before each cache
+
+    def length_for(self, chunks: Sequence[Chunk[RowCache]]) -> int | None:
+        """Return where the chunks would all end in this batch, if they are its own and fit."""
+        if [each() for each in self.caches] != [chunk.cache for chunk in chunks]:
+            return None
+        end, *others = (sum(each) for each in zip(self.offsets, map(_end, chunks), strict=True))
+        return end if end <= self.rows.shape[1] and set(others) <= {end} else None
+
+    def dissolve(self, but: Collection[RowCache] = ()) -> None:
+        """Write to it no more. A view would keep all of it in memory, so each cache gets a copy."""
+        for cache in filter(None, (each() for each in self.caches)):
+            if cache.batch is self:
+                is_copied = len(self.caches) > 1 and cache not in but
+                cache.rows, cache.batch = cache.rows.clone() if is_copied else cache.rows, None
 
 
 class TransformersRunner:
@@ -35,6 +60,7 @@ class TransformersRunner:
     def __init__(self, model: Any, batches: bool = True) -> None:
         self._model, self._batches = model, batches
         self._interrupted = False
+        self._shared: set[_Batch] = set()  # the last pass's batches of several caches
         sample: Any = DynamicCache()
         with torch.no_grad():
             model(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache=sample)
@@ -50,6 +76,8 @@ class TransformersRunner:
         return RowCache(self._empty)
 
     def fork(self, cache: RowCache) -> RowCache:
+        if cache.batch:
+            cache.batch.dissolve()
         return RowCache(cache.rows)
 
     def truncate(self, cache: RowCache, length: int) -> int:
@@ -57,7 +85,7 @@ class TransformersRunner:
         return length
 
     @torch.no_grad()
-    def run(self, chunks: Sequence[Chunk[RowCache]]) -> list[torch.Tensor]:
+    def run(self, chunks: Sequence[Chunk[RowCache]]) -> list[Logits]:
         """Run the chunks in batches. An interrupt takes effect only between two batches."""
         results: dict[int, torch.Tensor] = {}
         self._interrupted = False
@@ -65,13 +93,17 @@ class TransformersRunner:
             if self._interrupted:
                 raise PassInterruptedError
             results |= zip(map(id, batch), self._forward(batch), strict=True)
-        return [results[id(chunk)] for chunk in chunks]
+        shared = {c.cache.batch for c in chunks if c.cache.batch and len(c.cache.batch.caches) > 1}
+        for each in self._shared - shared:
+            each.dissolve()
+        self._shared = shared
+        return to_host([results[id(chunk)] for chunk in chunks])
 
     def interrupt(self) -> None:
         self._interrupted = True
 
     def size(self, length: int, shared: int) -> int:
-        return int(length * self._empty.shape[1] * self._empty.element_size())
+        return int(_in_blocks(length) * self._empty.shape[1] * self._empty.element_size())
 
     def export(self, cache: RowCache, length: int) -> NDArray[np.float32]:
         return cache.rows[:length].float().cpu().numpy()
@@ -84,10 +116,8 @@ class TransformersRunner:
 
     def _forward(self, chunks: list[Chunk[RowCache]]) -> list[torch.Tensor]:
         device, ends = self._model.device, [_end(chunk) for chunk in chunks]
-        width, length = max(len(chunk.tokens) for chunk in chunks), max(ends)
-        rows = self._empty.new_zeros(len(chunks), length, self._empty.shape[1])
-        for row, chunk, end in zip(rows, chunks, ends, strict=True):
-            row[length - end :][: chunk.start] = chunk.cache.rows[: chunk.start]
+        batch, length = self._batch_for(chunks)
+        width, rows = max(len(chunk.tokens) for chunk in chunks), batch.rows[:, :length]
         padded = [[-1] * (width - len(chunk.tokens)) + list(chunk.tokens) for chunk in chunks]
         ids = torch.tensor(padded, device=device)
         positions = (
@@ -96,16 +126,31 @@ class TransformersRunner:
         from_end = [[row - len(chunk.tokens) for row in chunk.logit_rows] for chunk in chunks]
         logits = self._model(
             input_ids=ids.clamp(min=0),
-            attention_mask=(positions >= 0).long() if len(set(ends)) > 1 else None,
+            attention_mask=(positions >= 0).long() if any(batch.offsets) else None,
             position_ids=positions[:, -width:].clamp(min=0),
             cache=self._cache_in(rows, is_new=ids >= 0),
             use_cache=True,
             logits_to_keep=-min(min(each, default=-1) for each in from_end),
         ).logits
         for row, chunk, end in zip(rows, chunks, ends, strict=True):
-            # A view would keep the whole batch in memory.
-            chunk.cache.rows = row[length - end :].clone() if len(chunks) > 1 else row
+            chunk.cache.rows = row[length - end :]
         return [each[wanted].float() for each, wanted in zip(logits, from_end, strict=True)]
+
+    def _batch_for(self, chunks: list[Chunk[RowCache]]) -> tuple[_Batch, int]:
+        """Return a batch that holds these caches, and the position at which their chunks end."""
+        caches = [chunk.cache for chunk in chunks]
+        if (batch := caches[0].batch) and (length := batch.length_for(chunks)):
+            return batch, length
+        for each in {cache.batch for cache in caches if cache.batch}:
+            each.dissolve(but=caches)
+        length = max(map(_end, chunks))
+        rows = self._empty.new_zeros(len(chunks), _in_blocks(length), self._empty.shape[1])
+        offsets = [length - _end(chunk) for chunk in chunks]
+        batch = _Batch(rows, list(map(weakref.ref, caches)), offsets)
+        for row, chunk, offset in zip(rows, chunks, offsets, strict=True):
+            kept = row[offset : offset + chunk.start].copy_(chunk.cache.rows[: chunk.start])
+            chunk.cache.rows, chunk.cache.batch = kept, batch
+        return batch, length
 
     def _cache_in(self, rows: torch.Tensor, is_new: torch.Tensor) -> DynamicCache:
         parts = rows.split([heads * size for heads, size in self._shapes], dim=2)
@@ -139,6 +184,16 @@ class _LayerInBatch(DynamicLayer):
             room.copy_(torch.where(self._is_new, new, room))
         self.keys, self.values = self._whole
         return self._whole
+
+
+def to_host(logits: list[torch.Tensor]) -> list[Logits]:
+    """Fetch a pass's logits together, so that a GPU is waited for once, and not for each row."""
+    starts = np.cumsum([len(each) for each in logits[:-1]], dtype=int)
+    return np.split(torch.cat(logits).cpu().numpy(), starts)
+
+
+def _in_blocks(positions: int) -> int:
+    return positions + -positions % _BLOCK
 
 
 def _end(chunk: Chunk[RowCache]) -> int:

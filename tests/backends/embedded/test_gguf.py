@@ -142,7 +142,7 @@ def test_words_are_cut_as_llama_cpp_cuts_them(tmp_path, splitter, is_whole):
 @pytest.mark.parametrize(("build", "repacks"), [("AVX2 = 1", True), ("AMX_INT8 = 1", False)])
 def test_a_build_with_amx_is_kept_from_using_it(tmp_path, monkeypatch, build, repacks):
     """Few machines have AMX, so this checks the option that decides on it."""
-    path, options = save_tiny_gguf(tmp_path), []
+    path, options = save_tiny_gguf(tmp_path, "lfm2"), []  # only such a model is repacked
     import llama_cpp
 
     load = llama_cpp.llama_model_load_from_file
@@ -151,7 +151,7 @@ def test_a_build_with_amx_is_kept_from_using_it(tmp_path, monkeypatch, build, re
         llama_cpp, "llama_model_load_from_file", lambda *a: options.append(a[1]) or load(*a)
     )
     assert np.isfinite(all_logits(runner_of(path), TOKENS)).all()
-    assert [each.use_extra_bufts for each in options] == [repacks]
+    assert options[-1].use_extra_bufts == repacks
 
 
 async def test_the_files_own_sampling_is_the_default(tmp_path):

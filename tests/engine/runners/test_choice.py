@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from earlyfill import Settings
 from earlyfill.backends.embedded.source import threads
-from earlyfill.engine.runners import kernel_runner
+from earlyfill.engine.runners import choice, kernel_runner
 from earlyfill.engine.runners.choice import load_runner, torch_dtype
 from earlyfill.engine.runners.kernel_runner import KernelRunner
 from earlyfill.engine.runners.kernels.packing import pack
@@ -67,6 +67,20 @@ def test_the_threads_follow_the_cores_that_the_process_may_use(tiny, caplog):
 )
 def test_a_gpu_gets_16_bits(checkpoint, device, expected):
     assert torch_dtype("auto", checkpoint, torch.device(device)) == expected
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), "float16"), ((9, 0), "bfloat16")])
+def test_a_card_that_only_emulates_bfloat16_gets_float16(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert torch_dtype("auto", torch.bfloat16, torch.device("cuda")) == expected
+
+
+def test_a_large_card_gets_a_large_cache_unless_one_is_given(monkeypatch):
+    assert choice.cache_memory(Settings(device="cpu")) == 2 * 2**30
+    monkeypatch.setattr(choice, "_device", torch.device)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (64 * 2**30, 80 * 2**30))
+    assert choice.cache_memory(Settings(device="cuda")) == 16 * 2**30
+    assert choice.cache_memory(Settings(device="cuda", kv_memory="1GiB")) == 2**30
 
 
 async def test_transformers_can_serve_in_16_bits(tmp_path):

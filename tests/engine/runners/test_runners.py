@@ -113,3 +113,44 @@ def test_transformers_runs_conversations_of_any_length_in_one_forward_pass(famil
     for (_, b), logits in zip(spans, runner.run(further), strict=True):
         np.testing.assert_allclose(logits[0], expected[b], atol=1e-3)
     assert len(passes) == 2
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_transformers_copies_no_cache_while_replies_are_written(count):
+    runner = TransformersRunner(tiny_model())
+    caches, places = [runner.new_cache() for _ in range(count)], set()
+    runner.run([Chunk(cache, 0, TOKENS[: 5 + at]) for at, cache in enumerate(caches)])
+    for step in (*range(40), 20):  # the last is a rollback
+        runner.run([Chunk(c, 5 + at + step, [7], [0]) for at, c in enumerate(caches)])
+        places.add(tuple(each.rows.data_ptr() for each in caches))
+    assert len(places) == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_transformers_keeps_each_cache_whole_through_any_batches_and_forks(seed):
+    rng, model = random.Random(seed), tiny_model("gemma2", sliding_window=8)
+    runner, chosen = TransformersRunner(model), [0]
+    held = [(runner.new_cache(), []) for _ in range(4)]
+    for _ in range(50):
+        chosen = chosen if rng.random() < 0.6 else rng.sample(range(4), rng.randint(1, 4))
+        if rng.random() < 0.2:
+            cache, tokens = rng.choice(held)
+            held[rng.randrange(4)] = runner.fork(cache), tokens.copy()
+        chunks = []
+        for cache, tokens in (held[at] for at in chosen):
+            del tokens[len(tokens) - min(len(tokens), rng.choice([0, 0, 0, 1, 9])) :]
+            new = rng.choices(range(290), k=rng.choice([1, 1, 1, 2, 20]))
+            chunks.append(Chunk(cache, len(tokens), new, [len(new) - 1]))
+            tokens += new
+        for at, logits in zip(chosen, runner.run(chunks), strict=True):
+            np.testing.assert_allclose(
+                logits[0], expected_logits(model, held[at][1])[-1], atol=1e-3
+            )
+
+
+def test_a_pass_fetches_all_its_logits_from_the_device_at_once(monkeypatch):
+    runner, fetches, fetch = TransformersRunner(tiny_model()), [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda each: fetches.append(1) or fetch(each))
+    results = runner.run([Chunk(runner.new_cache(), 0, TOKENS[:n], range(n)) for n in (1, 3, 90)])
+    assert ([len(each) for each in results], len(fetches)) == ([1, 3, 90], 1)
+    assert {type(each) for each in results} == {np.ndarray}
