@@ -87,7 +87,8 @@ def on_held_out_messages(run: Run) -> str:
     for model, kind, count in _HELD_OUT:
         with start_server([f"--model={model}", "--device=cpu"]) as server:
             contenders = [Contender("off", "off", server), Contender("draft", "draft", server)]
-            report = compare(contenders, run.held_out(kind, count), _CHAT_REPLIES)
+            alone = [t.model_copy(update={"history": []}) for t in run.held_out(kind, count)]
+            report = compare(contenders, alone, _CHAT_REPLIES)
         run.save(f"messages-{size_of(model)}-{kind}", report)
         for name, each in report.modes.items():
             ready = sum(turn.first_text_ms <= 16 for turn in each.turns) / len(each.turns)

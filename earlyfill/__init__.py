@@ -5,7 +5,7 @@ from .client import connect
 from .core import Finish, Message, Reasoning, Request, Text, ToolCall, Usage, User
 from .errors import EarlyfillError, SetupError
 from .predictors.interface import Ending, Typing
-from .protocol import Options
+from .protocol import Options, Trial
 from .settings import Settings
 from .speculation.box import TextBox
 from .speculation.speculator import Speculator
@@ -24,6 +24,7 @@ __all__ = [
     "Text",
     "TextBox",
     "ToolCall",
+    "Trial",
     "Typing",
     "Usage",
     "User",

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from base64 import b64decode
 from contextlib import suppress
 from functools import lru_cache
 from ipaddress import ip_address
@@ -30,6 +31,13 @@ def is_key(given: str | None, key: SecretStr) -> bool:
 def has_key(headers: Headers, key: SecretStr) -> bool:
     given = headers.get("authorization", "").encode("latin-1")
     return secrets.compare_digest(given, f"Bearer {key.get_secret_value()}".encode())
+
+
+def has_password(headers: Headers, key: SecretStr) -> bool:
+    scheme, _, pair = headers.get("authorization", "").partition(" ")
+    with suppress(ValueError):
+        return scheme == "Basic" and is_key(b64decode(pair).decode().partition(":")[2], key)
+    return False
 
 
 def is_remote(request: Request) -> bool:
@@ -86,7 +94,7 @@ def _is_probe(scope: Scope, host: str) -> bool:
     """A probe goes to a pod's own address. DNS rebinding needs a name, and so gains nothing."""
     with suppress(ValueError):
         path = scope["path"].removeprefix(scope["root_path"])
-        return path in ("/healthz", "/metrics") and bool(ip_address(_host_name(host)))
+        return path in ("/healthz", "/metrics", "/status") and bool(ip_address(_host_name(host)))
     return False
 
 

@@ -149,6 +149,7 @@ class Request:
         user: Who is asking, or None without authentication.
         conversation: The conversation's public id, as hooks and logs have it.
         state: Whatever was given to `Speculator.box`. It plays no part in comparing requests.
+        model: One of a remote engine's models, if the server has named none and the client has.
     """
 
     messages: Messages
@@ -159,6 +160,7 @@ class Request:
     user: User | None = None
     conversation: str | None = None
     state: Any = field(default=None, compare=False, repr=False)
+    model: str = ""
     _wait_for_submit: Callable[[], Awaitable[None]] | None = field(
         default=None, compare=False, repr=False
     )

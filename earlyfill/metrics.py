@@ -5,6 +5,7 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, Metric
 
+from .comparison import Comparison
 from .core import Mode, Usage
 
 _WAIT_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -23,6 +24,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         _Process(registry=registry)
+        self.comparison = Comparison()
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"earlyfill_{name}", about, labels, registry=registry)
@@ -44,7 +46,7 @@ class Metrics:
         self.extra_requests = counter("extra_requests", "Requests that gave no reply.", "kind")
         self.saved_seconds = counter("saved_seconds", "Waiting that adopted drafts did early.")
         self.completions = counter("completions", "Completions of the API route.", "outcome")
-        self.misses = counter("misses", "Completions that adopted no draft.", "field")
+        self.misses = counter("misses", "Typed messages that adopted no draft.", "field")
         self.channels = gauge("channels", "Text boxes whose hint is being worked on.")
         self.typing_sockets = gauge("typing_sockets", "Open sockets of attached pages.", "state")
         self.known_chat_bytes = gauge(

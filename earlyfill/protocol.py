@@ -54,6 +54,28 @@ class Options(_Message):
         return Sampling(self.max_tokens, self.temperature, self.top_p, self.seed, stop)
 
 
+class Trial(_Message):
+    """A trial is a new conversation for a measurement. The server needs --allow-trials.
+
+    Attributes:
+        history: The earlier messages and their replies, in turn.
+        cold: Whether the engine begins with nothing cached, instead of with that history.
+
+    Raises:
+        pydantic.ValidationError: The last message of the history has no reply.
+    """
+
+    history: Annotated[list[str], Field(max_length=2000)] = []
+    cold: bool = False
+
+    @field_validator("history")
+    @classmethod
+    def _whole_turns(cls, texts: list[str]) -> list[str]:
+        if len(texts) % 2:
+            raise ValueError("each message needs its reply")
+        return texts
+
+
 class Hello(_Message):
     type: Literal["hello"] = "hello"
     protocol: int
@@ -62,6 +84,9 @@ class Hello(_Message):
     mode: Mode | None = None
     options: Options | None = None
     drafts: bool | None = None
+    model: Annotated[str, Field(max_length=256)] | None = None
+    trial: Trial | None = None
+    if_free: bool | None = None
 
 
 class Input(_Message):
@@ -106,6 +131,7 @@ class Turn(_Message):
     text: str
     reply: str
     reason: Reason
+    reasoning: str | None = Field(None, exclude_if=lambda reasoning: reasoning is None)
 
 
 class Running(_Message):
@@ -126,6 +152,7 @@ class Ready(_Message):
     user: str | None = Field(None, exclude_if=lambda user: user is None)
     can_list: bool = False
     drafts: bool | None = Field(None, exclude_if=lambda drafts: drafts is None)
+    trials: bool | None = Field(None, exclude_if=lambda trials: trials is None)
 
 
 class Listed(_Message):

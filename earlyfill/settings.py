@@ -119,6 +119,9 @@ class _Replies(BaseModel):
     guess_endings: bool = Field(
         True, description="Whether to draft for the guessed end of a nearly finished message."
     )
+    holdout: float = Field(
+        0, ge=0, le=1, description="The share of conversations that get no early work, for /status."
+    )
     send_drafts: bool = Field(
         False, description="Send the start of each draft ahead, so a client can read it unsent."
     )
@@ -221,6 +224,9 @@ class _Service(BaseModel):
     )
     allow_host: Annotated[tuple[str, ...], NoDecode, _COMMAS] = Field(
         (), description="A Host that a reverse proxy forwards. Repeatable."
+    )
+    allow_trials: bool = Field(
+        False, description="Let a client supply a history and unload the model, as bench does."
     )
     store: str | None = Field(
         None,

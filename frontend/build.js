@@ -47,7 +47,8 @@ if (forNpm) {
     "earlyfill-math": "src/widget/math.ts",
     demo: "src/demo/main.ts",
   };
-  await build({ ...common, entryPoints, banner, minify: true, plugins: [stylesAsText, mathApart] });
+  const small = { minify: true, charset: "utf8" }; // a module is always read as UTF-8
+  await build({ ...common, ...small, entryPoints, banner, plugins: [stylesAsText, mathApart] });
   const attach = { "earlyfill-attach": "src/attach/main.ts" }; // a classic script
   await build({ ...common, entryPoints: attach, format: "iife", minify: true });
   await cp("pages", outdir, { recursive: true });

@@ -9,11 +9,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
-from ..access import OriginMiddleware, has_key
+from ..access import OriginMiddleware, has_key, has_password
 from ..backends.interface import Function
 from ..backends.registry import start_backend
 from ..chat.hooks import Hook, Hooks
@@ -31,7 +31,8 @@ from ..proxy.routes import api_routes
 from ..proxy.typing_socket import serve_typing
 from ..settings import Settings, is_loopback
 from ..speculation.speculator import Speculator
-from .pages import page_routes
+from .pages import HEADERS, demo_route, page_routes
+from .status import status_page
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +74,8 @@ def create_app(
     settings = settings or Settings()
     if backend is not None:
         settings = settings.for_function_backend()
+    if demo:
+        settings = settings.model_copy(update={"allow_trials": True})
     if settings.api and authenticate and not settings.api_key:
         raise SetupError("The API routes don't call authenticate. Set EARLYFILL_API_KEY.")
     if settings.send_drafts and check_submit:
@@ -101,11 +104,23 @@ def create_app(
             return PlainTextResponse("unavailable", 503)
         return PlainTextResponse("ok")
 
+    def refusal(request: Request, scheme: str) -> Response | None:
+        key, headers = settings.metrics_key, request.headers
+        if not key or has_key(headers, key) or has_password(headers, key):
+            return None
+        advice = "Send EARLYFILL_METRICS_KEY as a bearer token, or as the password of any user."
+        return PlainTextResponse(advice, 401, {"WWW-Authenticate": scheme})
+
     async def report(request: Request) -> Response:
-        if settings.metrics_key and not has_key(request.headers, settings.metrics_key):
-            advice = "Send EARLYFILL_METRICS_KEY as a bearer token."
-            return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return refusal(request, "Bearer") or Response(
+            generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST
+        )
+
+    async def status(request: Request) -> Response:
+        """A browser asks its user for a password only under this scheme."""
+        return refusal(request, 'Basic realm="earlyfill"') or HTMLResponse(
+            status_page(metrics, settings, await services.is_ready()), headers=HEADERS
+        )
 
     async def chat(socket: WebSocket) -> None:
         await Connection(socket, admission).serve()
@@ -123,9 +138,11 @@ def create_app(
     app = Starlette(
         routes=[
             *([*api, typing] if settings.api else []),  # first, since a hint comes at every key
+            *([demo_route(settings, started, bool(hooks.context))] if demo else []),
             *pages,
             Route("/healthz", health),
             Route("/metrics", report),
+            Route("/status", status),
             WebSocketRoute("/ws", chat),
             *([any_other] if settings.api else []),
         ],

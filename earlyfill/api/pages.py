@@ -9,11 +9,12 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.staticfiles import StaticFiles
 
+from ..backends.interface import Backend
 from ..errors import SetupError
 from ..settings import Settings
 
 _STATIC = Path(__file__).with_name("static")
-_HEADERS = {
+HEADERS = {
     "Access-Control-Allow-Origin": "*",  # browsers fetch a module script with CORS
     "Cache-Control": "no-cache",
     "Content-Security-Policy": "default-src 'self'; require-trusted-types-for 'script'",
@@ -29,21 +30,30 @@ def page_routes(settings: Settings, demo: bool) -> list[Route]:
     def route(path: str, name: str) -> Route:
         async def endpoint(request: Request) -> Response:
             response = await files.get_response(name, request.scope)
-            response.headers.update(_HEADERS)
+            response.headers.update(HEADERS)
             return response
 
         return Route(path, endpoint, middleware=[Middleware(GZipMiddleware)])
 
-    async def demo_page(_: Request) -> Response:
-        """It must know these before its widget connects."""
-        facts = {"mode": settings.mode, "backend": settings.backend}
-        attributes = [f'data-{name}="{value}"' for name, value in facts.items()]
-        attributes += ['data-sends-drafts="true"'] * settings.send_drafts
-        return HTMLResponse(page.replace("data-server", " ".join(attributes)), headers=_HEADERS)
-
-    page = (_STATIC / "demo.html").read_text(encoding="utf-8")
-    names = ["earlyfill.js", "earlyfill-math.js", "icon.svg", "page.css"]
+    names = ["earlyfill.js", "earlyfill-math.js", "icon.svg", "page.css", "status.css"]
     names += ["demo.css", "demo.js"] if demo else []
     names += ["earlyfill-attach.js"] if settings.api else []
-    home = Route("/", demo_page) if demo else route("/", "chat.html")
-    return [home, *(route(f"/{name}", name) for name in names)]
+    return [*([] if demo else [route("/", "chat.html")]), *(route(f"/{n}", n) for n in names)]
+
+
+def demo_route(settings: Settings, backend: Backend, has_context: bool) -> Route:
+    page = (_STATIC / "demo.html").read_text(encoding="utf-8")
+
+    async def endpoint(_: Request) -> Response:
+        """The page must know these before its widget connects."""
+        facts = {
+            "sends-drafts": settings.send_drafts,
+            "shares-text": backend.info.shares_text,
+            "is-remote": backend.info.relays and not backend.info.bills,
+            "has-context": has_context,
+        }
+        flags = "".join(f' data-{name}="true"' for name, holds in facts.items() if holds)
+        attributes = f'data-mode="{settings.mode}"{flags}'
+        return HTMLResponse(page.replace("data-server", attributes), headers=HEADERS)
+
+    return Route("/", endpoint)

@@ -37,6 +37,8 @@ class BackendInfo(NamedTuple):
     bills: bool = False  # for each request
     has_one_slot: bool = False  # so each request displaces the last one's cache
     salts_cache: bool = False  # a user's requests reuse nothing of a session that isn't theirs
+    has_cache: bool = True
+    shares_text: bool = False  # a message may stay cached for others, out of a trial's reach
     caveats: Sequence[str] = ()  # what it can't promise
     cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait
 
@@ -247,6 +249,9 @@ class Backend(ABC):
     def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
         """Yield the engine's answer to a request for another route. Only one that relays can."""
         raise NotImplementedError
+
+    async def unload(self, model: str) -> None:
+        """Unload this model, or with "" the server's, if the engine can load it again itself."""
 
     def expire(self) -> None:
         """Start to delete what it has written to disk, and is older than the retention."""

@@ -11,9 +11,24 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from .summary import Report
-from .table import network, rows
+from .table import change, conditions, ratio, requests_each, rows
 
 _WAITS = {"first_text_ms": "First text", "first_60_chars_ms": "First 60 characters"}
+_TERMS = {
+    "off, prefill, draft": "The modes. With off, nothing is done before the submit, and the engine "
+    "keeps its own cache. With prefill, the text is computed into the cache as it is typed. With "
+    "draft, the reply is begun too.",
+    "First text, first 60 characters": "The time from the submit until so much of the reply has "
+    "reached the client. Sixty characters are about a line.",
+    "p50, p90, p95": "The wait that 50, 90 or 95 of every 100 messages stay within. p50 is the "
+    "median.",
+    "Extra requests": "Warm-ups and discarded drafts. A hosted service bills each one's prompt.",
+    "CPU time": "The server's processor time, from the first key to the end of the reply.",
+    "Speculative and wasted tokens": "Tokens that were computed before the submit, and those of "
+    "them that the reply didn't use.",
+    "Adopted": "A draft is adopted whole if it becomes the reply, and in part if a draft for "
+    "slightly other text has supplied some of its tokens.",
+}
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 svg { width: 100%; height: auto }
@@ -21,6 +36,7 @@ table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #ddd }
 td { font-variant-numeric: tabular-nums; white-space: nowrap }
 tr > :first-child { text-align: left }
+dt { font-weight: 600 }
 """
 
 
@@ -36,10 +52,12 @@ def page(reports: Sequence[Report]) -> str:
 <title>earlyfill bench</title>
 <style>{_STYLE}</style>
 <h1>The wait after a submit</h1>
-<p>{escape(reports[0].model)} on {escape(reports[0].traces)}{network(reports[0])},
+<p>{escape(reports[0].model)} on {escape(reports[0].traces)}{conditions(reports[0])},
 replayed in real time.
 {crowds if len(reports) > 1 else ""}
 {"".join(map(_section, reports))}
+<h2>Terms</h2>
+<dl>{"".join(f"<dt>{term}<dd>{meaning}" for term, meaning in _TERMS.items())}</dl>
 </html>
 """
 
@@ -48,6 +66,7 @@ def _section(report: Report) -> str:
     headings, *body = rows(report)
     table = _row("th", headings) + "".join(_row("td", row) for row in body)
     return f"""<h2>{"One typist" if report.users == 1 else f"{report.users} typists"}</h2>
+<ul>{_summary(report)}</ul>
 <h3>Every wait</h3>
 <p>The share of messages that waited no longer than this. Further left is better.
 {_chart(partial(_plot_waits, report))}
@@ -57,6 +76,24 @@ def _section(report: Report) -> str:
 <h3>Figures</h3>
 <table>{table}</table>
 """
+
+
+def _summary(report: Report) -> str:
+    (first, baseline), *others = report.modes.items()
+    before, count = baseline.first_text_ms.p50, len(baseline.turns)
+    lines = [f"With {first}, the first text came after {before:,.1f} ms, as the median of {count}."]
+    for name, each in others:
+        cost = f"{ratio(each.cpu_seconds, baseline.cpu_seconds)} the CPU time"
+        if report.is_paid_in_requests:
+            cost = f"{requests_each(each) or 0:.1f} extra requests for each message"
+        elif each.cpu_seconds is None:
+            cost = "an unknown amount, since /metrics couldn't be read"
+        lines.append(
+            f"With {name}, it came after {each.first_text_ms.p50:,.1f} ms, which is "
+            f"{change(before, each.first_text_ms.p50)}. That cost {cost}, and "
+            f"{each.same_replies} of {count} replies were the same."
+        )
+    return "".join(f"<li>{escape(each)}" for each in lines)
 
 
 def _row(tag: str, cells: list[str]) -> str:
@@ -98,11 +135,13 @@ def _plot_waits(report: Report, axes: Axes, wait: str) -> None:
 
 
 def _plot_cost(report: Report, axes: Axes, wait: str) -> None:
-    has_cpu = all(summary.cpu_seconds is not None for summary in report.modes.values())
+    field, unit = "speculative_tokens", "speculative tokens"
+    if report.is_paid_in_requests:
+        field, unit = "extra_requests", "extra requests"
+    elif all(summary.cpu_seconds is not None for summary in report.modes.values()):
+        field, unit = "cpu_seconds", "server CPU seconds"
     for name, summary in report.modes.items():
-        total = summary.cpu_seconds if has_cpu else summary.speculative_tokens
-        cost, waits = (total or 0) / len(summary.turns), getattr(summary, wait)
+        cost, waits = (getattr(summary, field) or 0) / len(summary.turns), getattr(summary, wait)
         axes.errorbar(cost, waits.p50, [[0], [waits.p90 - waits.p50]], fmt="o", label=name)
-    unit = "server CPU seconds" if has_cpu else "speculative tokens"
     axes.set(yscale="log", ylabel="wait, ms", xlabel=f"{unit} for each message")
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)

@@ -6,10 +6,11 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from ..client import Client, Reply
 from ..errors import EarlyfillError, SetupError
-from ..protocol import Mode, Options, Stats
+from ..protocol import Mode, Options, Stats, Trial
 from .target import Target, reaching
 from .traces import Event, Trace
 
@@ -17,7 +18,10 @@ LINE_CHARS = 60  # about a line: enough to start reading
 
 _TURNS_EACH = 3  # at least, so that a crowd is at full strength for most of its run
 _REPLY_SECONDS = 2  # from a submit to that typist's next first key
-_CPU_SECONDS = "process_cpu_seconds_total"
+_COSTS = {
+    "cpu_seconds": "process_cpu_seconds_total",
+    "extra_requests": "earlyfill_extra_requests_total",
+}
 _WARM_UP = Trace(id="warm-up", events=[Event(0, 0, 0, "Hello!")], submit_ms=200, text="Hello!")
 
 
@@ -32,6 +36,8 @@ class Measurement:
     whole_reply_ms: float
     stats: Stats
     cpu_seconds: float | None = None  # in a crowd, an equal share of the total
+    extra_requests: float | None = None  # likewise
+    earlier_turns: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,9 @@ class Contender:
     name: str
     mode: Mode
     target: Target
+    # What a trial begins with. With None, a trace's earlier messages are sent before it instead.
+    cache: Literal["warm", "cold"] | None = None
+    model: str | None = None  # for a server that has named none
 
 
 def replays(traces: int, users: int) -> int:
@@ -95,28 +104,47 @@ async def replay(
                 trace = trace.model_copy(
                     update={"events": [], "submit_ms": min(trace.submit_ms, 300)}
                 )
-            turns[number] = await _turn(contender, trace, options)
+            turns[number] = await _turn(contender, trace, options, is_alone=users == 1)
             advance()
 
-    before = await contender.target.metric(_CPU_SECONDS)
+    before = await _spent(contender.target)
     await asyncio.gather(*map(user, range(users)))
-    after = await contender.target.metric(_CPU_SECONDS)
-    cpu = None if before is None or after is None else (after - before) / len(turns)
-    return [replace(turns[number], cpu_seconds=cpu) for number in sorted(turns)]
+    shares = _each(before, await _spent(contender.target), len(turns)) if users > 1 else {}
+    return [replace(turns[number], **shares) for number in sorted(turns)]
 
 
-async def _turn(contender: Contender, trace: Trace, options: Options) -> Measurement:
+async def _spent(target: Target) -> dict[str, float]:
+    """A counter that has never counted is left out of /metrics, and so starts at nothing."""
+    totals = await target.metrics(list(_COSTS.values()))
+    return {field: totals.get(name, 0) for field, name in _COSTS.items() if totals}
+
+
+def _each(before: dict[str, float], after: dict[str, float], turns: int) -> dict[str, Any]:
+    return {field: (after[field] - before[field]) / turns for field in before.keys() & after}
+
+
+async def _turn(
+    contender: Contender, trace: Trace, options: Options, is_alone: bool = False
+) -> Measurement:
     """Replay one trace in a conversation of its own, so that it finds no other turn's cache."""
-    mode, target = contender.mode, contender.target
+    mode, target, history = contender.mode, contender.target, trace.whole_turns
+    trial = contender.cache and Trial(history=history, cold=contender.cache == "cold")
     try:
         with reaching(target):
-            async with target.connect(mode, options, drafts=True) as client:
+            async with target.connect(
+                mode, options, drafts=True, model=contender.model, trial=trial
+            ) as client:
                 if client.ready.mode != mode:
-                    raise SetupError(f"The server doesn't allow {mode}. Leave it out of --modes.")
+                    advice = "Leave it out of --modes, or with a holdout, give it --allow-trials."
+                    raise SetupError(f"The server doesn't allow {mode}. {advice}")
+                for text in [] if trial else history[::2]:
+                    await (await client.submit(text)).done()
+                before = await _spent(target) if is_alone else {}
                 await _type(client, trace)
                 measurement = await _measure(client, trace)
+                costs = _each(before, await _spent(target), 1) if is_alone else {}
                 await client.delete()
-                return measurement
+                return replace(measurement, earlier_turns=len(history) // 2, **costs)
     except EarlyfillError as error:
         raise SetupError(f"The server refused trace {trace.id}: {error.message}") from None
 

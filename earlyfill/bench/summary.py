@@ -35,6 +35,7 @@ class Summary:
     adoption: Mapping[Adoption, float]  # shares of the turns
     same_replies: int  # as the first mode's
     turns: Sequence[Measurement]
+    extra_requests: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ class Report:
     modes: Mapping[str, Summary]
     version: int = 1
     round_trip_ms: float = 0  # that was added
+    is_cold: bool = False
+
+    @property
+    def is_paid_in_requests(self) -> bool:
+        """Tell whether the engine is elsewhere, so that earlyfill's own CPU time says little."""
+        return any(each.extra_requests for each in self.modes.values())
 
 
 def summarise(
@@ -52,10 +59,13 @@ def summarise(
     results: Mapping[str, Sequence[Measurement]],
     users: int = 1,
     round_trip_ms: float = 0,
+    is_cold: bool = False,
 ) -> Report:
     baseline = next(iter(results.values()))
     modes = {name: _summary(turns, baseline) for name, turns in results.items()}
-    return Report(traces, baseline[0].model, users, modes, round_trip_ms=round_trip_ms)
+    return Report(
+        traces, baseline[0].model, users, modes, round_trip_ms=round_trip_ms, is_cold=is_cold
+    )
 
 
 def _summary(turns: Sequence[Measurement], baseline: Sequence[Measurement]) -> Summary:
@@ -72,6 +82,7 @@ def _summary(turns: Sequence[Measurement], baseline: Sequence[Measurement]) -> S
         },
         same_replies=sum(a.reply == b.reply for a, b in zip(turns, baseline, strict=True)),
         turns=turns,
+        extra_requests=_total([turn.extra_requests for turn in turns]),
     )
 
 

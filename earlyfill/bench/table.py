@@ -10,7 +10,7 @@ from .summary import Report, Summary
 def rows(report: Report) -> list[list[str]]:
     """Return a row of headings and then a row for each figure, with a column for each mode."""
     name, baseline = next(iter(report.modes.items()))
-    columns = [_figures(summary, baseline, name) for summary in report.modes.values()]
+    columns = [_figures(report, each, baseline, name) for each in report.modes.values()]
     body = [[label, *(column[label] for column in columns)] for label in columns[0]]
     return [["", *report.modes], *body]
 
@@ -18,7 +18,7 @@ def rows(report: Report) -> list[list[str]]:
 def table(report: Report) -> Table:
     headings, *body = rows(report)
     crowd = f", {report.users} typists" if report.users > 1 else ""
-    title = Text(f"{report.traces}{crowd}{network(report)}\n{report.model}")
+    title = Text(f"{report.traces}{crowd}{conditions(report)}\n{report.model}")
     result = Table(title=title, box=box.SIMPLE_HEAD)
     for index, heading in enumerate(headings):
         result.add_column(heading, justify="right" if index else "left", no_wrap=not index)
@@ -27,11 +27,33 @@ def table(report: Report) -> Table:
     return result
 
 
-def network(report: Report) -> str:
-    return f", {report.round_trip_ms:g} ms round trip added" if report.round_trip_ms else ""
+def conditions(report: Report) -> str:
+    turns = next(iter(report.modes.values())).turns
+    follow_ups = sum(bool(each.earlier_turns) for each in turns)
+    facts = {
+        f"{follow_ups} of {len(turns)} with a history": follow_ups,
+        "from a cold start": report.is_cold,
+        f"{report.round_trip_ms:g} ms round trip added": report.round_trip_ms,
+    }
+    return "".join(f", {text}" for text, holds in facts.items() if holds)
 
 
-def _figures(summary: Summary, baseline: Summary, baseline_name: str) -> dict[str, str]:
+def change(before: float, after: float) -> str:
+    factor = max(before, after) / (min(before, after) or 0.01)
+    return (
+        "the same"
+        if factor < 1.005
+        else f"{factor:.2f}× {'shorter' if after < before else 'longer'}"
+    )
+
+
+def requests_each(summary: Summary) -> float | None:
+    return summary.extra_requests and summary.extra_requests / len(summary.turns)
+
+
+def _figures(
+    report: Report, summary: Summary, baseline: Summary, baseline_name: str
+) -> dict[str, str]:
     figures: dict[str, str] = {}
     for label, waits, base in (
         ("first text", summary.first_text_ms, baseline.first_text_ms),
@@ -39,10 +61,15 @@ def _figures(summary: Summary, baseline: Summary, baseline_name: str) -> dict[st
         ("whole reply", summary.whole_reply_ms, baseline.whole_reply_ms),
     ):
         figures |= {f"{label}, {name}": f"{ms:.1f} ms" for name, ms in vars(waits).items()}
-        figures[f"{label}, p50 shorter by"] = ratio(base.p50, waits.p50)
+        figures[f"{label}, p50 against {baseline_name}"] = change(base.p50, waits.p50)
+    if report.is_paid_in_requests:
+        figures["extra requests for a message"] = _known(requests_each(summary), "{:.1f}")
+    else:
+        figures["server CPU time"] = _known(summary.cpu_seconds, "{:.1f} s")
+        figures[f"CPU time against {baseline_name}"] = ratio(
+            summary.cpu_seconds, baseline.cpu_seconds
+        )
     return figures | {
-        "server CPU time": _known(summary.cpu_seconds, "{:.1f} s"),
-        f"CPU time against {baseline_name}": ratio(summary.cpu_seconds, baseline.cpu_seconds),
         "speculative tokens": _known(summary.speculative_tokens),
         "wasted tokens": _known(summary.wasted_tokens),
         "draft adopted whole": f"{summary.adoption['whole']:.0%}",

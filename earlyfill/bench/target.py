@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +45,9 @@ class Target:
 
     async def metric(self, name: str, **labels: str) -> float | None:
         """Return a metric summed over its other labels, or None if the server doesn't give it."""
+        return (await self.metrics([name], **labels)).get(name)
+
+    async def metrics(self, names: Collection[str], **labels: str) -> dict[str, float]:
         key = os.environ.get("EARLYFILL_METRICS_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
@@ -52,10 +55,12 @@ class Target:
                 text = (await http.get(f"{self.base}/metrics")).raise_for_status().text
             families = list(text_string_to_metric_families(text))
         except (httpx.HTTPError, ValueError):
-            return None
-        samples = (each for family in families for each in family.samples if each.name == name)
-        values = [each.value for each in samples if labels.items() <= each.labels.items()]
-        return sum(values) if values else None
+            return {}
+        totals: dict[str, float] = {}
+        for each in (sample for family in families for sample in family.samples):
+            if each.name in names and labels.items() <= each.labels.items():
+                totals[each.name] = totals.get(each.name, 0) + each.value
+        return totals
 
 
 @contextmanager

@@ -39,6 +39,11 @@ class Trace(BaseModel):
     text: str
     history: list[str] = []  # the turns before it, the user's first
 
+    @property
+    def whole_turns(self) -> list[str]:
+        """Return the history without a last message that has no reply."""
+        return self.history[: len(self.history) // 2 * 2]
+
     def boxes(self) -> Iterator[tuple[float, str]]:
         """Yield the time of each event, and what the text box holds after it."""
         box = ""

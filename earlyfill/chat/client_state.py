@@ -37,7 +37,7 @@ class HeldDrafts(NamedTuple):
 Notice: TypeAlias = Progress | HeldDrafts | ReplyPiece | StoredTurn | EarlyfillError
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ClientState:
     """This tells who a client is and what it asked for, within what the server allows."""
 
@@ -48,6 +48,9 @@ class ClientState:
     system: str | None = None
     reply_prefix: str | None = None  # unless a message names its own
     wants_drafts: bool = False  # sent ahead
+    model: str = ""  # if the server has named none
+    # Its conversation's group in the comparison. None if it asked for less than the server does.
+    is_held_out: bool | None = None
 
     @property
     def owner(self) -> str:

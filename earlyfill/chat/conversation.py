@@ -117,7 +117,7 @@ class Conversation(Listener):
         else:
             is_stored = True
             reply.send(turn)
-            self._services.announce(self.history.identity, reply.client.mode, turn)
+            self._services.announce(self.history.identity, reply.client, turn)
         self.reply = self._writing = None
         if not (is_stored and self.editor):  # a refused message's draft must not run on
             self.box.clear()

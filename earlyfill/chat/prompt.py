@@ -27,6 +27,7 @@ def build_request(
         reply_prefix=prefix or client.reply_prefix or "",
         user=client.user,
         conversation=history.id,
+        model=client.model,
     )
 
 

@@ -40,13 +40,17 @@ class ConversationRegistry:
     def start(self) -> None:
         self._sweeping = self._sweeping or asyncio.create_task(self._sweep())
 
-    async def join(self, client: ClientState, session: str | None) -> Conversation:
+    async def join(
+        self, client: ClientState, session: str | None, if_free: bool = False
+    ) -> Conversation:
         """Resume a conversation, or start one if the session is unknown or someone else's."""
         self.start()  # a mounted app has no start-up of its own
         conversation = await self._find(client, self._id(client, session)) if session else None
         if not (session and conversation) or conversation.history.record.owner != client.owner:
             session = secrets.token_urlsafe(24)
             conversation = self._add(public_id(session), Record(client.owner, 0, []), client)
+        if if_free and conversation.editor:
+            raise EarlyfillError("superseded", "This chat is open elsewhere.")
         if lingering := self._lingering.pop(conversation, None):
             lingering.cancel()
         conversation.attach(client, session)

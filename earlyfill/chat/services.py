@@ -5,9 +5,9 @@ import logging
 from dataclasses import dataclass
 
 from ..backends.interface import SessionState
-from ..core import Mode
 from ..limits import RateLimit, Replies
 from ..speculation.speculator import Speculator
+from .client_state import ClientState
 from .hooks import HookEvent, Hooks
 from .stores.interface import Store, StoredTurn
 
@@ -43,11 +43,19 @@ class Services:
             return _OVERLOAD_DEBOUNCE_MS
         return _DEBOUNCE_MS if many_keys and state.load > _SATURATED else 0
 
-    def announce(self, identity: HookEvent, mode: Mode, turn: StoredTurn) -> None:
+    def announce(self, identity: HookEvent, client: ClientState, turn: StoredTurn) -> None:
         """A turn is stored: count it, log it without its text, and tell the application."""
-        self.metrics.count_turn(mode, turn.reason, turn.stats)
+        mode, stats = client.mode, turn.stats
+        self.metrics.count_turn(mode, turn.reason, stats)
+        if client.is_held_out is not None and stats.first_token_ms is not None:
+            useful = (stats.speculative_tokens or 0) - (stats.wasted_tokens or 0)
+            self.metrics.comparison.add(
+                stats.first_token_ms / 1000,
+                is_held_out=client.is_held_out,
+                was_early=useful > 0 or stats.adoption in ("whole", "part"),
+            )
         about = {"conversation": identity["conversation"], "mode": mode, "reason": turn.reason}
-        figures = {name: value for name, value in vars(turn.stats).items() if value is not None}
+        figures = {name: value for name, value in vars(stats).items() if value is not None}
         log.info("Finished a turn", extra=about | figures)
         self.hooks.report_turn(identity | turn.model_dump(exclude={"context", "reasoning"}))
 

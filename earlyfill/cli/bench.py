@@ -1,11 +1,12 @@
 """This module defines `earlyfill bench`."""
 
 import asyncio
+import os
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TextIO
+from typing import Literal
 
 import click
 from pydantic_core import to_json
@@ -16,8 +17,9 @@ from ..bench.network import delayed
 from ..bench.replay import Contender, replay_all, replays
 from ..bench.summary import summarise
 from ..bench.table import table
-from ..bench.target import Target, start_server
+from ..bench.target import Target, reaching, start_server
 from ..bench.traces import generate_traces, read_traces
+from ..errors import EarlyfillError, SetupError
 from ..protocol import MODES, Mode, Options
 
 
@@ -38,6 +40,35 @@ def _users(_context: click.Context, _flag: click.Parameter, value: str) -> list[
     )
 
 
+def _in_a_folder(_context: click.Context, _flag: click.Parameter, path: str | None) -> str | None:
+    """A report is written only after a whole run, so that a failed one spares the last report."""
+    if path and path != "-" and not os.access(Path(path).parent, os.W_OK):
+        raise click.BadParameter(f"{Path(path).parent} is no folder that can be written to.")
+    return path
+
+
+async def _cache_of_trials(
+    target: Target, model: str | None, cold: bool
+) -> Literal["warm", "cold"] | None:
+    """Ask the server what it allows. None means that it takes no trials."""
+    try:
+        with reaching(target):
+            async with target.connect("off", model=model) as client:
+                ready = client.ready
+    except EarlyfillError as error:
+        raise SetupError(f"The server refused: {error.message}") from None
+    if not ready.model:
+        raise SetupError("The server's engine has several models, or none. Name one with --model.")
+    if cold and not ready.trials:
+        raise SetupError("--cold needs a server that was started with --allow-trials.")
+    return ("cold" if cold else "warm") if ready.trials else None
+
+
+def _write(path: str, text: str) -> None:
+    with click.open_file(path, "w", encoding="utf-8", atomic=True) as file:
+        file.write(text)
+
+
 @click.command()
 @click.option("--traces", type=Path, metavar="FILE", help="Typing traces; else it makes some up.")
 @click.option("--limit", type=click.IntRange(1), help="Replay only the first so many.")
@@ -54,14 +85,16 @@ def _users(_context: click.Context, _flag: click.Parameter, value: str) -> list[
     help="Add this network delay.",
 )
 @click.option("--url", help="A server that is already running; else it starts one.")
-@click.option("--model", help="The model of the server that it starts.")
+@click.option("--model", help="The model of the server that it starts, or one of --url's.")
+@click.option("--cold", is_flag=True, help="Start each message with nothing cached or loaded.")
 @click.option("--max-tokens", type=click.IntRange(1), default=128, help="The longest reply.")
 @click.option("--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 is greedy.")
 @click.option("--seed", default=0, help="The sampling seed, the same in every mode.")
 @click.option(
     "--json",
     "json_file",
-    type=click.File("w", encoding="utf-8", lazy=False),
+    type=click.Path(dir_okay=False, writable=True, allow_dash=True),
+    callback=_in_a_folder,
     is_flag=False,
     flag_value="-",
     metavar="[FILE]",
@@ -70,7 +103,8 @@ def _users(_context: click.Context, _flag: click.Parameter, value: str) -> list[
 @click.option(
     "--html",
     "html_file",
-    type=click.File("w", encoding="utf-8", lazy=False),
+    type=click.Path(dir_okay=False, writable=True, allow_dash=True),
+    callback=_in_a_folder,
     metavar="FILE",
     help="Write a report with plots.",
 )
@@ -85,11 +119,12 @@ def bench(
     round_trip: int,
     url: str | None,
     model: str | None,
+    cold: bool,
     max_tokens: int,
     temperature: float,
     seed: int,
-    json_file: TextIO | None,
-    html_file: TextIO | None,
+    json_file: str | None,
+    html_file: str | None,
 ) -> None:
     """Replay typing in real time, and report the wait in each mode.
 
@@ -98,11 +133,13 @@ def bench(
     variants = {f"draft, budget {budget:g}": f"--draft-budget={budget}" for budget in budgets}
     variants |= {"draft, no guessing": "--guess-endings=false"} if compare_guessing else {}
     variants |= {"draft, sent ahead": "--send-drafts"} if send_drafts else {}
-    if url and (model or variants):
+    if url and variants:
         raise click.UsageError(
             "A running server has its own settings: --url doesn't go with "
-            "--model, --budgets, --compare-guessing or --send-drafts."
+            "--budgets, --compare-guessing or --send-drafts."
         )
+    if cold and users != [1]:
+        raise click.UsageError("--cold unloads the model for each message, so it takes one typist.")
     if html_file and not find_spec("matplotlib"):
         raise click.UsageError("--html needs matplotlib: pip install matplotlib")
     messages = Console(stderr=True)
@@ -112,17 +149,23 @@ def bench(
         messages.print("No --traces given, so this replays generated typing.")
         typing = generate_traces(limit) if limit else generate_traces()
     options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    flags = ["--mode=draft", f"--max-tokens={max_tokens}"]
+    flags = ["--mode=draft", "--allow-trials", f"--max-tokens={max_tokens}"]
     flags += [f"--model={model}"] if model else []
 
     with ExitStack() as stack:
         target = Target.at(url) if url else stack.enter_context(start_server(flags))
         target = stack.enter_context(delayed(target, round_trip))
-        contenders = [Contender(mode, mode, target) for mode in modes]
+        chosen = model if url else None
+        cache = asyncio.run(_cache_of_trials(target, chosen, cold))
+        if not cache and any(each.history for each in typing):
+            messages.print(
+                "Without --allow-trials, the server writes the history's replies itself."
+            )
+        contenders = [Contender(mode, mode, target, cache, chosen) for mode in modes]
         for name, flag in variants.items():
             target = stack.enter_context(start_server([*flags, flag]))
             target = stack.enter_context(delayed(target, round_trip))
-            contenders.append(Contender(name, "draft", target))
+            contenders.append(Contender(name, "draft", target, cache))
         # The bar is redrawn only between replays, so that it takes no time from one.
         columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
         progress = stack.enter_context(Progress(*columns, console=messages, auto_refresh=False))
@@ -131,14 +174,13 @@ def bench(
         advance = partial(progress.update, bar, advance=1, refresh=True)
         source = traces.name if traces else "generated typing"
         replay = partial(replay_all, contenders, typing, options, advance)
-        reports = [summarise(source, asyncio.run(replay(n)), n, round_trip) for n in users]
+        reports = [summarise(source, asyncio.run(replay(n)), n, round_trip, cold) for n in users]
 
-    json_on_stdout = json_file is not None and json_file.name == "<stdout>"
-    (messages if json_on_stdout else Console()).print(*map(table, reports))
+    (messages if "-" in (json_file, html_file) else Console()).print(*map(table, reports))
     if json_file:
         figures = reports[0] if len(reports) == 1 else {"version": 1, "runs": reports}
-        click.echo(to_json(figures, indent=2).decode(), json_file)
+        _write(json_file, to_json(figures, indent=2).decode() + "\n")
     if html_file:
         from ..bench.html import page  # matplotlib is slow to import, and `serve` shouldn't pay
 
-        html_file.write(page(reports))
+        _write(html_file, page(reports))

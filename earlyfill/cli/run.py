@@ -36,7 +36,7 @@ def run(command: tuple[str, ...], log_file: Path | None, **flags: Any) -> None:
     earlyfill run --backend ollama --backend-url http://127.0.0.1:11434 -- opencode
     """
     environment = dict(os.environ)  # before any library adds to it
-    fixed = {"api": True, "store": "memory", "shutdown_seconds": 0}
+    fixed = {"api": True, "store": "memory", "shutdown_seconds": 0, "holdout": 0}
     settings = read_settings(flags | fixed, LaunchSettings)
     if not is_loopback(settings.host):
         raise SetupError("earlyfill run serves only this machine, so --host must be on loopback.")

@@ -29,6 +29,7 @@ from ..protocol import (
     ServerMessage,
     Status,
     Submit,
+    Trial,
     parse_server_message,
 )
 from ..text import shared_length
@@ -231,6 +232,8 @@ async def connect(
     mode: Mode | None = None,
     options: Options | None = None,
     drafts: bool = False,
+    model: str | None = None,
+    trial: Trial | None = None,
     **socket_options: Any,
 ) -> AsyncIterator[Client]:
     """Open a conversation. Use it with `async with`, which gives a `Client`.
@@ -243,6 +246,8 @@ async def connect(
         options: The sampling options for every reply.
         drafts: Whether to ask for each reply's start before the submit. Only a server with
             --send-drafts supplies it.
+        model: One of the engine's models, for a server that has named none.
+        trial: A history and a cache to begin with, for a server with --allow-trials.
         **socket_options: Arguments for `websockets.connect`.
 
     Raises:
@@ -256,6 +261,7 @@ async def connect(
         reading = asyncio.create_task(client._read())
         try:
             asked: dict[str, Any] = {"mode": mode, "options": options, "drafts": drafts or None}
+            asked |= {"model": model, "trial": trial}
             await client._begin(Hello(protocol=VERSION, session=session, token=token, **asked))
             yield client
         finally:

@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 
 from ..backends.interface import Prefix
 from ..errors import EarlyfillError
-from ..proxy.envelopes import credentials_in
 from ..proxy.prediction import Exchange, Prediction, last_from
 from ..proxy.proxy import Outcome, Proxy, Watcher
 from ..proxy.spellings import AppSpellings
@@ -17,6 +16,7 @@ from ..speculation.box import TextBox
 from ..wire import WIRES
 from ..wire.interface import Envelope, WireRequest
 from .instructions import as_of_today, leading_texts, prefix_of
+from .keys import keys_from, sources_of
 from .prefix_files import PrefixFile, SavedPrefix
 from .shapes import Shape
 from .side_gate import SideGate
@@ -123,7 +123,7 @@ class Launch(Watcher):
             headers=tuple(h for h in request.envelope.keyed if h[0] in wire.version_headers),
             body=prefix_of(request, self._asked, leading_texts(self._start) if self._start else ()),
             is_streamed=request.is_streamed,
-            has_own_key=bool(credentials_in(request.envelope)),
+            keys=sources_of(request.envelope),
             waits_for_side=self._gate.waits_for_side,
         )
         try:
@@ -142,7 +142,8 @@ class Launch(Watcher):
         if saved and (wire := next((each for each in WIRES if each.path == saved.route), None)):
             with suppress(EarlyfillError, ValueError):
                 body = as_of_today(saved.body, saved.saved_at)
-                return saved, self._proxy.read_early(wire, body, Envelope(saved.headers), 0)
+                keys = () if self._proxy.settings.backend_key else keys_from(saved.keys)
+                return saved, self._proxy.read_early(wire, body, Envelope(saved.headers + keys), 0)
         return None, None
 
     def _judge(self, request: WireRequest) -> bool:
@@ -185,8 +186,6 @@ class Launch(Watcher):
             return "the mode is off"
         if not (self._saved or self._last):
             return "it had no prefix for this command and folder"
-        if not self._last and self._saved and self._saved.has_own_key:
-            return "it needs EARLYFILL_BACKEND_KEY for that" * self._proxy.backend.info.bills
         return ""
 
     def _warming(self, is_stale: bool = False) -> str:

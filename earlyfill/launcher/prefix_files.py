@@ -14,6 +14,7 @@ from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from ..text import well_formed
 from ..wire.interface import Headers, Json
+from .keys import KeySource
 
 MOST_BYTES, MOST_FILES = 2**20, 64
 _EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC) for year in (1971, 3000))  # in any zone
@@ -28,7 +29,7 @@ class SavedPrefix(BaseModel):
     headers: Headers  # only those that name a version of the API
     body: Json
     is_streamed: bool
-    has_own_key: bool  # the program sends a key, which isn't saved
+    keys: list[KeySource]
     waits_for_side: bool  # it sends its message only when a side request has been answered
 
 

@@ -10,6 +10,7 @@ from ..errors import EarlyfillError
 from ..limits import RateLimit
 from ..speculation.speculator import Speculator
 from ..wire.interface import WireRequest
+from .holdout import Holdout
 from .idle import CachedChat, IdleChats
 
 HINT_SECONDS = 50  # a hint that nothing follows is then dropped
@@ -18,6 +19,7 @@ KEPT_HINTS = 16  # all hints together may take the memory of so many of the larg
 _TELLING_CHARS = 100  # two messages that start with this much of the same are one person's
 
 SYSTEM, HISTORY, LAST = "messages.system", "messages.history", "messages.last"
+NO_HINT, NOT_DRAFTED = "no_hint", "not_drafted"
 # These change the prompt before the last message, and so void what was prefilled.
 BEFORE_THE_TEXT = ("user", "headers", "model", "tools", SYSTEM, HISTORY)
 
@@ -28,6 +30,7 @@ class Channel:
     chat: CachedChat
     request: WireRequest
     rate: RateLimit
+    is_held_out: bool
     longest_text: int = 0  # the cache may still hold what was deleted from it
     stated_form: bytes = b""  # as an application's hint had it
     expiry: asyncio.TimerHandle | None = None
@@ -43,6 +46,7 @@ class Match(NamedTuple):
 class Channels:
     def __init__(self, speculator: Speculator) -> None:
         self._settings, self.idle = speculator.settings, IdleChats(speculator)
+        self.holdout = Holdout(self._settings.holdout)
         self._by_owner: dict[bytes, dict[Hashable, Channel]] = {}
         self._count = self._bytes = 0
         speculator.backend.metrics.channels.set_function(lambda: self._count)
@@ -62,12 +66,14 @@ class Channels:
         self._bytes += added
         if not channel:
             rate = RateLimit(settings.hints_per_second, HINT_BURST_SECONDS)
-            channel = Channel(name, self.idle.take(request, is_sent=False), request, rate)
+            chat = self.idle.take(request, is_sent=False)
+            channel = Channel(name, chat, request, rate, self.holdout.takes(request))
             self._by_owner.setdefault(request.key.owner, {})[name] = channel
             self._count += 1
         elif channel.request.key is not request.key and _said(channel.request) != _said(request):
             self.idle.give_back(channel.chat)  # it is another chat, whose cache is elsewhere
             channel.chat, channel.longest_text = self.idle.take(request, is_sent=False), 0
+            channel.is_held_out = self.holdout.takes(request)
         elif channel.request.last_text and not request.last_text:
             channel.chat.box.clear()
         if channel.expiry:
@@ -77,7 +83,7 @@ class Channels:
         channel.longest_text = max(channel.longest_text, len(request.last_text.rstrip()))
         if mode == "draft" and not request.wire.may_draft(request.body):
             mode = "prefill"
-        channel.chat.box.follow(request, typed, mode, is_sent)
+        channel.chat.box.follow(request, typed, "off" if channel.is_held_out else mode, is_sent)
         return channel
 
     def drop(self, channel: Channel | None) -> None:
@@ -92,14 +98,13 @@ class Channels:
     def take(self, name: Hashable, sent: WireRequest) -> Match:
         """Return the box that should answer a completion. A channel gives its own up just once."""
         ranks = {c: _rank(c, name, sent) for c in self._by_owner.get(sent.key.owner, {}).values()}
-        if not ranks:
-            others = (c.request for each in self._by_owner.values() for c in each.values())
-            alike = next((each for each in others if each.last_text == sent.last_text), None)
-            return self._unhinted(sent, (alike and first_difference(alike, sent)) or "no_hint")
-        nearest = max(reversed(ranks), key=ranks.__getitem__)
-        difference = first_difference(nearest.request, sent) or "not_drafted"
-        if not ranks[nearest].is_its_own:
-            return self._unhinted(sent, difference)
+        nearest = max(reversed(ranks), key=ranks.__getitem__, default=None)
+        if not (nearest and ranks[nearest].is_its_own):
+            # Only a hint with this very text may have been meant for it. Others are strangers'.
+            hints = (c.request for each in self._by_owner.values() for c in each.values())
+            alike = next((each for each in hints if each.last_text == sent.last_text), None)
+            return self._unhinted(sent, (alike and first_difference(alike, sent)) or NO_HINT)
+        difference = first_difference(nearest.request, sent) or NOT_DRAFTED
         chat = self._remove(nearest)
         if not ranks[nearest].has_all_of_it:  # so its answer must tell nothing about the hint
             chat.box.clear()

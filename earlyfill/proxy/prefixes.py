@@ -12,7 +12,7 @@ from ..errors import EarlyfillError
 from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
 from ..wire.interface import WireRequest
-from .idle import IdleChats
+from .channels import Channels
 from .known_chats import LARGE_BYTES
 from .prediction import Exchange, Prediction, Read, last_from
 from .side_requests import SideRequests
@@ -29,13 +29,15 @@ class Completion:
     request: WireRequest
     box: TextBox
     is_side: bool
+    is_held_out: bool = False
     reply: Message | None = None
     prediction: Prediction | None = None  # of the chat's next request
 
 
 class Prefixes:
-    def __init__(self, speculator: Speculator, idle: IdleChats, read: Read) -> None:
-        self._idle, self._read, info = idle, read, speculator.backend.info
+    def __init__(self, speculator: Speculator, channels: Channels, read: Read) -> None:
+        self._idle, self._holdout = channels.idle, channels.holdout
+        self._read, info = read, speculator.backend.info
         self._bills, self._salts_cache = info.bills, info.salts_cache
         self._seconds = speculator.settings.chat_memory_hours * 3600
         self._side_requests, self._starts = SideRequests(), SharedStarts(self._seconds)
@@ -49,7 +51,7 @@ class Prefixes:
     def warm_new_chat(self, origin: str) -> None:
         """Someone at this origin is about to write, and hasn't proved any chat to be theirs."""
         now, start = asyncio.get_running_loop().time(), self._starts.of(origin)
-        if not start or now - self._signed_at < _SIGN_SECONDS:
+        if not start or now - self._signed_at < _SIGN_SECONDS or self._holdout.takes_next:
             return
         self._signed_at = now
         # Each caller may have a cache of their own, or pay with a key of their own.
@@ -121,7 +123,7 @@ class Prefixes:
         self._side_requests.forget_text()
 
     def _rewarm(self) -> None:
-        if not ((chat := self._newest) and chat.reply):
+        if not ((chat := self._newest) and chat.reply) or chat.is_held_out:
             return
         at = last_from("user", chat.request)
         if at is None or chat.reply.calls_tool:

@@ -42,6 +42,9 @@ class Send:
     def __post_init__(self) -> None:
         self.words = words_of(self.text)
 
+    def is_all_of(self, asked: str) -> bool:
+        return self.words == words_of(asked[: 2 * len(self.text)])
+
     def is_carried_by(self, chat: KnownChat) -> bool:
         """An application may put passages or a template around the text."""
         if not -_LATE_SECONDS <= chat.at - self.at <= SEND_SECONDS:

@@ -1,14 +1,13 @@
 """The proxy takes hints, and answers completions from the work that they began."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..backends.interface import Passed
-from ..core import Message, Verbatim
+from ..core import Message, Usage, Verbatim
 from ..errors import EarlyfillError
 from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
@@ -19,7 +18,8 @@ from .envelopes import credentials_in
 from .forms import Forms
 from .known_chats import Ending
 from .prefixes import Prefixes
-from .ties import Ties
+from .tally import Kind, Tally
+from .ties import Arrival, Ties
 from .titles import TitleGate
 from .translation import AnswerWriter, translate
 
@@ -62,7 +62,7 @@ class Proxy:
         self.backend, self.settings = speculator.backend, speculator.settings
         self._relays, self._metrics = self.backend.info.relays, self.backend.metrics
         self._channels, self._forms = Channels(speculator), Forms(self.settings.max_channels)
-        self.prefixes = Prefixes(speculator, self._channels.idle, self.read_early)
+        self.prefixes = Prefixes(speculator, self._channels, self.read_early)
         self._titles, self.watcher = TitleGate(), Watcher()
         self.ties = Ties(
             self._channels, self.prefixes, self.read_early, self.settings, self._metrics
@@ -112,7 +112,8 @@ class Proxy:
     ) -> AsyncGenerator[AnswerPiece]:
         """Yield the answer in pieces, or raise EarlyfillError."""
         wire, name, body, envelope = post
-        arrived, request = time.monotonic(), self._read(wire, body, envelope, size)
+        arrived_at = asyncio.get_running_loop().time()
+        request = self._read(wire, body, envelope, size)
         is_side = await self.watcher.admit(request, hang_up)
         arrival = self.ties.arrive(request) if self.settings.mode != "off" else None
         # The next message may be typed while a tool runs, and its hint must stay.
@@ -121,15 +122,19 @@ class Proxy:
         self._forms.learn(request, match.channel)
         box, status, reader = match.chat.box, 0, None
         completion = self.prefixes.begin(request, box, is_side) if arrival else None
-        is_side = bool(completion and completion.is_side)
+        is_side = bool(completion.is_side if completion else is_side)
+        tally = self._tally(request, match, arrival, is_side, arrived_at)
+        if completion:
+            completion.is_held_out = tally.is_held_out
+        may_be_held = not (request.is_streamed or tally.is_held_out)
         try:
             if arrival and arrival.page:
                 arrival.page.untie()  # its chat moves on
             if arrival and not is_side:
                 self._titles.note_message(arrival)
-            elif arrival and not request.is_streamed and self.backend.info.has_one_slot:
+            elif arrival and may_be_held and self.backend.info.has_one_slot:
                 await self._titles.hold(arrival)
-            async with aclosing(self._answer(match, request, hang_up, arrived)) as pieces:
+            async with aclosing(self._answer(tally, hang_up)) as pieces:
                 async for piece in pieces:
                     if arrival and not (is_side or reader):
                         self._titles.note_reply(arrival)
@@ -145,6 +150,9 @@ class Proxy:
                 self._channels.idle.give_back(match.chat, request)
         finally:
             reply = reader.reply if reader else None
+            tally.close(
+                self._metrics, self.settings.mode, status, reader.usage if reader else Usage()
+            )
             self.watcher.end(request, Outcome(box, status, reply))
             if arrival and completion:
                 self.prefixes.end(completion, reply, arrival.origin)
@@ -167,17 +175,30 @@ class Proxy:
         self.prefixes.close()
         self.ties.chats.close()
 
+    def _tally(
+        self, request: WireRequest, match: Match, arrival: Arrival | None, is_side: bool, at: float
+    ) -> Tally:
+        """A request that was hinted or typed on a page is a message, whatever it looks like."""
+        is_side &= not (match.channel or (arrival and arrival.is_typed))
+        holdout, channel = self._channels.holdout, match.channel
+        is_held_out = channel.is_held_out if channel else holdout.takes(request, is_side)
+        if not is_side:
+            holdout.remember(request, is_held_out)
+        kind: Kind = "tool" if _is_tool_step(request) else "side" if is_side else "message"
+        return Tally(request, match, kind, is_held_out, bool(arrival and arrival.senders), at)
+
     async def _answer(
-        self, match: Match, request: WireRequest, hang_up: asyncio.Future[None], arrived: float
+        self, tally: Tally, hang_up: asyncio.Future[None]
     ) -> AsyncGenerator[AnswerPiece]:
-        box, outcome = match.chat.box, ""
+        request, box = tally.request, tally.match.chat.box
         writer = None if self._relays else AnswerWriter(request.body, self.backend.info.model)
         async with aclosing(box.commit(request, hang_up)) as events:
             async for event in events:
-                outcome = outcome or self._count(match, request, time.monotonic() - arrived)
                 piece = event.value if isinstance(event, Verbatim) else writer and writer.add(event)
                 if piece:
-                    yield piece._replace(headers=(*piece.headers, ("x-earlyfill", outcome)))
+                    if not tally.outcome:
+                        tally.begin_answer()
+                    yield piece._replace(headers=(*piece.headers, ("x-earlyfill", tally.outcome)))
                     if piece.ends_first_text and box.drafted_tokens > _BURST_TOKENS:
                         await asyncio.sleep(_PAINT_SECONDS)
 
@@ -186,19 +207,6 @@ class Proxy:
             return wire.read(body, envelope, size)
         request = wire.read(body, envelope, size, with_form=False)
         return translate(request, self.backend.info, self.settings)
-
-    def _count(self, match: Match, request: WireRequest, waited: float) -> str:
-        outcome = "prefill" if match.is_prefilled else "miss"
-        if match.chat.box.was_drafted:
-            outcome = "draft"
-        elif _is_tool_step(request):  # nobody has typed it, so it is no miss and no message's wait
-            self._metrics.completions.labels("tool").inc()
-            return "tool"
-        else:
-            self._metrics.misses.labels(match.difference).inc()
-        self._metrics.completions.labels(outcome).inc()
-        self._metrics.first_text.labels(self.settings.mode).observe(waited)
-        return outcome
 
 
 def _is_tool_step(request: WireRequest) -> bool:

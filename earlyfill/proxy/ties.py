@@ -33,6 +33,11 @@ class Arrival(NamedTuple):
     page: Page | None  # the one among them that is tied to the chat which it continues
 
     @property
+    def is_typed(self) -> bool:
+        """Tell whether it has just what a page sent, and no request for a title around that."""
+        return any(each.is_all_of(self.chat.asked) for each in self.senders.values())
+
+    @property
     def origin(self) -> str | None:
         origins = {each.origin for each in self.senders}
         return origins.pop() if len(origins) == 1 else None

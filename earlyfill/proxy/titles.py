@@ -6,7 +6,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from .known_chats import KnownChat
-from .proof import Send, words_of
+from .proof import Send
 from .ties import Arrival
 
 _HOLD_SECONDS = 2  # from the send
@@ -28,7 +28,7 @@ class TitleGate:
     async def hold(self, title: Arrival) -> None:
         for send in title.senders.values():
             race = self._race(send)
-            if send.words == words_of(title.chat.asked[: 2 * len(send.text)]):
+            if send.is_all_of(title.chat.asked):
                 continue  # it is the message itself
             race.titles.append(title.chat)
             is_due = asyncio.get_running_loop().time() < (deadline := send.at + _HOLD_SECONDS)

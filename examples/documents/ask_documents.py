@@ -1,5 +1,6 @@
 """Answers questions about a folder of Markdown and text files, retrieving while the user types."""
 
+import json
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -13,7 +14,18 @@ import earlyfill
 
 PASSAGES, PASSAGE_CHARS = 3, 700
 # Markdown's two kinds, and a line of plain text that asks or announces something.
-HEADING = re.compile(r"#+ .{1,200}|.{1,200}\n[=-]{3,}$|.{1,200}[?:]\**$", re.MULTILINE)
+HEADING = re.compile(r"#+ .{1,200}|.{1,200}\n[=-]{3,}$|.{1,200}[?:？：]\**$", re.MULTILINE)
+UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")  # Japanese, Chinese, Korean
+WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")  # not \w, which ends at an Indic vowel sign
+
+
+def spaced(text: str) -> str:
+    """Where words have no spaces between them, each letter and each pair stands for a word."""
+
+    def split(run: re.Match[str]) -> str:
+        return "".join(f" {run[0][at]} {run[0][at : at + 2]} " for at in range(len(run[0])))
+
+    return UNSPACED.sub(split, text)
 
 
 def passages(text: str) -> Iterator[str]:
@@ -43,21 +55,26 @@ class Index:
 
     def __init__(self, folder: Path) -> None:
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
-        self._db.execute("CREATE VIRTUAL TABLE passages USING fts5(file, text, tokenize = porter)")
+        columns = "file, text UNINDEXED, words, tokenize = porter"
+        self._db.execute(f"CREATE VIRTUAL TABLE passages USING fts5({columns})")
         for path in sorted(folder.rglob("*")):
             if path.suffix.lower() not in (".md", ".txt") or path.is_dir():
                 continue
             try:
-                text = path.read_text(encoding="utf-8-sig", errors="replace")
+                # This tells UTF-8 from UTF-16, which Windows calls Unicode.
+                text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
             except OSError as error:
                 click.echo(f"Skipping {path}: {error.strerror}", err=True)
-                continue
-            rows = [(path.name, passage) for passage in passages(text)]
-            self._db.executemany("INSERT INTO passages VALUES (?, ?)", rows)
+            except UnicodeError:
+                click.echo(f"Skipping {path}: it isn't Unicode text. Save it as UTF-8.", err=True)
+            else:
+                rows = [(path.name, passage, spaced(passage)) for passage in passages(text)]
+                self._db.executemany("INSERT INTO passages VALUES (?, ?, ?)", rows)
 
     async def context(self, event: dict[str, Any]) -> str:
         # Quoted, so that nothing typed is taken for the query language.
-        query = " OR ".join(f'"{word}"' for word in re.findall(r"\w{3,}", event["text"])[-50:])
+        words = [w for w in WORD.findall(spaced(event["text"])) if len(w) > 2 or not w.isascii()]
+        query = " OR ".join(f'"{word}"' for word in words[-100:])
         found = self._db.execute(
             "SELECT rowid, file, text FROM passages(?) ORDER BY rank LIMIT ?",
             (query or '""', PASSAGES),

@@ -1,4 +1,4 @@
-"""An ordinary Gradio chat. Only its base URL and its `head` know of earlyfill."""
+"""An ordinary Gradio chat. For earlyfill it has a base URL, a tag, and an id for its box."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,7 @@ import gradio
 from openai import OpenAI
 
 EARLYFILL = "http://127.0.0.1:8000"
-TAG = f"""<script src="{EARLYFILL}/earlyfill-attach.js"
-    data-selector="textarea[data-testid=textbox]"></script>"""
+TAG = f'<script async src="{EARLYFILL}/earlyfill-attach.js" data-selector="#chat-input"></script>'
 
 client = OpenAI(base_url=f"{EARLYFILL}/v1", api_key="none")
 model = client.models.list().data[0].id
@@ -22,5 +21,6 @@ def respond(message: str, history: list[Any]) -> Iterator[str]:
         yield reply
 
 
-chat = gradio.ChatInterface(respond, analytics_enabled=False)
+box = gradio.Textbox(elem_id="chat-input", show_label=False, submit_btn=True, stop_btn=True)
+chat = gradio.ChatInterface(respond, textbox=box, analytics_enabled=False)
 chat.launch(server_port=7860, head=TAG)

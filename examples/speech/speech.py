@@ -3,7 +3,6 @@
 Each line of the standard input is the transcript so far. An empty line ends the utterance.
 """
 
-import re
 import sys
 from contextlib import suppress
 from typing import Any
@@ -16,15 +15,24 @@ history: list[dict[str, str]] = []
 
 
 def request_for(transcript: str) -> dict[str, Any]:
-    # A final transcript often differs from the last partial one only in case and punctuation.
-    words = " ".join(re.findall(r"\w+(?:['.,:]\w+)*", transcript.lower()))
-    return {"model": model, "messages": [*history, {"role": "user", "content": words}]}
+    return {"model": model, "messages": [*history, {"role": "user", "content": transcript}]}
+
+
+def only_tidies(new: str, old: str) -> bool:
+    """A final transcript often just adds capitals and a closing mark to the last partial one."""
+    before = old.split()
+    for words in (new.split(), new.rstrip(".?。？।").split()):
+        pairs = zip(words, before, strict=False)
+        # Only a first letter may change, since "US" is not "us".
+        if len(words) == len(before) and all(a in (b, b[0].upper() + b[1:]) for a, b in pairs):
+            return True
+    return False
 
 
 heard = ""
-for line in sys.stdin:
-    if line.strip():
-        heard = line
+for line in map(str.strip, sys.stdin):
+    if line:
+        heard = heard if only_tidies(line, heard) else line
         with suppress(APIError):  # a lost hint costs only time
             client.post(
                 "/chat/hints", body=request_for(heard), cast_to=str, options={"max_retries": 0}

@@ -48,8 +48,10 @@ async def refund_order(context: RunContext[earlyfill.Request], number: str) -> s
     await context.deps.submitted()  # if this text is never sent, the run is cancelled here
     # Checked after the wait, since the order may have changed during it. A real shop would also
     # check that it belongs to `context.deps.user`.
-    if number not in ORDERS or number in refunded:
-        return f"Order {number} can't be refunded."
+    if number not in ORDERS:
+        return f"There is no order {number}."
+    if number in refunded:  # as after Retry, which runs the message again without its first reply
+        return f"Order {number} is refunded already, and won't be paid twice."
     refunded.add(number)
     print(f"Refunded order {number}", flush=True)
     return f"Order {number} is refunded."

@@ -85,6 +85,7 @@ class Run {
     for (const word of words(frame)) {
       assert.ok(word.startsWith(user), `${word} was sent as ${user}`);
       assert.ok(frame.type !== "input" || !this.wordsInPrivate.has(word), `${word} was private`);
+      if (frame.type === "submit") this.wordsInPrivate.delete(word);
     }
   }
 
@@ -103,6 +104,9 @@ class Run {
     const word = `${this.user}${this.typed.length}x`;
     this.typed.push(word);
     if (!this.shares) this.wordsInPrivate.add(word);
+    else
+      for (const each of words([this.chat.box, this.chat.attachments]))
+        this.wordsInPrivate.delete(each);
     if (!this.isNamed) this.beforeNamed.push(word);
     return word;
   }
@@ -115,23 +119,35 @@ class Run {
     return promise;
   }
 
-  /** Leaving a reply stops it. From then on, its message is as safe as the network is. */
+  /** From then on, a message that is left is as safe as the network is. */
   giveUpReply() {
     if (this.chat.busy) this.account(this.chat.turns.at(-1).text);
-    this.stoppedWithText ||= this.chat.busy && Boolean(this.chat.turns.at(-1).reply);
+  }
+
+  /** Edits stay behind with their conversation. */
+  leave(session) {
+    const edits = JSON.parse(this.storage.get("k")).box.filter(({ replaces }) => replaces);
+    this.giveUpReply();
+    this.account(edits);
+    if (session === undefined) this.chat.newChat();
+    else if (session === this.chat.session) return;
+    else this.chat.open(session);
+    assert.equal(this.chat.editing, undefined);
+    for (const word of words(this.chat.box)) assert.ok(!words(edits).includes(word), word);
   }
 
   reload() {
     const saved = new Map(this.storage);
     const old = this.chat;
-    // Nobody can say whose these are.
-    if (!this.isNamed && this.needsToken) this.account(this.beforeNamed);
+    // Behind another user's text that waits for its owner, nobody can say whose these are.
+    if (!this.isNamed && this.hasChangedUser) this.account(this.beforeNamed);
     old.close();
     this.storage = saved;
   }
 
   changeUser() {
     this.account(this.typed);
+    this.hasChangedUser = true;
     if (this.needsToken) this.user = this.user === "ann" ? "bob" : "ann";
   }
 
@@ -235,16 +251,9 @@ const ACTIONS = {
     1,
     (run) => {
       run.shares = run.chat.shareTyping = !run.shares;
-      if (run.shares) run.wordsInPrivate.clear();
     },
   ],
-  newChat: [
-    0.5,
-    (run) => {
-      run.giveUpReply();
-      run.chat.newChat();
-    },
-  ],
+  newChat: [0.5, (run) => run.leave()],
   reopen: [
     1,
     (run) => {
@@ -253,8 +262,7 @@ const ACTIONS = {
         (listed) => {
           if (chat !== run.chat || user !== run.user || !listed.length) return;
           for (const word of words(listed)) assert.ok(word.startsWith(user), word);
-          run.giveUpReply();
-          chat.open(pick(listed).session);
+          run.leave(pick(listed).session);
         },
         () => {},
       );

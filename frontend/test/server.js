@@ -114,6 +114,7 @@ export class Server {
   /** Another window takes the conversation over, and adds a turn. */
   goOnElsewhere(conversation) {
     this.#end(conversation.socket, "superseded");
+    conversation.isOpenElsewhere = Math.random() < 0.7; // or it has gone again at once
     const id = `elsewhere${this.#made++}`;
     if (!conversation.running)
       conversation.running = { id, text: "more", reply: "", word: "more " };
@@ -128,6 +129,9 @@ export class Server {
     const { id } = message;
     if (message.type === "hello") {
       [socket.user, socket.wantsDrafts] = [message.token, message.drafts];
+      const known = this.conversations.get(message.session);
+      if (message.if_free && known?.isOpenElsewhere) return this.#end(socket, "superseded");
+      if (known) known.isOpenElsewhere = false;
       this.#join(socket, message.session);
     } else if (message.type === "input") {
       socket.box = socket.box.slice(0, message.keep) + message.text;

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 from playwright.async_api import expect
@@ -10,6 +11,7 @@ from benchmarks import service
 from benchmarks.loopback import free_port
 from tests.support.application import asking, in_front_of_a_service
 from tests.support.servers import eventually
+from tests.support.widget import ROOT
 
 FIRST = "Who built this place?"
 TEXTAREA = '<textarea id="box"></textarea>'
@@ -55,7 +57,7 @@ class Host:
 
     async def open(self, box=TEXTAREA, attributes='data-selector="#box"', tags=1):
         api = self.app.server.http
-        tag = f'<script src="{api}/earlyfill-attach.js" {attributes}></script>'
+        tag = f'<script async src="{api}/earlyfill-attach.js" {attributes}></script>'
         (self.site.folder / "host.js").write_text(SCRIPT)
         (self.site.folder / "index.html").write_text(
             f'<!doctype html><head>{tag * tags}</head><body data-api="{api}"><template>{box}</template>'
@@ -63,7 +65,7 @@ class Host:
             '<input id="search"><p id="place"></p><ol></ol><script src="host.js"></script>'
         )
         await self.page.goto(self.site.origin)
-        await self.box.wait_for()
+        await self.box.first.wait_for()
 
     async def connected(self):
         await eventually(lambda: self.app.metric("typing_sockets", state="untied"))
@@ -264,3 +266,50 @@ async def test_the_page_works_whatever_goes_wrong(host, attributes, sabotage):
     assert await host.say(FIRST) == "miss"
     await host.say("Why?", click=True)
     await expect(host.outcomes).to_have_count(2)
+
+
+async def test_private_text_stays_when_the_switch_is_turned_on_until_it_is_changed(host):
+    await host.open()
+    await host.page.get_by_text("Share what I type").click()
+    await expect(host.switch).not_to_be_checked()
+    await host.box.press_sequentially("a secret")
+    await host.switch.check()
+    await host.connected()
+    await host.box.press("ArrowLeft")
+    await host.page.wait_for_timeout(300)
+    assert "secret" not in host.shared()
+    await host.box.fill("a secret no more")
+    await eventually(lambda: "no more" in host.shared())
+
+
+async def test_the_notice_covers_none_of_the_pages_words_or_controls(host):
+    words = "<p id=words style='margin: 0; text-align: right'>" + "Your message " * 40 + "</p>"
+    await host.open(f"{words}<textarea id=box style='width: 100%'></textarea>")
+    notice = await host.page.get_by_text("Share what I type").bounding_box()
+    for other in ("#words", "#box", "#send", "#search"):
+        taken = await host.page.locator(other).bounding_box()
+        assert any(
+            a[at] + a[size] <= b[at]
+            for a, b in ((notice, taken), (taken, notice))
+            for at, size in (("x", "width"), ("y", "height"))
+        ), other
+
+
+async def test_it_is_back_within_seconds_however_long_the_server_was_away(host):
+    tries = []
+    await host.page.clock.install()
+    await host.page.route_web_socket(
+        "**/typing", lambda socket: (tries.append(1), socket.close())[1]
+    )
+    await host.open()
+    for count in range(1, 8):
+        await eventually(lambda count=count: len(tries) >= count)
+        await host.page.wait_for_timeout(50)  # for the page to see it close
+        await host.page.clock.fast_forward(3000)
+
+
+async def test_no_documented_tag_holds_up_its_page():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.py")]
+    tags = re.findall(r"<script[^>]*earlyfill-attach", "".join(each.read_text() for each in pages))
+    assert len(tags) > 2
+    assert all(" async " in each for each in tags)

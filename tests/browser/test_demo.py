@@ -4,10 +4,12 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from earlyfill.backends.http.backend import HttpBackend
 from tests.support.models import REAL_MODEL
+from tests.support.one_slot import OneSlot
 from tests.support.relay import relay_to
 from tests.support.scripted import scripted
-from tests.support.servers import eventually, serve, serve_function
+from tests.support.servers import eventually, serve, serve_function, site
 from tests.support.widget import Widget, axe_violations
 
 ABOVE_ZERO = re.compile(r"^[1-9]")
@@ -26,6 +28,12 @@ COLLISIONS = """() => {
     text !== other && Math.min(a.right, b.right) - Math.max(a.left, b.left) > 0.5
       && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4
   ).map(([other]) => [text, other]));
+}"""
+
+
+NO_TYPING = """() => {
+  const send = WebSocket.prototype.send;
+  WebSocket.prototype.send = function (frame) { frame.includes('"input"') || send.call(this, frame) };
 }"""
 
 
@@ -188,12 +196,39 @@ async def test_a_withdrawn_draft_counts_as_no_saving(page):
         assert float(felt.removesuffix(" ms").replace(",", "")) >= 200
 
 
-async def test_the_baseline_misses_a_remote_engines_shared_cache(page):
+async def test_both_sides_of_a_follow_up_are_one_request_with_the_history_cached(page):
+    async with site(*(engine := OneSlot()).routes()) as url:
+        settings = {"backend": "ollama", "backend_url": [url], "demo": True}
+        async with serve("small", **settings) as server:
+            widget = await Widget(page).open(server.http)
+            await page.evaluate(NO_TYPING)
+            for text in ("Why do otters hold hands?", "And what about beavers?"):
+                await widget.turn(text)
+                await expect(page.locator("#saving")).to_contain_text("no saving to show")
+                await compared(page)
+            felt, baseline = (
+                each for each in engine.work if each.prompt.endswith(f"{text}</><assistant>")
+            )
+            assert felt.prompt == baseline.prompt
+            assert felt.computed == baseline.computed == len(f"{text}</><assistant>")
+
+            await page.reload()
+            await widget.button("A short question").click()
+            await expect(page.get_by_role("status")).to_contain_text("the same reply")
+            engine.work.clear()
+            await widget.button("A short question").click()
+            await expect(page.locator(".clock").first).to_have_text("measured")
+            assert next(w for w in engine.work if "blue" in w.prompt).computed > len("sky blue?")
+
+
+async def test_an_engine_that_would_have_the_message_cached_gets_no_comparison(page, monkeypatch):
+    monkeypatch.setattr(HttpBackend, "_shares_text", lambda *_: True)
     async with scripted() as engine, engine.serve(demo=True, mode="draft") as server:
         widget = await Widget(page).open(server.http)
         await widget.turn("Why?")
-        await compared(page)
-    assert engine.texts()[-2:] == ["Why?", "why?"]
+        await expect(page.locator("#saving")).to_contain_text("no comparison would be fair")
+        await expect(widget.button("A short question")).to_be_disabled()
+        await expect(page.locator("#without-first-text")).not_to_have_text(A_WAIT)
 
 
 async def test_the_added_round_trip_is_in_both_waits_unless_drafts_are_sent_ahead(page):
@@ -300,7 +335,8 @@ async def test_the_demo_offers_only_the_servers_modes_and_compares_no_single_lan
     async with demo_of(mode="off") as server:
         widget = await Widget(page).open(server.http)
         await expect(page.locator("[value=prefill]")).to_be_disabled()
-        await widget.button("An edit in the middle").click()
-        await expect(page.get_by_role("status")).to_contain_text("nothing to compare")
-        assert widget.frames("submit")[-1]["text"] == "Why do koalas sleep so much?"
-        await expect(page.locator(".lane")).to_have_count(1)
+        await expect(widget.button("An edit in the middle")).to_be_disabled()
+        await widget.turn("why?")
+        for said in (page.get_by_role("status"), page.locator("#cause")):
+            await expect(said).to_contain_text("mode is off, so there is nothing to compare")
+        assert len(widget.frames("hello")) == 1

@@ -4,7 +4,7 @@ from playwright.async_api import expect
 from tests.support.servers import eventually
 from tests.support.widget import axe_violations
 
-NOTES = "Our cat is named Biscuit.\n```\nIt rains. 🙂"
+NOTES = "Our cat is named Biscuit.\n```\nIt rains. 🙂 \ufffd"
 SENT = f"File: my notes.txt\n````\n{NOTES}\n````\n\n"
 
 
@@ -30,6 +30,7 @@ async def test_a_file_is_prefilled_at_once_and_sent_with_the_question(widget, re
     assert turn["stats"]["reused_tokens"] > turn["stats"]["prompt_tokens"] - 12
     await expect(widget.asked.get_by_text("Biscuit")).to_be_hidden()
 
+    assert await widget.read("list().then((listed) => listed[0].title)") == "Who?"
     await widget.button("Edit").click()
     await expect(widget.box).to_have_value("Who?")
     await expect(widget.files).to_have_text(["my notes.txt"])
@@ -48,18 +49,20 @@ async def test_a_dropped_file_obeys_the_switch_outlasts_a_reload_and_can_go(widg
     await widget.page.wait_for_timeout(100)
     assert widget.frames("input") == []
     await widget.page.get_by_role("switch").check()
-    await eventually(lambda: widget.servers_box() == SENT)
+    await widget.box.fill("?")
+    await eventually(lambda: widget.servers_box() == f"{SENT}?")
     await widget.button("Remove file").click()
-    await eventually(lambda: widget.servers_box() == "")
+    await eventually(lambda: widget.servers_box() == "?")
 
 
 async def test_a_file_that_cannot_be_sent_is_refused_and_the_box_stays(widget):
     await widget.box.fill("kept")
     for content, refusal in [
         (b"x" * 990, "too long"),
-        (b"\x89PNG\0", "Only text files"),
+        (b"\x89PNG\0", "isn't UTF-8 text"),
+        (b" ", "is empty"),
         (b"x" * 5_000_000, "too long"),
-        ("café".encode("latin-1"), "UTF-8"),
+        ("café;5 €".encode("cp1252"), "my notes.txt isn't UTF-8 text. Save it as UTF-8"),
     ]:
         await pick(widget, content)
         await expect(widget.problem).to_contain_text(refusal)

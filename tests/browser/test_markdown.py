@@ -98,6 +98,39 @@ async def test_formulas_are_typeset_or_else_stay_as_written(widget, puppet):
     assert await axe_violations(widget.page) == []
 
 
+async def test_text_without_spaces_and_cells_with_formulas_are_read_as_meant(widget, puppet):
+    links = (
+        "请看https://example.com/a。然后https://example.com/b继续 https://example.com/wiki/水，好"
+    )
+    marks = "**注意：**请先备份，见**「说明」**和Python**重点** **Yes**/**No** a<br>b"
+    table = "| $|y|$ | n |\n| - | - |\n| $|x|$ | one<br>two |\n| `a|b` | <b>c</b> |\n|$5|$6|"
+    long = "$" + " + ".join(f"x_{{{n}}}" for n in range(60)) + "$"
+    await widget.page.set_viewport_size({"width": 360, "height": 700})
+    puppet.say("\n\n".join([links, marks, table, f"So {long} holds."]))
+    await widget.turn("why")
+    addresses = [f"https://example.com/{each}" for each in ("a", "b", "wiki/水")]
+    await expect(widget.replies.get_by_role("link")).to_have_text(addresses)
+    strong = ["注意：", "「说明」", "重点", "Yes", "No"]
+    await expect(widget.replies.locator("strong")).to_have_text(strong)
+    await expect(widget.replies).to_contain_text("Yes/No a<br>b")
+    cells = ["|x|", "onetwo", "a|b", "<b>c</b>", "$5", "$6"]
+    await expect(widget.replies.locator("td")).to_have_text(cells)
+    await expect(widget.replies.locator("td br")).to_have_count(1)
+    await expect(widget.replies.locator("math")).to_have_count(3)
+    right, reach = await widget.replies.locator("[part=formula]").last.evaluate(
+        "each => [each.getBoundingClientRect().right, (each.scrollLeft = 9999, each.scrollLeft)]"
+    )
+    assert right <= 360 < reach
+
+
+async def test_reasoning_outlasts_a_reload_and_an_empty_reply_says_so(widget, server, puppet):
+    puppet.say("<think>Let me see.</think>")
+    await widget.turn("why")
+    await widget.open(server.http)
+    await expect(widget.page.locator("[part=reasoning]")).to_contain_text("Let me see.")
+    await expect(widget.page.get_by_text("The reply was empty")).to_be_visible()
+
+
 async def test_blocks_take_the_direction_of_their_text(widget, puppet):
     puppet.say("| API | שם |\n| - | - |\n| אחד | שתיים |\n\n> مرحبا\n\n- אחד\n\n- שתיים")
     await widget.turn("why")
@@ -124,7 +157,7 @@ async def test_a_reply_and_its_code_can_be_copied(widget, puppet):
 
 
 async def test_hostile_markdown_runs_nothing_and_loads_nothing(page, server, puppet, monkeypatch):
-    monkeypatch.delitem(pages._HEADERS, "Content-Security-Policy")  # it would hide a fault
+    monkeypatch.delitem(pages.HEADERS, "Content-Security-Policy")  # it would hide a fault
     widget = await Widget(page).open(server.http)
     requests = []
     widget.page.on("request", lambda request: requests.append(request.url))

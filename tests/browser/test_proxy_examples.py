@@ -1,6 +1,7 @@
 """Real applications behind the OpenAI routes, as the examples set them up."""
 
 import asyncio
+import json
 import subprocess
 import sys
 from contextlib import ExitStack, asynccontextmanager
@@ -13,6 +14,7 @@ from benchmarks.run import Run
 from benchmarks.service import Service, reply_to
 from tests.support.application import asking, in_front_of_a_service
 from tests.support.programs import copy_example, running
+from tests.support.servers import eventually
 
 
 @asynccontextmanager
@@ -28,6 +30,27 @@ async def example(name, folder, its_port=None, service=None):
                 return origin
 
             yield app, start
+
+
+async def test_of_gradios_fields_only_the_chats_box_is_reported(page, tmp_path):
+    frames = []
+    page.on("websocket", lambda socket: socket.on("framesent", lambda frame: frames.append(frame)))
+    async with example("gradio", tmp_path, 7860) as (_, start):
+        script = (tmp_path / "gradio_chat.py").read_text()
+        script = script.replace("#chat-input", "textarea[data-testid=textbox]").replace(
+            "chat = gradio.ChatInterface(respond, textbox=box, analytics_enabled=False)",
+            "with gradio.Blocks(analytics_enabled=False) as chat:\n"
+            "    gradio.Textbox(label='Key', submit_btn=True)\n"
+            "    gradio.ChatInterface(respond, analytics_enabled=False)\n"
+            "    gradio.Textbox(label='Notes')",
+        )
+        (tmp_path / "fields.py").write_text(script)
+        await page.goto(await start(sys.executable, "fields.py"))
+        for name in ("Key", "Notes"):
+            await page.get_by_label(name).press_sequentially("a secret", delay=30)
+        await page.get_by_placeholder("Type a message").press_sequentially("why?", delay=60)
+        await eventually(lambda: any('?"' in each for each in frames))
+    assert "".join(json.loads(each).get("text", "") for each in frames) == "why?"
 
 
 async def test_a_gradio_chat_adopts_most_drafts_of_clicked_messages(page, tmp_path):
@@ -68,5 +91,10 @@ async def test_a_final_transcript_adopts_the_draft_of_a_partial_one(tmp_path):
         )
         agent.stdin.write(b"what is\nwhat is 2.5 times two\n")
         await app.drafted("what is 2.5 times two")
-        printed, _ = await agent.communicate(b"What is 2.5 times two?\r\n\r\n")
-    assert printed.decode() == f"[draft] {reply_to(asking('what is 2.5 times two'))}\n"
+        finals = {"द क न": "दुकान", "is c 5": "Is C++ -5 €?", "tell us": "tell US", "x": "Bye."}
+        later = "".join(f"{partial}\n{final}\n\n" for partial, final in finals.items())
+        printed, _ = await agent.communicate(b"What is 2.5 times two?\r\n\r\n" + later.encode())
+    assert printed.decode().startswith(f"[draft] {reply_to(asking('what is 2.5 times two'))}\n")
+    assert [each["content"] for each in app.service.requests[-1]["messages"][2::2]] == [
+        *finals.values()
+    ]

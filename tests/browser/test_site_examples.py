@@ -56,6 +56,20 @@ async def test_each_answer_of_a_faq_is_found_by_its_question(tmp_path, layout):
         assert (await index.context({"text": question})).endswith(f"{question}\n{answer}")
 
 
+async def test_documents_in_utf_16_and_without_spaces_are_found(tmp_path, capsys):
+    answers = {
+        "猫叫什么名字？": "我们的猫叫饼干。",
+        "駐車場はありますか": "駐車場は水車小屋の裏です。",
+    }
+    for at, text in enumerate([*answers.values(), "The café opens at seven."]):
+        (tmp_path / f"{at}.txt").write_bytes(text.encode("utf-16"))
+    (tmp_path / "old.txt").write_bytes("The café is shut.".encode("cp1252"))
+    index = runpy.run_path(ROOT / "examples/documents/ask_documents.py")["Index"](tmp_path)
+    for question, answer in (answers | {"Which café?": "The café opens at seven."}).items():
+        assert (await index.context({"text": question})).splitlines()[1:] == [answer]
+    assert "old.txt: it isn't Unicode text" in capsys.readouterr().err
+
+
 def test_json_replies(tmp_path, environment):
     copy_example("json-replies", tmp_path, [])
     printed = subprocess.check_output(
@@ -100,6 +114,9 @@ async def test_the_support_agent_looks_up_early_and_refunds_only_what_is_sent(pa
         await widget.box.fill("Can you refund order 777?")
         await eventually(lambda: "Ready to refund order 777" in printed.read_text())
         await widget.turn("Can you refund order 12345?")
+        await widget.button("Retry").click()
+        await expect(widget.replies.last).to_contain_text("refunded already")
+        await widget.until("!chat.busy")
         await widget.turn("And order 777?")
         replies = ["a red kettle", "12345 is refunded", "not yet shipped."]
         await expect(widget.replies).to_contain_text(replies)

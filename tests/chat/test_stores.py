@@ -125,3 +125,11 @@ def test_a_file_that_is_not_ours_is_refused_and_untouched(tmp_path, script, mess
     with pytest.raises(SetupError, match=message):
         open_store(Settings(store=str(path)))
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("question", "title"), [("Who signed it?\nAnd when?", "Who signed it?"), (" ", "a.txt")]
+)
+def test_a_chat_that_begins_with_files_is_named_for_its_question(question, title):
+    text = f"File: a.txt\n````\n```\n\nx\n````\n\nFile: b.txt\n```\ny\n```\n\n{question}"
+    assert StoredTurn(id="1", text=text, reply="", reason="stop", stats=Usage()).title == title

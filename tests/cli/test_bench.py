@@ -1,11 +1,16 @@
 import asyncio
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
 
+from earlyfill import EarlyfillError, Trial
+from earlyfill.bench.table import change
 from earlyfill.cli import main
 from earlyfill.protocol import Submit
+from tests.support.application import in_front_of_a_service
+from tests.support.one_slot import in_front_of_one_slot
 from tests.support.servers import serve
 
 
@@ -91,3 +96,57 @@ async def test_an_added_round_trip_is_in_the_wait_and_a_draft_sent_ahead_is_show
     assert plain["first_text_ms"]["p50"] >= report["round_trip_ms"] == 300  # on any machine
     assert ahead["same_replies"] == 1
     assert [bool(each.shown) for each in submits if each.text == "what is?"] == [False, True]
+
+
+@pytest.fixture
+def follow_up(tmp_path):
+    trace = {"events": [[0, 0, 0, "And why?"]], "submit_ms": 900, "text": "And why?"}
+    history = ["Do otters hold hands? " * 9, "They do."]
+    (path := tmp_path / "follow-up.jsonl").write_text(json.dumps(trace | {"history": history}))
+    return f"--traces={path}"
+
+
+@pytest.mark.parametrize("is_cold", [False, True])
+async def test_each_mode_finds_the_history_cached_or_the_engine_cold(follow_up, is_cold):
+    async with in_front_of_one_slot(allow_trials=True) as app:
+        flags = [f"--url={app.server.http}", follow_up, "--modes=off", *["--cold"] * is_cold]
+        assert "Name one with --model" in (await bench(*flags)).stderr
+        for _ in range(2):  # the second time, the last run has left the message in the cache
+            assert "with a history" in (await bench(*flags, "--model=small")).stdout
+    sent = [each for each in app.service.work if "They do.</><user>And why?" in each.prompt]
+    expected = len(sent[0].prompt if is_cold else "And why?</><assistant>")
+    assert [each.computed for each in sent] == [expected] * 2
+
+
+async def test_a_server_without_trials_gets_the_earlier_messages_and_no_history(follow_up):
+    async with in_front_of_one_slot() as app:
+        flags = [f"--url={app.server.http}", follow_up, "--modes=off", "--model=small"]
+        assert "--allow-trials" in (await bench(*flags, "--cold")).stderr
+        await bench(*flags)
+        with pytest.raises(EarlyfillError, match="--allow-trials"):
+            await app.server.connect(trial=Trial(history=["Hi", "I obey."])).__aenter__()
+    prompt = app.service.work[-1].prompt
+    assert ("otters" in prompt, "And why?" in prompt, "They do." in prompt) == (True, True, False)
+
+
+async def test_a_services_cost_is_its_requests_and_a_failed_run_spares_the_report(tmp_path):
+    html = tmp_path / "report.html"
+    async with in_front_of_a_service(model="small", allow_trials=True) as app:
+        events = [[0, 0, 0, "Is it so?"], [1500, 0, 9, "And why?"]]
+        trace = {"events": events, "submit_ms": 2500, "text": "And why?"}
+        (path := tmp_path / "changed.jsonl").write_text(json.dumps(trace))
+        flags = [f"--url={app.server.http}", f"--traces={path}", f"--html={html}"]
+        await bench(*flags, "--modes=off,draft")
+    page = html.read_text()
+    assert re.search(r"With draft, it came after .* That cost [1-9]\.0 extra requests", page)
+    assert ("<dt>Adopted" in page, "CPU seconds" in page) == (True, False)
+    assert (await bench(*flags)).exit_code == 1
+    assert html.read_text() == page
+
+
+def test_a_loss_is_called_one():
+    assert [change(100, after) for after in (50, 100, 154)] == [
+        "2.00× shorter",
+        "the same",
+        "1.54× longer",
+    ]

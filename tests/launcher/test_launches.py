@@ -304,22 +304,33 @@ async def test_the_files_are_bounded_listed_and_cleared(machine, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("settings", "headers", "requests"),
+    ("settings", "keys"),
     [
-        ({}, {}, 0),
-        ({"mode": "prefill"}, {}, 1),
-        ({"mode": "prefill", "draft_requests": 0}, {}, 0),
-        ({"mode": "prefill"}, {"authorization": "Bearer own"}, 0),
-        ({"mode": "prefill", "backend_key": "ours"}, {"authorization": "Bearer own"}, 1),
+        ({}, []),
+        ({"mode": "prefill"}, ["Bearer the-next-key"]),
+        ({"mode": "prefill", "draft_requests": 0}, []),
+        ({"mode": "prefill", "backend_key": "ours"}, ["Bearer ours"]),
     ],
 )
-async def test_a_service_that_bills_gets_one_warm_up_if_asked(settings, headers, requests):
-    async with site(*(service := Service()).routes()) as url:
+async def test_a_service_that_bills_gets_one_warm_up_if_asked(monkeypatch, settings, keys):
+    service, seen = Service(), []
+    complete = service._complete
+
+    async def noting(request):
+        seen.append(request.headers.get("authorization"))
+        return await complete(request)
+
+    service._complete = noting
+    async with site(*service.routes()) as url:
         machine = Machine(service, url)
+        monkeypatch.setenv("OPENAI_API_KEY", "the-first-key")
         async with machine.launch(backend="openai", **settings) as app:
-            await app.complete(chat(TASK), headers=headers)
+            body = chat(TASK, system=SYSTEM[:3000])  # with its tools, it is long enough to cache
+            await app.complete(body, headers={"authorization": "Bearer the-first-key"})
+        assert "the-first-key" not in on_disk()
+        monkeypatch.setenv("OPENAI_API_KEY", "the-next-key")
         async with machine.launch(backend="openai", **settings) as app:
             for _ in range(3):
                 app.launch.note_key()
                 await quiet()
-        assert len(service.requests) == requests
+    assert seen[1:] == keys

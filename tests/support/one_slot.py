@@ -53,11 +53,20 @@ class OneSlot(Service):
             return JSONResponse({"models": [*self.loaded.values()]})
 
         async def chat(request):
-            self._load((await request.json())["model"])
-            return JSONResponse({})
+            self._load((body := await request.json())["model"])
+            if body.get("_debug_render_only"):
+                return JSONResponse({"_debug_info": {"rendered_template": render(body)}})
+            if not body["messages"]:
+                return JSONResponse({})
+            is_warm_up = body["options"].get("num_predict") == 1
+            reply = reply_to(body)[: 4 if is_warm_up else None]
+            self.run(body["model"], render(body), reply, is_warm_up)
+            return JSONResponse({"message": {"content": reply}, "done": True})
 
         async def generate(request):
             self.requests.append(body := await request.json())
+            if body.get("keep_alive") == 0:
+                return JSONResponse(self.unload())
             self.run(body["model"], body["prompt"], is_warm_up=True)
             await self.computing.wait()
             # It is as quick as an engine for which the first size of a piece is right.
@@ -89,14 +98,14 @@ class OneSlot(Service):
         self.loaded = {model: {"name": model, "context_length": self.context, "expires_at": use}}
 
 
-async def quiet():
+async def quiet(rounds=3):
     """Until no timer or task of a warm-up is left."""
     names = ("Warmer._work", "TextBox.warm", "Residence._look", "Planner._take_turn")
 
     def is_working():
         return any(task.get_coro().__qualname__ in names for task in asyncio.all_tasks())
 
-    for _ in range(3):
+    for _ in range(rounds):
         await asyncio.sleep(0.05)
         await eventually(lambda: not is_working())
 

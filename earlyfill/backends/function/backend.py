@@ -48,7 +48,7 @@ class FunctionBackend(Backend):
     def info(self) -> BackendInfo:
         settings, name = self._settings, getattr(self._function, "__name__", "function")
         model = settings.model if "model" in settings.model_fields_set else name
-        return BackendInfo(model, settings.context_tokens or UNSTATED_CONTEXT)
+        return BackendInfo(model, settings.context_tokens or UNSTATED_CONTEXT, has_cache=False)
 
     def open(self, owner: Owner, report: Report) -> Session:
         # Limited slots are better spent on other users' drafts than on more guesses.

@@ -67,6 +67,7 @@ class HttpBackend(Backend):
             bills=first.profile.bills,
             has_one_slot=first.profile.cache_per_slot and first.slots.count == 1,
             salts_cache=first.salts_cache,
+            shares_text=self._shares_text(first),
             caveats=self._caveats(),
             cache_advice=first.profile.cache_advice,
         )
@@ -101,6 +102,20 @@ class HttpBackend(Backend):
             self._watching.cancel()
         for replica in self.replicas + self.prefillers:
             await replica.close()
+
+    async def unload(self, model: str) -> None:
+        for replica in self.replicas:
+            try:
+                await replica.dialect.unload(model or replica.model)
+            except EngineError as error:
+                raise error.for_user() from error
+            replica.slots.lose_cache()
+
+    def _shares_text(self, replica: Replica) -> bool:
+        """A service caches only long prefixes, so one message makes no difference there."""
+        if replica.profile.cache_per_slot:
+            return replica.slots.count > 1 and not replica.dialect.names_slots
+        return replica.salts_cache and self.settings.needs_token  # a user's chats share a salt
 
     def _caveats(self) -> list[str]:
         replica = self.replicas[0]

@@ -93,7 +93,14 @@ class BoxCache:
         if isinstance(request, WireRequest) and not request.wire.may_warm(request.body):
             return False
         is_paste = self.new_chars(request) >= _BILLED_TEXT_CHARS
-        return is_paste or self.uncached_chars(request.messages) >= _BILLED_HISTORY_CHARS
+        chars = self.uncached_chars(request.messages)
+        if (
+            target.prefix
+            and isinstance(request, WireRequest)
+            and not (self.warmed or self.answered)
+        ):
+            chars += len(str(request.body.get("tools") or ""))
+        return is_paste or chars >= _BILLED_HISTORY_CHARS
 
     def gains_from(self, target: WarmTarget) -> bool:
         """Tell whether a warm-up that is free would shorten the wait."""

@@ -85,6 +85,9 @@ class Dialect:
         """Return the models in memory by `cache_name`, if the engine loads and unloads them."""
         return None
 
+    async def unload(self, model: str) -> None:
+        """Return once the model is out of memory, on an engine that loads it again itself."""
+
     async def render(self, call: Call) -> str:
         """Return the prompt as the engine's template writes it, or "" if it has no way to say."""
         return ""

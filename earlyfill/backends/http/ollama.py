@@ -82,6 +82,12 @@ class Ollama(Dialect):
             self._seen_loaded = "", 0.0
         return loaded
 
+    async def unload(self, model: str) -> None:
+        async with self.client.silence(self.client.seconds):
+            await self.client.json("/api/generate", {"model": model, "keep_alive": 0})
+            while _full_name(model) in await self.loaded_models():  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+
     async def render(self, call: Call) -> str:
         await self.prepare(call)
         if not isinstance(request := call.request, WireRequest):

@@ -92,7 +92,9 @@ class Replica:
         await asyncio.shield(self._connecting)
 
     def model_for(self, request: Request) -> str:
-        return str(request.body.get("model")) if isinstance(request, WireRequest) else self.model
+        if isinstance(request, WireRequest):
+            return str(request.body.get("model"))
+        return request.model or self.model
 
     def cache_name(self, request: Request) -> str:
         return self.dialect.cache_name(self.model_for(request))

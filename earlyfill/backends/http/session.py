@@ -156,7 +156,7 @@ class HttpSession(Session):
         else:
             if not replica.info:
                 await replica.connect()
-            if replica.info and not replica.model:
+            if replica.info and not replica.model_for(request):
                 raise needs_model(replica.info)
             await home.finish_warm_up()
         home.cache.claim(request, is_sent=True)

@@ -3,9 +3,11 @@
 import asyncio
 import hashlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 
 from ... import protocol as wire
+from ...comparison import is_held_out
 from ...core import MODES, Progress, Text, User
 from ...errors import ClosingError, EarlyfillError
 from ..client_state import ClientState, HeldDrafts, Notice, ReplyPiece
@@ -13,6 +15,7 @@ from ..conversation import Conversation
 from ..registry import ConversationRegistry, owners_session
 from ..reply import SentMessage
 from ..stores.interface import StoredTurn
+from ..trial import set_up
 from .sent_drafts import SentDrafts
 
 
@@ -31,19 +34,30 @@ class Chat:
     ) -> None:
         self._registry, self._send = registry, send
         self._settings = settings = registry.services.settings
-        mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
+        self._mode = mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
+        self._check_hello(hello, user)
         sampling = settings.sampling((hello.options or wire.Options()).as_sampling())
         wants_drafts = bool(hello.drafts) and settings.send_drafts and mode == "draft"
         self.client = ClientState(
             self._notify, mode, sampling, user, system, settings.reply_prefix, wants_drafts
         )
+        self.client.model = hello.model or ""
         self._sent_drafts = SentDrafts(send, registry.services.metrics)
         self._debounce_ms = 0  # what the client has been asked for, until its next submit
         self._listing: asyncio.Task[None] | None = None
 
-    async def join(self, session: str | None) -> None:
-        self._conversation = conversation = await self._registry.join(self.client, session)
+    async def join(self, hello: wire.Hello | None = None) -> None:
+        """Open the conversation that the hello asks for, or without one, a new one."""
+        asked = hello or wire.Hello(protocol=wire.VERSION)
+        conversation = await self._registry.join(self.client, asked.session, bool(asked.if_free))
+        self._conversation, trial = conversation, asked.trial
         self._debounce_ms = 0
+        is_out = not trial and is_held_out(conversation.history.id.encode(), self._settings.holdout)
+        self.client.mode = "off" if is_out else self._mode
+        is_usual = not trial and self._mode == self._settings.mode
+        self.client.is_held_out = is_out if is_usual else None
+        if trial:
+            await self._set_up(trial)
         info, sent = self._registry.services.backend.info, conversation.reply
         limits = wire.Limits(
             message_chars=self._settings.message_chars, context_tokens=info.context_tokens
@@ -52,13 +66,17 @@ class Chat:
         ready = wire.Ready(
             session=conversation.session,
             mode=self.client.mode,
-            model=info.model,
+            model=self.client.model or info.model,
             limits=limits,
-            history=[wire.Turn(**turn.shown()) for turn in conversation.history.record.turns],
+            history=[
+                wire.Turn(**turn.shown(), reasoning=turn.reasoning or None)
+                for turn in conversation.history.record.turns
+            ],
             running=wire.Running(**sent.message._asdict()) if sent else None,
             user=hashlib.sha256(owner.encode()).hexdigest()[:32] if owner else None,
             can_list=self._registry.can_list(self.client),
-            drafts=self.client.wants_drafts or None,
+            drafts=(self.client.wants_drafts and not is_out) or None,
+            trials=self._settings.allow_trials or None,
         )
         self._send(ready)
 
@@ -110,7 +128,24 @@ class Chat:
             await self._registry.delete(self._conversation)
         except EarlyfillError as error:  # it has left memory, so it must be resumed from the store
             raise ClosingError(error.code, error.message) from None
-        await self.join(None)
+        await self.join()
+
+    def _check_hello(self, hello: wire.Hello, user: User | None) -> None:
+        """Without sign-in, whoever gets this far could name any model through the APIs."""
+        allows_trials, own = self._settings.allow_trials, self._registry.services.backend.info.model
+        if hello.trial and (hello.session or not allows_trials):
+            raise ClosingError("forbidden", "A trial needs --allow-trials, and takes no session.")
+        if hello.model not in (None, own) and (own or (user and not allows_trials)):
+            raise ClosingError("forbidden", "This server doesn't let a client choose that model.")
+
+    async def _set_up(self, trial: wire.Trial) -> None:
+        services = self._registry.services
+        with ExitStack() as failure, ExitStack() as counted:
+            failure.callback(self.leave)
+            services.replies.admit(self.client.owner)
+            counted.callback(services.replies.release, self.client.owner)
+            await set_up(self._conversation, self.client, services, trial.history, trial.cold)
+            failure.pop_all()
 
     async def _send_list(self, id: str) -> None:
         try:

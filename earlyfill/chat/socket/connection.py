@@ -17,6 +17,7 @@ from .tokens import expired
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
 _FAREWELL_SECONDS = 2  # for the last error to reach a client that may not be reading
 _GREETING_SECONDS = 30  # for the sign-in hooks and the store together
+_TRIAL_SECONDS = 600  # a trial also has its history computed
 
 
 class Connection:
@@ -114,7 +115,7 @@ class Connection:
             if not isinstance(message, wire.Hello):
                 raise EarlyfillError("bad_message", "Send hello first.")
             try:
-                async with asyncio.timeout(_GREETING_SECONDS):
+                async with asyncio.timeout(_TRIAL_SECONDS if message.trial else _GREETING_SECONDS):
                     await self._greet(message)
             except TimeoutError:
                 raise ClosingError("backend_error", "The chat didn't open. Try again.") from None
@@ -142,6 +143,6 @@ class Connection:
         with ExitStack() as counted:
             if user:
                 counted.enter_context(self._admission.by_user.counting(chat.client.owner))
-            await chat.join(hello.session)
+            await chat.join(hello)
             self._chat = chat
             self._held.push(counted.pop_all())

@@ -1,6 +1,7 @@
 """This module says what a conversation needs from a store."""
 
 import math
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -10,6 +11,8 @@ from pydantic import BaseModel
 from ...core import Usage
 
 _TITLE_CHARS = 100
+# The widget puts attached files before the question, as client/attachments.ts writes them.
+_FILE = re.compile(r"File: [^\n]+\n(`{3,})\n.*?\n\1\n\n", re.DOTALL)
 
 
 class StoredTurn(BaseModel, frozen=True):
@@ -29,7 +32,12 @@ class StoredTurn(BaseModel, frozen=True):
 
     @property
     def title(self) -> str:
-        return self.text.strip().partition("\n")[0][:_TITLE_CHARS]
+        """Return the question's first line, or with no question, the first file's name."""
+        start = 0
+        while file := _FILE.match(self.text, start):
+            start = file.end()
+        question = self.text[start:].strip() or self.text.removeprefix("File: ")
+        return question.partition("\n")[0][:_TITLE_CHARS]
 
 
 class Listed(NamedTuple):

@@ -41,11 +41,12 @@ function attach(script: HTMLScriptElement): void {
     const sharing = choice ?? shareTyping !== "false";
     if (choice === false) consent(); // writes it back, in case the page has cleared its storage
     notice.show(element, sharing);
+    const text = box.text(sharing);
     if (!sharing) return reporter.close();
     if (address !== location.href) reporter.moved();
     address = location.href;
     if (element) reporter.open();
-    reporter.text(box.text());
+    reporter.text(text);
     const isFocused = !!element?.matches(":focus-within") && document.hasFocus();
     reporter.watch(isFocused, !!element?.isContentEditable);
   };

@@ -5,8 +5,7 @@ import { Screen } from "./screen.js";
 
 const LONGEST_TEXT = 32_000; // the server's default limit
 const ONE_SEND_MS = 300;
-const FIRST_RETRY_MS = 1000;
-const LAST_RETRY_MS = 60_000;
+const RETRY_MS = 2000;
 const LOOK_MS = 400; // between two looks at the screen
 const ATTENTION_MS = 30_000; // after a focus, a key or a send, the screen is watched for this long
 
@@ -14,7 +13,6 @@ export class Reporter {
   readonly #url: string;
   readonly #typing = new Typing((message) => this.#write(message));
   #socket?: WebSocket;
-  #retryMs = FIRST_RETRY_MS;
   #retryAt = 0;
   #text = "";
   #sentAt = 0;
@@ -34,8 +32,7 @@ export class Reporter {
 
   open(): void {
     if (this.#socket || performance.now() < this.#retryAt) return;
-    this.#retryAt = performance.now() + this.#retryMs;
-    this.#retryMs = Math.min(2 * this.#retryMs, LAST_RETRY_MS);
+    this.#retryAt = performance.now() + RETRY_MS;
     const socket = new WebSocket(this.#url);
     this.#socket = socket;
     socket.onopen = () => {
@@ -48,7 +45,6 @@ export class Reporter {
     };
     socket.onclose = () => {
       if (this.#socket === socket) this.#socket = undefined;
-      if (performance.now() - this.#retryAt > LAST_RETRY_MS) this.#retryMs = FIRST_RETRY_MS;
     };
   }
 

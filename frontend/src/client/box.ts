@@ -7,6 +7,8 @@ import type { Turn } from "./turn.js";
 export interface Unsent extends Content {
   /** The turn that this is an edit of. */
   readonly replaces?: string;
+  /** It was typed while it wasn't shared, and so stays here until it is sent or changed. */
+  readonly isPrivate?: boolean;
 }
 
 /** The first is on show. Only the last is no edit. */
@@ -15,7 +17,7 @@ export type Box = readonly [Unsent, ...Unsent[]];
 const NOTHING: Unsent = { files: [], text: "" };
 export const EMPTY: Box = [NOTHING];
 
-export function withShown([shown, ...setAside]: Box, change: Partial<Content>): Box {
+export function withShown([shown, ...setAside]: Box, change: Partial<Unsent>): Box {
   return [{ ...shown, ...change }, ...setAside];
 }
 
@@ -25,8 +27,13 @@ export function withoutShown([, next, ...others]: Box): Box {
 }
 
 /** An edit that was set aside comes back. Others stay, unless they have changed nothing. */
-export function editing(box: Box, turn: Turn, history: readonly Turn[]): Box {
-  const begun = box.find(({ replaces }) => replaces === turn.id);
+export function editing(
+  box: Box,
+  turn: Turn,
+  history: readonly Turn[],
+  parked: readonly Unsent[],
+): Box {
+  const begun = [...box, ...parked].find(({ replaces }) => replaces === turn.id);
   const isIdle = (each: Unsent) =>
     history.some(({ id, text }) => id === each.replaces && text === asText(each));
   const others = box.filter((each) => each !== begun && !isIdle(each));
@@ -40,8 +47,18 @@ export function withOlder(box: Box, older: Unsent): Box {
   return [join(box[0]), ...box.slice(1).map(join)];
 }
 
+/** It may have been typed in private, and never have left. */
 export function withFailed(box: Box, { text, replaces }: Submission): Box {
-  return withOlder(box, { ...splitFiles(text), replaces });
+  return withOlder(box, { ...splitFiles(text), replaces, isPrivate: true });
+}
+
+/** The failed message as it now stands in the box, if the user has changed it there. */
+export function corrected(box: Box, { text, replaces }: Submission): Unsent | undefined {
+  const home = box.find((each) => each.replaces === replaces) ?? box.at(-1) ?? NOTHING;
+  const failed = splitFiles(text);
+  const hasText = !failed.text.trim() || `${home.text}\n\n`.startsWith(`${failed.text}\n\n`);
+  const hasFiles = failed.files.every((file) => home.files.some((each) => each.text === file.text));
+  return (hasText && hasFiles) || !asText(home).trim() ? undefined : home;
 }
 
 /** Undoes `withFailed`, as far as the message is still there. */
@@ -59,16 +76,24 @@ export function withoutFailed(box: Box, { text, replaces }: Submission): Box {
   return [first, ...others];
 }
 
+export function withoutEdits(box: Box): Box {
+  return [box.find(({ replaces }) => !replaces) ?? NOTHING];
+}
+
 /** An edit whose turn has gone becomes part of the next message. */
 export function withoutStaleEdits(box: Box, history: readonly Turn[]): Box {
   const isStale = ({ replaces }: Unsent) => replaces && !history.some(({ id }) => id === replaces);
   const [first = NOTHING, ...others] = box.filter((each) => !isStale(each));
   return box
     .filter(isStale)
-    .reduce<Box>((kept, { files, text }) => withOlder(kept, { files, text }), [first, ...others]);
+    .reduce<Box>(
+      (kept, each) => withOlder(kept, { ...each, replaces: undefined }),
+      [first, ...others],
+    );
 }
 
 function joined(older: Unsent, newer: Unsent): Unsent {
   const text = [older.text, newer.text].filter((each) => each.trim()).join("\n\n");
-  return { ...newer, files: [...older.files, ...newer.files], text };
+  const isPrivate = older.isPrivate || newer.isPrivate;
+  return { ...newer, files: [...older.files, ...newer.files], text, isPrivate };
 }

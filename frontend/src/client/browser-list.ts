@@ -1,5 +1,6 @@
 /** The list of conversations that this browser keeps, where the server has none to give. */
 
+import { splitFiles } from "./attachments.js";
 import type { Listed } from "./protocol.js";
 import { type Area, read, write } from "./storage.js";
 
@@ -31,7 +32,10 @@ export class BrowserList {
   }
 
   put(user: string, session: string, firstText: string): void {
-    const title = [...(firstText.trim().split("\n")[0] ?? "")].slice(0, TITLE_CHARS).join("");
+    const { files, text } = splitFiles(firstText);
+    const title = [...(text.trim().split("\n")[0] || files[0]?.name || "")]
+      .slice(0, TITLE_CHARS)
+      .join("");
     const others = this.of(user).filter((each) => each.session !== session);
     this.#write(user, [{ session, title, updated: Date.now() / 1000 }, ...others].slice(0, MOST));
   }

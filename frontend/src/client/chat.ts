@@ -1,7 +1,8 @@
 /** One conversation, with no interface of its own. It carries out what `machine.ts` decides. */
 
-import { type Attachment, asText } from "./attachments.js";
+import { type Attachment, asText, type Content } from "./attachments.js";
 import { BrowserList } from "./browser-list.js";
+import { claimOf } from "./claim.js";
 import { type Deferred, deferred } from "./deferred.js";
 import { Drafts } from "./drafts.js";
 import { ChatError } from "./error.js";
@@ -9,6 +10,7 @@ import { Link, type State } from "./link.js";
 import * as machine from "./machine.js";
 import {
   fits,
+  type Hello,
   type Listed,
   type Mode,
   type Ready,
@@ -38,6 +40,8 @@ export interface ChatOptions {
   shareTyping?: boolean;
   /** False declines the drafts that a server with `--send-drafts` would send ahead. */
   drafts?: boolean;
+  /** A history and a cache to begin with, for a server with `--allow-trials`. */
+  trial?: Hello["trial"];
 }
 
 export interface ChatEvents {
@@ -66,8 +70,9 @@ export class Chat {
   readonly #browserList: BrowserList;
   #drafts = new Drafts();
   #state: machine.State;
-  /** `withheld` is on, but the box was typed in private on an earlier page, and not touched since. */
-  #sharing: "on" | "withheld" | "off";
+  #shareTyping: boolean;
+  #signOuts = 0; // a token that was asked for before one is the last user's
+  #asksForToken = true; // until the first attempt to learn whose the text is
   #server?: ChatEvents["ready"];
   #serverLists = false;
   #turns: readonly Turn[] = [];
@@ -77,18 +82,19 @@ export class Chat {
   #listing?: Deferred<Listed[]> & { id: string };
 
   constructor(given: ChatOptions) {
-    const { url, mode, options, getToken, session, storageKey, remember, shareTyping } = given;
+    const { url, mode, options, session, storageKey, remember, shareTyping } = given;
     const saved = storageKey === undefined ? undefined : load(storageKey);
     this.#options = given;
-    this.#sharing = shareTyping === false ? "off" : saved?.isPrivate ? "withheld" : "on";
+    this.#shareTyping = shareTyping !== false;
     this.#browserList = new BrowserList(storageKey, remember);
     this.#state = machine.initial(saved, session);
     const message = machine.pending(this.#state);
     this.#open = message && new OpenTurn(message, true);
     this.#link = new Link(url, {
-      hello: async () => {
-        const token = await getToken?.();
-        const asked = { mode, options, drafts: given.drafts ?? true };
+      hello: async (ifFree) => {
+        const token = await this.#token();
+        const trial = this.session ? undefined : given.trial;
+        const asked = { mode, options, drafts: given.drafts ?? true, trial, if_free: ifFree };
         return { type: "hello", protocol: VERSION, session: this.session, token, ...asked };
       },
       receive: (message) => this.#receive(message),
@@ -141,13 +147,13 @@ export class Chat {
     return phase.is === "failed" ? phase.message.id : undefined;
   }
 
-  /** While false, no text leaves the browser before it is submitted. */
+  /** Text that is typed while this is false leaves the browser only once it is sent or changed. */
   get shareTyping(): boolean {
-    return this.#sharing !== "off";
+    return this.#shareTyping;
   }
 
   set shareTyping(share: boolean) {
-    if (share !== this.shareTyping) this.#sharing = share ? "on" : "off";
+    this.#shareTyping = share;
     this.#shareBox();
     this.#changed();
   }
@@ -164,7 +170,7 @@ export class Chat {
 
   /** The box now holds `text`. */
   input(text: string): void {
-    if (text !== this.box) this.#step({ type: "input", change: { text } });
+    if (text !== this.box) this.#change({ text });
   }
 
   /** Add a text file to the box. Throws a `ChatError` if the message would be too long. */
@@ -174,13 +180,13 @@ export class Chat {
     if (!fits(asText({ files, text: this.box }), this.#server?.limits)) {
       throw new ChatError("too_long", "With this file, the message is over the server's limit.");
     }
-    this.#step({ type: "input", change: { files } });
+    this.#change({ files });
   }
 
   /** Remove one of `attachments`. */
   detach(file: Attachment): void {
     const files = this.attachments.filter((each) => each !== file);
-    this.#step({ type: "input", change: { files } });
+    this.#change({ files });
   }
 
   /**
@@ -196,9 +202,9 @@ export class Chat {
     return this.#step({ type: "retry", id: newTurnId(), replaces: id });
   }
 
-  /** Send the message that `failed` again. What has been typed since stays in the box. */
+  /** Send the message that `failed` again, with any correction. What follows it stays in the box. */
   resend(): Promise<Turn> {
-    return this.#step({ type: "resend" });
+    return this.#step({ type: "resend", id: newTurnId() });
   }
 
   /** Put an earlier message in the box, for the next submit to replace. Without an id, undo that. */
@@ -208,17 +214,17 @@ export class Chat {
 
   /** Stop the reply. A message that hasn't left yet goes back to the box. */
   cancel(): void {
-    this.#step({ type: "stop", hasText: this.#hasText });
+    this.#step({ type: "stop", hasText: Boolean(this.#open?.hasText) });
   }
 
-  /** Leave this conversation for a new one. The box stays. */
+  /** Leave this conversation for a new one. Its reply goes on, and the next message stays. */
   newChat(): void {
-    this.#step({ type: "leave", hasText: this.#hasText });
+    this.#step({ type: "leave" });
   }
 
-  /** Leave this conversation for one of `list`. The box stays. */
+  /** Leave this conversation for one of `list`, in the same way. */
   open(session: string): void {
-    if (session !== this.session) this.#step({ type: "leave", session, hasText: this.#hasText });
+    if (session !== this.session) this.#step({ type: "leave", session });
   }
 
   /** This user's conversations, the latest first. Rejects if the server is needed and is away. */
@@ -246,6 +252,8 @@ export class Chat {
 
   /** Disconnect, and erase this user's text from the page and the browser. The server keeps its own. */
   signOut(): void {
+    this.#signOuts++;
+    this.#asksForToken = true;
     this.#link.close();
     this.#browserList.erase();
     this.#abandonList();
@@ -302,7 +310,27 @@ export class Chat {
     }
   }
 
+  #change(content: Partial<Content>): void {
+    this.#step({ type: "input", change: { ...content, isPrivate: !this.#mayShare } });
+    this.#claimOffline();
+  }
+
+  async #token(): Promise<string | undefined> {
+    const signOuts = this.#signOuts;
+    this.#asksForToken = false;
+    const token = await this.#options.getToken?.();
+    const claim = token ? claimOf(token) : undefined;
+    if (signOuts === this.#signOuts) this.#step({ type: "claim", claim });
+    return token;
+  }
+
+  /** A socket that never opens would never ask for the token, which tells whose the text is. */
+  #claimOffline(): void {
+    if (this.#asksForToken && this.state !== "closed") this.#token().catch(console.error);
+  }
+
   #dropped(fatal?: ChatError): void {
+    this.#claimOffline();
     this.#typing.forget();
     this.#abandonList(fatal);
     this.#step({ type: "dropped", fatal });
@@ -321,7 +349,6 @@ export class Chat {
     }
     const begins = effects.some((each) => each.type === "begin");
     if (event.type === "leave" || (begins && this.state === "closed")) this.#link.open();
-    if (event.type === "input" && this.#sharing === "withheld") this.#sharing = "on";
     if (event.type === "ready") this.#askForList();
     this.#noteInList(event, effects);
     this.#shareBox();
@@ -431,12 +458,12 @@ export class Chat {
     return promise;
   }
 
-  get #hasText(): boolean {
-    return Boolean(this.#open?.hasText);
+  get #mayShare(): boolean {
+    return this.#shareTyping && (this.#server ?? this.#options).mode !== "off";
   }
 
   get #isShared(): boolean {
-    return this.#sharing === "on" && (this.#server ?? this.#options).mode !== "off";
+    return this.#mayShare && !this.#state.box[0].isPrivate;
   }
 
   #shareBox(): void {
@@ -456,7 +483,7 @@ export class Chat {
     const { storageKey } = this.#options;
     this.#turns = this.#open ? this.#withOpenTurn(this.#open) : this.#state.history;
     this.#link.awaitAnswer(Boolean(this.busy || this.#deletion || this.#listing));
-    if (storageKey !== undefined) save(storageKey, this.#state, !this.#isShared);
+    if (storageKey !== undefined) save(storageKey, this.#state);
   }
 
   #changed(): void {

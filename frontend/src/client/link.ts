@@ -3,17 +3,18 @@
 import { ChatError } from "./error.js";
 import type { ClientMessage, Hello, ServerMessage } from "./protocol.js";
 
-/** A `reconnecting` chat comes back by itself, and a `closed` one doesn't. */
+/** A `reconnecting` chat comes back by itself. A `closed` one does only if it was superseded. */
 export type State = "connecting" | "ready" | "reconnecting" | "closed";
 
 const FIRST_RETRY_MS = 250;
 const LONGEST_RETRY_MS = 8000;
+const QUICK_RETRY = -2; // as a count of failures, which makes the first pause a quarter as long
 // Pages can't ping, so silence where an answer is due is the only sign of a dead socket.
 const PATIENCE_MS = 30_000;
 const PASSING_REFUSALS = ["overloaded", "rate_limited", "backend_error"];
 
 interface Owner {
-  hello(): Promise<Hello>;
+  hello(ifFree?: true): Promise<Hello>;
   receive(message: ServerMessage): void;
   dropped(fatal?: ChatError): void;
 }
@@ -27,6 +28,8 @@ export class Link {
   #failures = 0;
   #tokenWasRefused = false;
   #answerIsDue = false;
+  /** Another connection has taken the chat, so we ask for it only if that one has gone. */
+  #isYielding?: true;
 
   constructor(url: string | URL, owner: Owner) {
     this.#url = new URL(url, globalThis.location?.href);
@@ -37,8 +40,7 @@ export class Link {
   open(): void {
     this.close();
     this.state = "connecting";
-    this.#failures = 0;
-    this.#tokenWasRefused = false;
+    this.#startAfresh();
     globalThis.addEventListener?.("online", this.#dial);
     this.#dial();
   }
@@ -81,7 +83,7 @@ export class Link {
     socket.onclose = () => this.#retry();
     socket.onmessage = (event) => this.#receive(JSON.parse(event.data));
     socket.onopen = async () => {
-      const hello = await this.#owner.hello().catch(console.error);
+      const hello = await this.#owner.hello(this.#isYielding).catch(console.error);
       if (socket !== this.#socket) return;
       if (hello) socket.send(JSON.stringify(hello));
       else this.#retry();
@@ -91,8 +93,7 @@ export class Link {
   #receive(message: ServerMessage): void {
     if (message.type === "ready") {
       this.state = "ready";
-      this.#failures = 0;
-      this.#tokenWasRefused = false;
+      this.#startAfresh();
     }
     this.#watch();
     if (message.type !== "error") {
@@ -100,13 +101,30 @@ export class Link {
     } else if (message.code === "unauthorized" && !this.#tokenWasRefused) {
       this.#tokenWasRefused = true; // it may only have expired: try a fresh one, once
       this.#retry();
-    } else if (this.state === "ready" && message.code !== "superseded") {
+    } else if (message.code === "superseded") {
+      this.#yield(new ChatError(message.code, message.message));
+    } else if (this.state === "ready") {
       this.#owner.receive(message);
     } else if (PASSING_REFUSALS.includes(message.code)) {
       this.#retry();
     } else {
       this.#giveUp(new ChatError(message.code, message.message));
     }
+  }
+
+  #startAfresh(): void {
+    this.#failures = 0;
+    this.#tokenWasRefused = false;
+    this.#isYielding = undefined;
+  }
+
+  /** The other may be an earlier socket of our own, so it is reported only if it stays. */
+  #yield(error: ChatError): void {
+    const isNews = this.#isYielding && this.state !== "closed";
+    if (isNews) this.state = "closed";
+    if (!this.#isYielding) this.#failures = QUICK_RETRY;
+    this.#isYielding = true;
+    this.#retry(isNews ? error : undefined);
   }
 
   #watch(): void {
@@ -116,13 +134,13 @@ export class Link {
     }
   }
 
-  #retry(): void {
+  #retry(fatal?: ChatError): void {
     this.#hangUp();
-    this.state = "reconnecting";
+    if (this.state !== "closed") this.state = "reconnecting";
     const delay = Math.min(FIRST_RETRY_MS * 2 ** this.#failures++, LONGEST_RETRY_MS);
     // At random, so that a restarted server doesn't get all its clients at once.
     this.#timer = setTimeout(this.#dial, delay * (1 - Math.random() / 2));
-    this.#owner.dropped();
+    this.#owner.dropped(fatal);
   }
 
   #giveUp(error: ChatError): void {

@@ -3,8 +3,9 @@
  * storage: `step` returns the effects for `Chat` to carry out.
  */
 
-import { asText, type Content } from "./attachments.js";
+import { asText } from "./attachments.js";
 import * as boxes from "./box.js";
+import type { Claim } from "./claim.js";
 import { ChatError } from "./error.js";
 import { type ClientMessage, fits, type Ready, type Submission } from "./protocol.js";
 import type { Turn } from "./turn.js";
@@ -29,6 +30,8 @@ export type Phase =
 export interface Saved {
   /** The server's name for them: "" without sign-in, and absent until the server has said. */
   user?: string;
+  /** Whose their token says it is. */
+  claim?: Claim;
   session?: string;
   /** `reopening` is for a conversation that was picked from the list, until it has loaded. */
   conversation: "open" | "reopening" | "deleting";
@@ -39,19 +42,24 @@ export interface Saved {
 export interface State extends Saved {
   /** From an earlier page. None of it is shown or sent until its user turns out to be ours. */
   held?: Saved;
+  /** Of the latest token. It becomes the text's `claim` once the server has accepted it. */
+  offered?: Claim;
   history: readonly Turn[];
+  /** Edits in conversations that were left. Each comes back if its message is edited again. */
+  parked: readonly boxes.Unsent[];
   /** Present while connected. */
   limits?: Ready["limits"];
 }
 
 export type Event =
-  | { type: "input"; change: Partial<Content> }
+  | { type: "input"; change: Partial<boxes.Unsent> }
   | { type: "edit"; id?: string }
   | { type: "submit"; id: string; text?: string }
   | { type: "retry"; id: string; replaces: string }
-  | { type: "resend" }
+  | { type: "resend"; id: string }
   | { type: "stop"; hasText: boolean }
-  | { type: "leave"; session?: string; hasText: boolean }
+  | { type: "leave"; session?: string }
+  | { type: "claim"; claim?: Claim }
   | { type: "delete" }
   | { type: "signOut" }
   | Ready
@@ -81,7 +89,13 @@ const ERRORS = {
   too_long: "The message is over the server's limit.",
 };
 const IDLE: Phase = { is: "idle" };
-const BLANK: State = { conversation: "open", box: boxes.EMPTY, phase: IDLE, history: [] };
+const BLANK: State = {
+  conversation: "open",
+  box: boxes.EMPTY,
+  phase: IDLE,
+  history: [],
+  parked: [],
+};
 
 export function initial(saved?: Saved, session = saved?.session): State {
   const conversation = (session === saved?.session && saved?.conversation) || "open";
@@ -122,14 +136,18 @@ class Transition {
         this.#begin(event.id, this.#stored(event.replaces)?.text ?? "", event.replaces);
         break;
       case "resend":
-        if (phase.is === "failed") this.#queue(phase.message, this.#withoutFailed(phase.message));
+        if (phase.is === "failed") this.#resend(event.id, phase.message);
         else this.#begin("", "");
         break;
       case "stop":
         this.#stop(event.hasText);
         break;
       case "leave":
-        this.#leave(event.session, event.hasText);
+        this.#leave(event.session);
+        break;
+      case "claim":
+        state.offered = undefined;
+        if (event.claim) this.#claim(event.claim);
         break;
       case "delete":
         this.#abandon(phase.is === "queued");
@@ -162,8 +180,37 @@ class Transition {
     const { state } = this;
     // Once an edit has been left, no resend may erase the turns after it.
     if (state.phase.is === "failed" && state.phase.message.replaces) state.phase = IDLE;
-    if (turn) state.box = boxes.editing(state.box, turn, state.history);
+    if (turn) state.box = boxes.editing(state.box, turn, state.history, state.parked);
     else if (state.box[0].replaces) state.box = boxes.withoutShown(state.box);
+    state.parked = state.parked.filter(({ replaces }) => replaces !== turn?.id);
+  }
+
+  #resend(id: string, failed: Message): void {
+    const { box } = this.state;
+    const changed = !failed.isRetry && boxes.corrected(box, failed);
+    if (changed) {
+      const message = { id, text: asText(changed), replaces: changed.replaces };
+      this.#begin(id, message.text, message.replaces, boxes.withoutFailed(box, message));
+    } else {
+      this.#queue(failed, this.#withoutFailed(failed));
+    }
+  }
+
+  /** The same token, or one with the same subject, gets its text back without the server. */
+  #claim(claim: Claim): void {
+    const isAnother = (other?: Claim) =>
+      other?.isSubject && claim.isSubject && other.sum !== claim.sum;
+    if (isAnother(this.state.claim)) this.#forgetUser();
+    const { state } = this;
+    const { held } = state;
+    state.offered = claim;
+    if (state.user === undefined) state.claim ??= claim;
+    if (held?.claim?.sum === claim.sum && state.claim?.sum === claim.sum) {
+      this.#restore(held);
+      Object.assign(state, { user: held.user, held: undefined });
+    } else if (isAnother(held?.claim)) {
+      state.held = undefined;
+    }
   }
 
   #submit(id: string, text?: string): void {
@@ -241,19 +288,22 @@ class Transition {
     this.#send({ type: "cancel", id: message.id, discard });
   }
 
-  #leave(session: string | undefined, hasText: boolean): void {
+  /** A reply that is running goes on at the server, and is stored there. */
+  #leave(session: string | undefined): void {
     const { state } = this;
     const isDeleting = [state.conversation, state.held?.conversation].includes("deleting");
-    this.#stop(hasText);
+    if (state.phase.is === "queued") this.#stop(false);
     const { phase, limits } = state;
-    this.#abandon(phase.is === "stopping" && (phase.discard || !limits));
+    this.#abandon(!limits || (phase.is === "stopping" && phase.discard));
     if (isDeleting) {
       const left = state.session;
       this.effects.push(left ? { type: "deleteApart", session: left } : { type: "deleted" });
     }
     const conversation = session ? "reopening" : "open";
     Object.assign(state, { session, conversation, history: [], limits: undefined });
-    state.box = boxes.withoutStaleEdits(state.box, []);
+    state.parked = [...state.parked, ...state.box.filter(({ replaces }) => replaces)];
+    state.box = boxes.withoutEdits(state.box);
+    if (state.held) state.held = { ...state.held, box: boxes.withoutEdits(state.held.box) };
   }
 
   /** Let go of the latest message, as its conversation is left. */
@@ -279,6 +329,7 @@ class Transition {
   }
 
   #ready({ user = "", session, limits, history, running }: Ready): void {
+    const { offered: claim } = this.state;
     if ((this.state.user ?? user) !== user) this.#forgetUser();
     const { state } = this;
     const { held } = state;
@@ -289,7 +340,7 @@ class Transition {
     }
     if (!resumed) this.#noteGone();
     const turns = history.map((turn) => this.#stored(turn.id) ?? turn);
-    Object.assign(state, { user, session, limits, history: turns, held: undefined });
+    Object.assign(state, { user, claim, session, limits, history: turns, held: undefined });
     if (resumed && state.conversation === "deleting") {
       this.#send({ type: "delete" });
       return;

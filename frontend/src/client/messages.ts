@@ -16,6 +16,9 @@ export interface Hello {
   mode?: "off" | "prefill" | "draft";
   options?: Options;
   drafts?: boolean;
+  model?: string;
+  trial?: Trial;
+  if_free?: boolean;
 }
 /**
  * These tell how a connection's replies are sampled. None leaves a choice to the server.
@@ -26,6 +29,16 @@ export interface Options {
   top_p?: number;
   seed?: number;
   stop?: string | string[];
+}
+/**
+ * A trial is a new conversation for a measurement. The server needs --allow-trials.
+ */
+export interface Trial {
+  /**
+   * @maxItems 2000
+   */
+  history?: string[];
+  cold?: boolean;
 }
 export interface Input {
   type: "input";
@@ -66,6 +79,7 @@ export interface Ready {
   user?: string;
   can_list: boolean;
   drafts?: boolean;
+  trials?: boolean;
 }
 export interface Limits {
   message_chars: number;
@@ -76,6 +90,7 @@ export interface Turn {
   text: string;
   reply: string;
   reason: "stop" | "length" | "cancelled";
+  reasoning?: string;
 }
 export interface Running {
   id: string;

@@ -1,6 +1,6 @@
 /** What a chat keeps in the tab's sessionStorage, to go on after a reload. */
 
-import { type Box, EMPTY, withOlder } from "./box.js";
+import { type Box, EMPTY, type Unsent, withOlder } from "./box.js";
 import type { Saved, State } from "./machine.js";
 import type { Submission } from "./protocol.js";
 import { read, write } from "./storage.js";
@@ -15,38 +15,48 @@ interface Version1 {
 
 interface Version2 extends Saved {
   version: 2;
-  /** The box was typed while it wasn't shared. */
+  /** The whole box was typed while it wasn't shared. */
   isPrivate?: boolean;
 }
 
-export function load(key: string): Omit<Version2, "version"> | undefined {
+interface Version3 extends Saved {
+  version: 3;
+}
+
+export function load(key: string): Saved | undefined {
   try {
-    const stored = read("sessionStorage", key) as Version1 | Version2;
-    const saved = stored.version === 1 ? migrated(stored) : stored;
+    const stored = read("sessionStorage", key) as Version1 | Version2 | Version3;
+    const second = stored.version === 1 ? fromVersion1(stored) : stored;
+    const saved = second.version === 2 ? fromVersion2(second) : second;
     const { version, box, phase } = saved;
     const texts = [...box, ...box.flatMap(({ files }) => files), phase.message ?? box[0]];
-    return version === 2 && texts.every(({ text }) => typeof text === "string") ? saved : undefined;
+    return version === 3 && texts.every(({ text }) => typeof text === "string") ? saved : undefined;
   } catch {
     return undefined;
   }
 }
 
-export function save(key: string, state: State, isPrivate: boolean): void {
+export function save(key: string, state: State): void {
   const { held } = state;
-  const { user, session, conversation, box, phase } = held ? withHeld(state, held) : state;
-  const stored: Version2 = { version: 2, user, session, conversation, box, phase, isPrivate };
+  const { user, claim, session, conversation, box, phase } = held ? withHeld(state, held) : state;
+  const stored: Version3 = { version: 3, user, claim, session, conversation, box, phase };
   write("sessionStorage", key, stored);
 }
 
 /** Text from a visitor who hasn't been named yet is never saved as a named user's. */
 function withHeld(state: State, held: Saved): Saved {
-  if (held.user !== undefined) return held;
+  if (held.user !== undefined || held.claim) return held;
   const { message, is } = state.phase;
   const unsent = message && is === "queued" ? [{ files: [], text: message.text }] : [];
   return { ...held, box: [...held.box, ...unsent].reduceRight(withOlder, state.box) };
 }
 
-function migrated({ session, box: text, editing, open }: Version1): Version2 {
+function fromVersion2({ isPrivate, box: [shown, ...others], ...rest }: Version2): Version3 {
+  const marked = (each: Unsent) => ({ ...each, isPrivate });
+  return { ...rest, version: 3, box: [marked(shown), ...others.map(marked)] };
+}
+
+function fromVersion1({ session, box: text, editing, open }: Version1): Version2 {
   const box: Box = editing
     ? [
         { files: [], text, replaces: editing.id },

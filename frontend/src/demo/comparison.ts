@@ -1,7 +1,7 @@
 /** Shows the latest message's wait beside its wait without earlyfill, and lists the last few. */
 
 import { html } from "../widget/dom.js";
-import { count, element, milliseconds, UNMEASURED } from "./page.js";
+import { count, element, milliseconds, OBSTACLE, UNMEASURED } from "./page.js";
 import { type Figures, isEarly, type Wait } from "./waits.js";
 
 const WAITS_LISTED = 4;
@@ -44,6 +44,13 @@ function figuresOf(figures?: Figures): number[] {
   return Object.values(MEASURES).map((field) => figures?.[field] ?? 0);
 }
 
+/** Without any, a difference between the two waits is chance. */
+function hadEarlyWork({ typing, stats }: Wait): boolean {
+  if (typing !== "sent") return false;
+  const isUnknown = !stats || stats.speculative_tokens === null;
+  return isUnknown || stats.adoption !== "none" || stats.speculative_tokens !== stats.wasted_tokens;
+}
+
 function verdictOn(wait: Wait): string {
   const { felt, baseline, stage, problem } = wait;
   if (wait.isRepeat) return "A retry or an edit isn't timed.";
@@ -55,6 +62,7 @@ function verdictOn(wait: Wait): string {
       ? `The ${name} came ${milliseconds(before - after)} sooner.`
       : "";
   if (!baseline) return `There is nothing to compare. ${problem ?? ""}`;
+  if (!hadEarlyWork(wait)) return "Nothing was ready early, so there is no saving to show.";
   return (
     saving("first line", baseline.firstLineMs, felt.firstLineMs) ||
     saving("first text", baseline.firstTextMs, felt.firstTextMs) ||
@@ -65,10 +73,10 @@ function verdictOn(wait: Wait): string {
 function cause(wait: Wait): string {
   const { stats, mode, roundTripMs } = wait;
   if (wait.isRepeat) return "The server still had its text cached. Send a new message to compare.";
-  if (mode === "off") return "Choose draft, and send another to compare.";
+  if (mode === "off") return OBSTACLE || "Choose draft, and send another to compare.";
   if (mode === "private") return "Turn on the chat's switch, and send another to compare.";
   if (wait.typing === "held")
-    return "Your typing was held back for the last comparison, so earlyfill had no head start.";
+    return "Typing during a reply is held back for its comparison. Wait for that, and type another.";
   if (wait.typing === "none") return "None of the text reached the server before you sent it.";
   if (!stats) return "";
   const work = {

@@ -37,7 +37,7 @@ export class Lane {
     const figures = {
       "first text": milliseconds(timings?.firstTextMs),
       "first line": milliseconds(timings?.firstLineMs),
-      "unused work": count(stats?.wasted_tokens),
+      "unused tokens": count(stats?.wasted_tokens),
     };
     this.#run = run;
     this.#clock.textContent = "measured";

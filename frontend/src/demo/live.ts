@@ -66,7 +66,7 @@ function mirror(box: string, cached: string): (Node | string)[] {
 function activity(chat: Chat | undefined, status?: Status): string {
   if (chat?.state !== "ready") return "Not connected.";
   if (chat.busy) return "Writing the reply.";
-  if (network.holdsTyping) return "Measuring the wait without earlyfill. Your typing is held back.";
+  if (network.holdsTyping) return "Answering again without earlyfill. Your typing is held back.";
   if (!isShared(chat)) return "Idle. It sees nothing until you send.";
   if (!boxOf(chat)) return "Idle. Type a question in the chat.";
   if (!status) return "Waiting for your next key.";

@@ -2,8 +2,25 @@
 
 import { asText } from "../client/attachments.js";
 import type { Chat } from "../client/chat.js";
+import type { Mode } from "../client/protocol.js";
 
 export type Widget = HTMLElementTagNameMap["earlyfill-chat"];
+
+/** What the server has said of itself. api/pages.py writes these. */
+export const SERVER = document.documentElement.dataset as {
+  mode: Mode;
+  sendsDrafts?: string;
+  sharesText?: string;
+  isRemote?: string;
+  hasContext?: string;
+};
+
+/** Why no fair comparison can be made on this server, if so. */
+export const OBSTACLE =
+  SERVER.mode === "off"
+    ? "This server's mode is off, so there is nothing to compare. Start it with --mode draft."
+    : SERVER.sharesText &&
+      "This engine would answer a second copy of the message from its cache, so no comparison would be fair.";
 
 export function element<Found extends HTMLElement = HTMLElement>(id: string): Found {
   const found = document.getElementById(id);

@@ -21,7 +21,7 @@ export function run(
   showBox: (box: string) => void,
   signal: AbortSignal,
 ): Promise<Run> {
-  return inTrial({ mode, options: OPTIONS }, signal, async ({ chat, waitFor, pause }) => {
+  return inTrial({ mode, options: OPTIONS }, [], signal, async ({ chat, waitFor, pause }) => {
     for (const { pauseMs, box } of recording.steps) {
       await pause(pauseMs);
       chat.input(box);

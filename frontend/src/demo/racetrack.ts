@@ -3,7 +3,7 @@
 import type { Mode } from "../client/protocol.js";
 import { drawChart } from "./chart.js";
 import { Lane } from "./lanes.js";
-import { element, type Widget } from "./page.js";
+import { element, OBSTACLE, type Widget } from "./page.js";
 import { type Run, run } from "./race.js";
 import { type Recording, record, SAMPLES } from "./recording.js";
 
@@ -17,7 +17,7 @@ export function showRace(widget: Widget, modes: readonly Mode[]): { allow(may: b
   let lanes = new Map<Mode, Lane>();
   let runs: Run[] = [];
   let racing: AbortController | undefined;
-  let isAllowed = true;
+  let isAllowed = !OBSTACLE;
   let frame = 0;
   let shownMs = 0;
 
@@ -87,10 +87,11 @@ export function showRace(widget: Widget, modes: readonly Mode[]): { allow(may: b
   element("play").addEventListener("click", () => play(1));
   element("play-slowly").addEventListener("click", () => play(SLOW_MOTION));
   addEventListener("resize", () => element("results").hidden || show(shownMs));
+  element("verdict").textContent = OBSTACLE ?? "";
   enableButtons();
   return {
     allow(may) {
-      isAllowed = may;
+      isAllowed = may && !OBSTACLE;
       if (!may) racing?.abort(new Error(CHAT_FIRST));
       enableButtons();
     },
@@ -98,7 +99,6 @@ export function showRace(widget: Widget, modes: readonly Mode[]): { allow(may: b
 }
 
 function verdict(runs: Run[]): string {
-  if (runs.length === 1) return "This server allows only mode off, so there is nothing to compare.";
   return new Set(runs.map(({ turn }) => turn.reply)).size === 1
     ? "Every mode gave the same reply, character for character."
     : "The replies differ, as an engine's rounding can make them.";

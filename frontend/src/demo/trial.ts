@@ -1,4 +1,4 @@
-/** A conversation of the demo's own, for one measurement. It finds only the system prompt cached. */
+/** A conversation of the demo's own, for one measurement. Only its history is cached. */
 
 import { Chat, type ChatOptions } from "../client/chat.js";
 
@@ -13,11 +13,12 @@ const DELETE_MS = 2000;
 
 export async function inTrial<Result>(
   options: Omit<ChatOptions, "url">,
+  history: string[],
   signal: AbortSignal,
   measure: (trial: Trial) => Promise<Result>,
 ): Promise<Result> {
   signal.throwIfAborted();
-  const chat = new Chat({ url: "ws", ...options });
+  const chat = new Chat({ url: "ws", trial: { history }, ...options });
   const stopped = new Promise<never>((_, reject) => {
     chat.on("change", ({ state }) => {
       if (state === "reconnecting") reject(new Error("The connection to the server was lost."));

@@ -2,18 +2,17 @@
 
 import type { Mode, Stats } from "../client/protocol.js";
 import { Stopwatch } from "../client/stopwatch.js";
-import { measureBaseline } from "./baseline.js";
+import { measureBaseline, type Sent } from "./baseline.js";
 import { network } from "./network.js";
-import { follow, isShared, type Widget } from "./page.js";
+import { follow, isShared, OBSTACLE, SERVER, type Widget } from "./page.js";
 
 export interface Figures {
   firstTextMs?: number | null;
   firstLineMs?: number;
 }
 
-export interface Wait {
+export interface Wait extends Sent {
   id: string;
-  text: string;
   /** `private` if the switch was off. */
   mode: Mode | "private";
   /** An edit or a retry, whose text the server had cached whatever the mode. */
@@ -31,6 +30,16 @@ export interface Wait {
 /** Whether earlyfill had any part in it, so that there is something to compare. */
 export function isEarly({ mode, isRepeat }: Wait): boolean {
   return !isRepeat && mode !== "off" && mode !== "private";
+}
+
+/** A trial has the turns that the page shows, so it can't repeat any other request. */
+function obstacleTo({ history, stats }: Wait): string | undefined {
+  if (OBSTACLE) return OBSTACLE;
+  if (stats?.dropped_turns) return "The chat's oldest turns were left out. Start a new chat.";
+  if (SERVER.hasContext && history.length) {
+    return "The earlier turns had documents that this page can't repeat. Start a new chat.";
+  }
+  return undefined;
 }
 
 /** `changed` is called with the latest wait, each time that more is known of it. */
@@ -54,9 +63,12 @@ export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
   widget.addEventListener("earlyfill-submit", ({ detail: { id, text, replaces } }) => {
     if (latest) settle(latest.wait, { problem: "The next message came first." });
     const { chat } = widget;
+    const wasPressed = performance.now() - pressedAt < 1000; // or a script has sent it
     const wait: Wait = {
       id,
       text,
+      history: (chat?.turns ?? []).slice(0, -1).flatMap((turn) => [turn.text, turn.reply]),
+      keyDelayMs: wasPressed ? performance.now() - pressedAt : 0,
       mode: chat?.shareTyping ? (chat.server?.mode ?? "off") : "private",
       isRepeat: Boolean(replaces),
       roundTripMs: network.roundTripMs,
@@ -64,11 +76,10 @@ export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
       stage: "replying",
       felt: {},
     };
-    const wasPressed = performance.now() - pressedAt < 1000; // or a script has sent it
     const stopwatch = new Stopwatch(wasPressed ? pressedAt : undefined);
     latest = { wait, stopwatch, stop: new AbortController(), shown: "" };
     // Drafts for the next message would compete with the baseline.
-    network.holdsTyping = isEarly(wait) && isShared(chat);
+    network.holdsTyping = isEarly(wait) && isShared(chat) && !obstacleTo(wait);
     changed(wait);
   });
 
@@ -94,7 +105,7 @@ export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
     });
   });
 
-  widget.addEventListener("earlyfill-turn", ({ detail: { id, stats, reason } }) => {
+  widget.addEventListener("earlyfill-turn", ({ detail: { id, stats, reason, reply } }) => {
     if (latest?.wait.id !== id || latest.wait.stage !== "replying") return;
     const { wait, stopwatch, stop } = latest;
     Object.assign(wait, { stats, stage: "comparing" });
@@ -103,8 +114,9 @@ export function timeWaits(widget: Widget, changed: (wait: Wait) => void): void {
       wait.felt.firstLineMs ??= isWhole ? stopwatch.elapsedMs : undefined;
       if (!isEarly(wait)) return settle(wait, {});
       if (stopwatch.firstTextMs === undefined) return settle(wait, { problem: "It got no reply." });
+      if (obstacleTo(wait)) return settle(wait, { problem: obstacleTo(wait) });
       if (wait.stage === "comparing") changed(wait);
-      measureBaseline(wait.text, stop.signal).then(
+      measureBaseline(wait, reply, stop.signal).then(
         (baseline) => settle(wait, { baseline }),
         (error: Error) => settle(wait, { problem: error.message }),
       );

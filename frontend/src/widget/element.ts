@@ -1,6 +1,7 @@
 /** `<earlyfill-chat>`: its attributes, events and life cycle. */
 
 import { Chat, type ChatEvents, type ChatOptions, eraseStorage } from "../client/chat.js";
+import { subject } from "../client/claim.js";
 import { MODES } from "../client/protocol.js";
 import { consent, onConsent, setConsent } from "./consent.js";
 import { Labels } from "./labels.js";
@@ -10,6 +11,8 @@ import styles from "./styles.css";
 
 const RELAYED = ["ready", "status", "submit", "turn", "error", "signout"] as const;
 const SCRIPT = import.meta.url;
+// Two widgets under one key would have one conversation, and take it from each other.
+const keysInUse = new Set<string>();
 
 type RelayedEvents = {
   [Type in (typeof RELAYED)[number] as `earlyfill-${Type}`]: CustomEvent<ChatEvents[Type]>;
@@ -110,7 +113,7 @@ export class EarlyfillChat extends HTMLElement {
   }
 
   override focus(options?: FocusOptions): void {
-    (this.#isShown() ? this.#panel.textarea : this.#launcher).focus(options);
+    (this.#isShown() ? this.#panel.box.element : this.#launcher).focus(options);
   }
 
   /** Erase the user's text from the page and the browser, drop the `token`, and disconnect. */
@@ -137,18 +140,22 @@ export class EarlyfillChat extends HTMLElement {
 
   get #storageKey(): string {
     const place = [...document.querySelectorAll(this.localName)].indexOf(this);
-    return `earlyfill:${this.#url}#${this.id || place}`;
+    let key = `earlyfill:${this.#url}#${this.id || place}`;
+    while (keysInUse.has(key)) key += "+";
+    return key;
   }
 
   #start(): void {
     if (this.#chat || !this.#mounted || !this.#isShown()) return;
     const asked = this.getAttribute("mode");
+    const storageKey = this.#storageKey;
+    keysInUse.add(storageKey);
     const chat = new Chat({
       url: this.#url,
       // A misspelt mode must not mean more sharing than the page asked for.
       mode: asked === null ? undefined : (MODES.find((mode) => mode === asked) ?? "off"),
       getToken: () => this.#getToken?.() ?? this.getAttribute("token") ?? undefined,
-      storageKey: this.#storageKey,
+      storageKey,
       remember: this.hasAttribute("remember"),
       shareTyping: this.#mayShare(),
     });
@@ -160,6 +167,7 @@ export class EarlyfillChat extends HTMLElement {
     );
     this.#chat = chat;
     this.#stops = [this.#panel.show(chat), onConsent(() => this.#applyConsent()), ...relays];
+    this.#stops.push(() => keysInUse.delete(storageKey));
   }
 
   #stop(): void {
@@ -188,18 +196,7 @@ export class EarlyfillChat extends HTMLElement {
 
   #relabel(): void {
     this.#labels.replace(this.#strings, this.#root);
-    const { textarea } = this.#panel;
-    textarea.placeholder = this.getAttribute("placeholder") ?? this.#labels.strings.placeholder;
-  }
-}
-
-/** Whom a JWT claims to be for. Undefined for any other kind of token. */
-function subject(token: string): string | undefined {
-  try {
-    const claims = (token.split(".")[1] ?? "").replaceAll("-", "+").replaceAll("_", "/");
-    const { sub, tenant } = JSON.parse(atob(claims));
-    return JSON.stringify([tenant, sub]);
-  } catch {
-    return undefined;
+    const { element } = this.#panel.box;
+    element.placeholder = this.getAttribute("placeholder") ?? this.#labels.strings.placeholder;
   }
 }

@@ -5,9 +5,11 @@ import type { Chat } from "../client/chat.js";
 import { ChatError } from "../client/error.js";
 import { html } from "./dom.js";
 import type { Labels } from "./labels.js";
+import type { Strings } from "./strings.js";
 
 const MOST_BYTES_A_CHARACTER = 4;
 const CHARACTERS_UNTIL_TOLD = 1_000_000;
+const BYTE_ORDER_MARKS: Record<string, string> = { "255,254": "utf-16le", "254,255": "utf-16be" };
 
 interface FileActions {
   add(files: File[]): void;
@@ -56,18 +58,19 @@ export class Files {
   }
 }
 
-/** Rejects with the code `too_long` or `not_text`. */
-export async function attachFile(chat: Chat, file: File): Promise<void> {
+/** Resolves to the string that tells why the file was refused, if it was. */
+export async function attachFile(chat: Chat, file: File): Promise<keyof Strings | undefined> {
   const limit = chat.server?.limits.message_chars ?? CHARACTERS_UNTIL_TOLD;
-  if (file.size > limit * MOST_BYTES_A_CHARACTER) throw new ChatError("too_long", "Too large.");
-  const reader = new FileReader(); // unlike `file.text()`, it follows a UTF-16 byte order mark
-  await new Promise((resolve) => {
-    reader.onloadend = resolve;
-    reader.readAsText(file);
-  });
-  const text = reader.result;
-  if (typeof text !== "string" || !text.trim() || /[\0\ufffd]/.test(text)) {
-    throw new ChatError("not_text", "The file is empty, or isn't Unicode text.");
+  if (file.size > limit * MOST_BYTES_A_CHARACTER) return "fileTooLong";
+  try {
+    const bytes = new Uint8Array(await file.arrayBuffer());
+    const encoding = BYTE_ORDER_MARKS[bytes.subarray(0, 2).join()];
+    const text = new TextDecoder(encoding, { fatal: true }).decode(bytes);
+    if (text.includes("\0")) return "fileNotText";
+    if (!text.trim()) return "fileEmpty";
+    chat.attach(file.name, text);
+    return undefined;
+  } catch (error) {
+    return error instanceof ChatError ? "fileTooLong" : "fileNotText";
   }
-  chat.attach(file.name, text);
 }

@@ -31,3 +31,24 @@ export function wrapTab(event: KeyboardEvent, panel: HTMLElement): void {
   event.preventDefault();
   other?.focus();
 }
+
+/** If the focused control is removed, hidden or disabled, the focus goes to `home`. */
+export function keepFocus(panel: HTMLElement, home: () => HTMLElement): void {
+  let focused: HTMLElement | undefined;
+  const isGone = (control: HTMLElement) =>
+    control.matches(":disabled") || !control.checkVisibility();
+  panel.addEventListener("focusin", ({ target }) => {
+    focused = target as HTMLElement;
+  });
+  // Removing a control may send this event too, while it is still there.
+  panel.addEventListener("focusout", ({ target }) =>
+    setTimeout(() => {
+      if (focused === target && !focused.matches(":focus")) focused = undefined;
+    }),
+  );
+  new MutationObserver(() => {
+    const isElsewhere = ![document.body, null].includes(document.activeElement as HTMLElement);
+    if (!focused || !isGone(focused) || (isElsewhere && !focused.matches(":focus"))) return;
+    home().focus({ preventScroll: true });
+  }).observe(panel, { subtree: true, childList: true, attributeFilter: ["hidden", "disabled"] });
+}

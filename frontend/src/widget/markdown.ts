@@ -6,9 +6,10 @@
  */
 
 import { characterEntitiesHtml4 } from "character-entities-html4";
-import { Marked, type MarkedToken, type Token, type Tokens } from "marked";
+import type { MarkedToken, Token, Tokens } from "marked";
+import { parse, UNSPACED } from "./dialect.js";
 import { html } from "./dom.js";
-import { FORMULAS, type Formula, showFormula } from "./formulas.js";
+import { type Formula, showFormula } from "./formulas.js";
 import type { Labels } from "./labels.js";
 
 type Content = (Node | string)[];
@@ -17,18 +18,19 @@ const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
 // marked decodes numbered references. HTML5's table of names would add half to the bundle.
 const ENTITIES = new Map(Object.entries({ ...characterEntitiesHtml4, apos: "'" }));
 const OPERAND = /[\p{sc=Latin}\p{sc=Greek}\d)\]}/\\.^=+]$/u; // what a * follows in a sum or a path
+const SHOWN = "\0"; // stands for an element, which a sign may join to the next, as in **Yes**/**No**
 const PATH = /:$|\\[\w\\]/;
 const RIGHT_TO_LEFT = /[\p{sc=Hebrew}\p{sc=Arabic}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}]/u;
 
-// A definition, such as `[Note]: important`, would vanish.
-const parser = new Marked({ breaks: true, extensions: FORMULAS, tokenizer: { def: () => {} } });
-
 export function renderMarkdown(source: string, labels: Labels): HTMLElement {
+  let isInCell = false; // where a line break has no other spelling than HTML's
+
   function all(tokens: Token[]): Content {
     let word = ""; // the source since the last space
     return tokens.flatMap((token) => {
       const content = one(token as MarkedToken, word);
-      word = (word + token.raw).slice(-100).split(/\s/).at(-1) ?? "";
+      const raw = content[0] instanceof Element && token.type !== "codespan" ? SHOWN : token.raw;
+      word = (word + raw).slice(-100).split(/\s/).at(-1) ?? "";
       return content;
     });
   }
@@ -46,7 +48,9 @@ export function renderMarkdown(source: string, labels: Labels): HTMLElement {
       case "em":
       case "del": {
         const mark = token.raw.slice(0, (token.raw.length - token.text.length) / 2);
-        const isText = mark === "~" || OPERAND.test(word) || /^__\w+__$/.test(token.raw);
+        const isOperator =
+          OPERAND.test(word) && word.at(-2) !== SHOWN && !UNSPACED.test(token.text);
+        const isText = mark === "~" || isOperator || /^__\w+__$/.test(token.raw);
         if (isText) return [mark, ...all(token.tokens), mark];
         return [html(token.type, {}, ...all(token.tokens))];
       }
@@ -71,6 +75,7 @@ export function renderMarkdown(source: string, labels: Labels): HTMLElement {
         if (!SAFE_LINK.test(token.href)) return [token.raw]; // such as handlers[0](event)
         return [link(token.href, token.tokens.length ? all(token.tokens) : [token.href])];
       case "html":
+        if (isInCell && /^<br ?\/?>$/i.test(token.text)) return [html("br")];
         return [token.block ? asWritten(token.text.trim()) : token.text];
       case "text":
         return token.tokens ? all(token.tokens) : [decoded(token.text)];
@@ -96,7 +101,9 @@ export function renderMarkdown(source: string, labels: Labels): HTMLElement {
     const cell = ({ header, text, align, tokens }: Tokens.TableCell) =>
       html(header && text ? "th" : "td", { class: align ?? undefined }, ...all(tokens));
     const row = (cells: Tokens.TableCell[]) => html("tr", {}, ...cells.map(cell));
+    isInCell = true;
     const parts = [html("thead", {}, row(header)), html("tbody", {}, ...rows.map(row))];
+    isInCell = false;
     const attributes = { class: "table", tabindex: 0, dir: direction(raw) };
     return html("div", attributes, html("table", { part: "table" }, ...parts));
   }
@@ -115,7 +122,7 @@ export function renderMarkdown(source: string, labels: Labels): HTMLElement {
   }
 
   try {
-    return html("div", {}, ...all(parser.lexer(source)));
+    return html("div", {}, ...all(parse(source)));
   } catch {
     return html("div", {}, asWritten(source)); // nested beyond the stack
   }

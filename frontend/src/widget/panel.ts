@@ -1,14 +1,13 @@
 /** The chat's whole interface: shows a `Chat`, and passes the user's actions to it. */
 
-import { bindTextarea } from "../client/bind.js";
 import type { Chat } from "../client/chat.js";
-import type { ChatError } from "../client/error.js";
 import { ChatList } from "./chat-list.js";
 import { html } from "./dom.js";
 import { attachFile, Files } from "./files.js";
-import { hideTyping, wrapTab } from "./keyboard.js";
+import { keepFocus, wrapTab } from "./keyboard.js";
 import type { Labels } from "./labels.js";
 import { Log } from "./log.js";
+import { MessageBox } from "./message-box.js";
 import { ProblemBar } from "./problem-bar.js";
 
 interface PanelActions {
@@ -18,12 +17,7 @@ interface PanelActions {
 
 export class Panel {
   readonly element: HTMLElement;
-  readonly textarea = html("textarea", {
-    part: "box",
-    rows: 1,
-    dir: "auto",
-    "aria-describedby": "privacy",
-  });
+  readonly box = new MessageBox();
   readonly #labels: Labels;
   readonly #log: Log;
   readonly #list: ChatList;
@@ -46,7 +40,7 @@ export class Panel {
       this.#list.hide();
       if (this.#chat) act(this.#chat, event);
       this.#render();
-      this.textarea.focus();
+      this.box.element.focus();
     };
     const toChat = acting(() => {});
     const send = acting((chat, event) => chat.submit(undefined, event?.timeStamp));
@@ -81,7 +75,7 @@ export class Panel {
     this.#switch.addEventListener("change", () => actions.shareTyping(this.#switch.checked));
 
     const attach = labels.button("attach", () => this.#files.picker.click(), "button attach");
-    const composer = [attach, this.#files.picker, this.textarea, this.#stop, this.#send];
+    const composer = [attach, this.#files.picker, this.box.element, this.#stop, this.#send];
     this.element = html(
       "section",
       { class: "panel", part: "panel", tabindex: -1 },
@@ -103,9 +97,10 @@ export class Panel {
       this.#announcer,
     );
     labels.name(this.element, "title");
-    labels.name(this.textarea, "message");
+    labels.name(this.box.element, "message");
     const warmUp = () => setTimeout(() => this.#log.warmUp());
-    this.textarea.addEventListener("input", warmUp, { once: true });
+    this.element.addEventListener("input", warmUp, { once: true });
+    keepFocus(this.element, () => (this.#list.isShown ? this.#list : this.box).element);
     this.#files.acceptDropsOn(this.element);
     this.element.addEventListener("click", ignoreSecondClick, { capture: true });
     this.element.addEventListener("keydown", (event) => {
@@ -119,25 +114,19 @@ export class Panel {
 
   /** Returns a function that lets go of the chat. */
   show(chat: Chat): () => void {
-    const showing = new AbortController();
-    const sendOnEnter = !matchMedia("(pointer: coarse)").matches; // a phone has no Shift+Enter
     this.#chat = chat;
-    this.textarea.value = chat.box;
-    this.textarea.enterKeyHint = sendOnEnter ? "send" : "enter";
-    hideTyping(this.textarea, showing.signal);
     const stops = [
-      bindTextarea(chat, this.textarea, { sendOnEnter }),
       ...this.#problem.follow(chat),
       chat.on("change", () => this.#render()),
       chat.on("ready", () => this.#list.isShown && this.#list.show(chat)), // the user may be new
       chat.on("submit", () => this.#list.hide()),
       chat.on("turn", ({ id }) => this.#announcer.replaceChildren(this.#log.spoken(id))),
-      chat.on("signout", () => this.#clear()),
+      chat.on("signout", () => this.#clear(chat)),
     ];
-    this.#clear();
+    this.#clear(chat);
     this.#render();
     return () => {
-      showing.abort();
+      this.box.unbind();
       for (const stop of stops) stop();
     };
   }
@@ -146,7 +135,8 @@ export class Panel {
     return getComputedStyle(this.element).getPropertyValue("--_covers-page") !== "";
   }
 
-  #clear(): void {
+  #clear(chat: Chat): void {
+    this.box.bind(chat);
     this.#list.hide();
     this.#problem.clear();
     this.#announcer.replaceChildren();
@@ -162,11 +152,13 @@ export class Panel {
     const chat = this.#chat;
     if (!chat) return;
     this.#problem.clear();
-    this.textarea.focus();
+    this.box.element.focus();
+    const problems = [];
     for (const file of files) {
-      await attachFile(chat, file).catch(({ code }: ChatError) =>
-        this.#problem.show(chat, { key: code === "too_long" ? "fileTooLong" : "fileNotText" }),
-      );
+      const key = await attachFile(chat, file);
+      if (!key) continue;
+      problems.push(this.#labels.strings[key].replace("{name}", () => file.name));
+      this.#problem.show(chat, { key, text: problems.join(" ") });
     }
   }
 

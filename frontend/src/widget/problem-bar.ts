@@ -10,7 +10,7 @@ const FINAL = ["error_too_long", "error_conversation_changed"];
 
 interface Problem {
   key: keyof Strings;
-  /** The site's own words, in place of ours. */
+  /** Words in place of that string: the site's own, or ours with a file's name. */
   text?: string;
   /** The id of the message that it is about. */
   failed?: string;

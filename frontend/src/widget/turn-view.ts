@@ -76,7 +76,7 @@ export class TurnView {
     this.#reasoning.hidden = !turn.reasoning;
     this.#waiting.hidden = Boolean(turn.reply || turn.reason);
     this.#footer.hidden = !turn.reason;
-    const ending = turn.reason && ENDINGS[turn.reason];
+    const ending = turn.reason && (ENDINGS[turn.reason] ?? (!turn.reply.trim() && "noReply"));
     this.#note.hidden = !ending;
     if (ending) this.#labels.text(this.#note, ending);
     this.#forgot.hidden = !turn.stats?.dropped_turns;
