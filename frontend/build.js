@@ -1,5 +1,6 @@
 // Builds what the server serves, or with the argument `npm`, the npm package's code.
-import { cp, readFile, rm } from "node:fs/promises";
+import { cp, readFile, rm, writeFile } from "node:fs/promises";
+import { minify } from "@swc/core";
 import { build, transform } from "esbuild";
 
 const stylesAsText = {
@@ -49,6 +50,10 @@ if (forNpm) {
   };
   const small = { minify: true, charset: "utf8" }; // a module is always read as UTF-8
   await build({ ...common, ...small, entryPoints, banner, plugins: [stylesAsText, mathApart] });
+  // A second minifier takes 3% more off the widget, which has a limit on its size.
+  const widget = `${outdir}/earlyfill.js`;
+  const again = { module: true, compress: { passes: 3 }, format: { comments: "some" } };
+  await writeFile(widget, (await minify(await readFile(widget, "utf8"), again)).code);
   const attach = { "earlyfill-attach": "src/attach/main.ts" }; // a classic script
   await build({ ...common, entryPoints: attach, format: "iife", minify: true });
   await cp("pages", outdir, { recursive: true });

@@ -118,6 +118,7 @@ export class Reporter {
     const fingerprints = this.#screen.read();
     const isNew = fingerprints !== this.#reported || (isUrgent && this.#hasLeft);
     if (isNew && (isUrgent || this.#text || fingerprints === this.#seen)) {
+      if (!this.#text) this.#typing.withdraw(); // erased text must not be joined to the next chat
       this.#write({
         type: "screen",
         salt: this.#screen.salt,

@@ -28,8 +28,8 @@ export class ChatList {
   }
 
   async show(chat: Chat): Promise<void> {
-    this.hide();
-    const asked = this.#asked;
+    const asked = ++this.#asked;
+    this.#items.replaceChildren();
     this.element.hidden = false;
     this.#say("loadingChats");
     const listed = await chat.list().catch(() => undefined);
