@@ -37,15 +37,9 @@ def headline(page: str) -> str:
     launches = (
         f"{agent['first launch'].removesuffix(' s')} → {agent['second launch'].split(' (')[0]}"
     )
+    task = f"a first task, typed for {agent['its typing']}, with the model unloaded"
     rows = [
-        [
-            "Ollama, with opencode",
-            "the first message, with the model unloaded",
-            first,
-            launches,
-            "",
-            "",
-        ],
+        ["Ollama, with opencode", task, first, launches, "", ""],
         [ollama, "a new chat, with the model unloaded", first, *cold("A new chat")],
         ["", "a reopened chat, with the model unloaded", first, *cold("A reopened chat")],
         ["", "a follow-up after a request for a title", first, *cold("No tag")],

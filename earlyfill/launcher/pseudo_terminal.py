@@ -99,7 +99,9 @@ class PseudoTerminal:
         if number == signal.SIGWINCH:
             self._copy_size()
         elif number == signal.SIGCONT and self._modes and self._is_in_front():
-            tty.setraw(_KEYS, termios.TCSADRAIN)  # after a SIGSTOP, the shell has set its own modes
+            # After a SIGSTOP, the shell has set its own modes. A hang-up sends this signal too.
+            with suppress(termios.error):
+                tty.setraw(_KEYS, termios.TCSADRAIN)
         elif number not in (signal.SIGCONT, signal.SIGCHLD):
             os.kill(self._leader, number)
 

@@ -39,7 +39,7 @@ class Visitor:
         if self.chat:
             self.chat.leave()
         self.chat = Chat(self.registry, self.receive, Hello(protocol=1), None, None)
-        await self.chat.join(self.session)
+        await self.chat.join(Hello(protocol=1, session=self.session))
 
     def receive(self, message):
         assert type(message) is not Error, message

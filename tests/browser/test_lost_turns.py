@@ -50,9 +50,9 @@ async def test_a_tab_that_was_taken_over_erases_no_turn_that_it_never_saw(widget
     async with server.connect(session=await widget.read("session")) as other:
         puppet.say("Elsewhere")
         await ask(other, "fourth")
-    await expect(widget.problem).to_contain_text("open in another window")
-    await widget.page.get_by_role("log").get_by_label("Retry").last.click()
-    await expect(widget.problem).to_contain_text("has gone on in another window")
+        await expect(widget.problem).to_contain_text("open in another window")
+        await widget.page.get_by_role("log").get_by_label("Retry").last.click()
+        await expect(widget.problem).to_contain_text("has gone on in another window")
     assert await stored_replies(widget) == [*REPLIES, "Elsewhere"]
 
 

@@ -87,8 +87,8 @@ async def test_the_privacy_switch_stops_the_typing_for_good(widget, server):
     await widget.turn("why")
     assert [frame["type"] for frame in widget.sent] == ["hello", "submit"]
 
-    await widget.box.fill("shared again")
     await widget.page.get_by_role("switch").check()
+    await widget.box.fill("shared again")
     await eventually(lambda: widget.servers_box() == "shared again")
 
 

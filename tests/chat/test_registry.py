@@ -39,7 +39,7 @@ def test_a_left_conversation_finishes_its_reply_frees_its_cache_and_can_be_resum
             Services(Speculator(backend=backend), MemoryStore(math.inf), Hooks(Settings()))
         )
         chat = Chat(registry, received.append, Hello(protocol=1), None, None)
-        await chat.join(None)
+        await chat.join()
         session = received[0].session
         chat.submit(Submit(id="1", text="why"))
         chat.leave()
@@ -48,10 +48,10 @@ def test_a_left_conversation_finishes_its_reply_frees_its_cache_and_can_be_resum
         await asyncio.sleep(LINGER_SECONDS)
         assert backend.open_sessions == 0
 
-        await chat.join(session)
+        await chat.join(Hello(protocol=1, session=session))
         assert [turn.reply for turn in received[-1].history] == ["late"]
         chat.leave()
-        await chat.join(session)
+        await chat.join(Hello(protocol=1, session=session))
         await asyncio.sleep(10 * LINGER_SECONDS)
         assert backend.open_sessions == 1  # coming back called off the expiry
 

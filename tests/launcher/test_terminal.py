@@ -72,10 +72,14 @@ def test_a_crash_restores_the_terminal_and_is_reported_as_one(terminal):
     assert (terminal.wait(), terminal.signalstatus) == (None, signal.SIGKILL)
 
 
-def test_closing_the_terminal_hangs_up_on_the_program(terminal, tmp_path):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_closing_the_terminal_hangs_up_on_the_program(terminal, tmp_path, is_stopped):
     os.mkfifo(fifo := tmp_path / "fifo")
     terminal.sendline(f"held = open({str(fifo)!r}, 'w'); signal.pause()")
     with fifo.open() as held:
+        if is_stopped:  # so that it finds the signals of the hang-up before the end of its input
+            os.kill(terminal.pid, signal.SIGSTOP)
+            os.waitpid(terminal.pid, os.WUNTRACED)
         terminal.ptyproc.fileobj.close()
         assert held.read() == ""  # which returns when the program has ended
     assert (terminal.wait(), terminal.signalstatus) == (None, signal.SIGHUP)

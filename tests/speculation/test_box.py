@@ -129,7 +129,7 @@ async def test_unsent_text_leaves_the_servers_memory(tiny, backend, ending, monk
         registry = ConversationRegistry(server.services)
         stack.push_async_callback(registry.close)
         chat = Chat(registry, received.append, Hello(protocol=1), None, None)
-        await chat.join(None)
+        await chat.join()
         chat.edit(Input(text="".join(secret) + "?"))
         await eventually(lambda: type(received[-1]) is Status and received[-1].drafted_tokens)
         assert any_string_holds(*secret)
