@@ -140,3 +140,13 @@ async def test_a_page_that_is_not_tied_yet_has_reasons_of_its_own():
             await page.say(text)
         await eventually(lambda: app.metric("misses_total", field="unproved"))
         assert app.metric("misses_total", field="new_chat") == 1
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+async def test_a_draft_that_is_adopted_before_its_first_token_wastes_nothing(is_streamed):
+    async with in_front_of_a_service(Service(0.5)) as app:
+        await app.hint(body := asking("Why do otters hold hands?", stream=is_streamed))
+        await app.drafted("Why do otters hold hands?")
+        assert (await app.complete(body)).headers["x-earlyfill"] == "draft"
+        await quiet(rounds=1)
+        assert app.metric("speculative_tokens_total", outcome="wasted") == 0

@@ -37,6 +37,11 @@ class UsageTracker:
         if self._is_billed and self.speculated is not None:
             self.speculated += round(request.estimated_tokens)
 
+    def remove_request(self, request: Request) -> None:
+        """It has become the real request, so its prompt would have been billed anyway."""
+        if self._is_billed and self.speculated is not None:
+            self.speculated = max(0, self.speculated - round(request.estimated_tokens))
+
     def add_speculation(self, request: Request, usage: Usage, is_open: bool) -> None:
         chat, estimate = request.messages, round(request.estimated_tokens)
         reused = self._reuse(chat, usage)

@@ -325,6 +325,8 @@ class Warmer:
             early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)
             if not (call.is_prefix and call.prompt):
                 self._report(Progress(max(0, early), len(chat[-1].text)))
+        elif not (draft.is_held or draft.cancelled.done()):  # adopted before its first token
+            self.usage.remove_request(call.request)
         return finish
 
 
