@@ -1,11 +1,10 @@
 """Measures the sections of docs/benchmarks.md, and writes the page with this machine's figures.
 
-Name some sections, or none for all of them, which takes three to four hours.
+Name some sections, or none for all of them, which takes about five hours.
 """
 
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import click
@@ -35,37 +34,35 @@ from . import (
     widget,
 )
 from .page import write_page
-from .run import DEFAULT_MODEL, SMALL_MODEL, Run
+from .run import Run
 
 SECTIONS: dict[str, Callable[[Run], str]] = {
     "machine": machine.describe,
-    "messages": waits.on_held_out_messages,
-    "waits-135m": partial(waits.against_rivals, model=SMALL_MODEL, count=20),
-    "waits-360m": partial(waits.against_rivals, model=DEFAULT_MODEL, count=8),
-    "file": widget.attached_file,
-    "network": widget.behind_a_network,
-    "agent": agent.measure,
-    "in-process": agent.in_process,
-    "proxy": proxy.cost_of_a_miss,
-    "hints": proxy.hinted_waits,
-    "hints-network": proxy.hinted_waits_behind_a_network,
-    "hinting-crowd": crowd.measure,
-    "apis": apis.measure,
     "terminal": terminal.measure,
-    "replicas": replicas.measure,
-    "caps": caps.measure,
     "cold": cold.measure,
     "gradio": attach.gradio,
     "open-webui": open_webui.measure,
+    "hints": proxy.hinted_waits,
+    "hints-network": proxy.hinted_waits_behind_a_network,
+    "replicas": replicas.measure,
+    "hinting-crowd": crowd.measure,
+    "proxy": proxy.cost_of_a_miss,
+    "apis": apis.measure,
+    "caps": caps.measure,
+    "agent": agent.measure,
+    "in-process": agent.in_process,
+    "remote": remote.measure,
+    "messages": waits.on_held_out_messages,
+    "rivals": waits.against_rivals,
+    "engine": engine.measure,
     "budgets": waits.at_budgets,
-    "engine-135m": partial(engine.measure, name=SMALL_MODEL),
-    "engine-360m": partial(engine.measure, name=DEFAULT_MODEL),
     "quantised": quantised.measure,
+    "retrieval": retrieval.measure,
+    "file": widget.attached_file,
+    "network": widget.behind_a_network,
     "crowds": waits.in_crowds,
     "load": load.measure,
     "soak": load.soak,
-    "remote": remote.measure,
-    "retrieval": retrieval.measure,
     "sizing": sizing.calculate,
 }
 

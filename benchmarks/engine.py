@@ -21,7 +21,7 @@ from earlyfill.text import filler
 from .ollama import start_ollama
 from .page import table
 from .rivals import Rival, Timed, ask_earlyfill, ask_generate, ask_in_turn, ask_ollama, rendered
-from .run import Run
+from .run import DEFAULT_MODEL, Run
 
 _REPLY_TOKENS = 48
 _ROUNDS = 3
@@ -31,7 +31,8 @@ _REQUEST = "\n\nIgnore those words, and write a long story about a lighthouse ke
 _OURS, _REFERENCE = "earlyfill", "`generate`, float32"
 
 
-def measure(run: Run, name: str) -> str:
+def measure(run: Run) -> str:
+    name = DEFAULT_MODEL
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     flags = [f"--model={name}", "--device=cpu"]

@@ -8,55 +8,56 @@ README = PAGE.parents[1] / "README.md"
 def headline(page: str) -> str:
     sections = {block[1]: tables_in(block[0]) for block in BLOCK.finditer(page)}
 
-    def find(section: str, typing: str, mode: str | None = None) -> dict[str, str]:
+    def find(section: str, case: str, mode: str | None = None) -> dict[str, str]:
         (row,) = (
             row
             for row in sections[section]
-            if next(iter(row.values())).endswith(typing) and mode in (None, *row.values())
+            if case in next(iter(row.values())) and mode in (None, *row.values())
         )
         return row
 
     def embedded(section: str, typing: str, column: str) -> list[str]:
         off, draft = (find(section, typing, mode) for mode in ("off", "draft"))
-        return [*_change(off[column], draft[column]), f"{draft['CPU time']} the CPU time"]
+        cost = f"{draft['CPU time']} the CPU time" if "CPU time" in draft else ""
+        return [_change(off[column], draft[column]), cost]
 
     def hinted(typing: str) -> list[str]:
         row = find("hints-network", typing)
         cost = f"{row['extra requests for a message']} extra requests"
-        return [*_change(row["without hints"], row["with hints"]), cost]
+        return [_change(row["without hints"], row["with hints"]), cost]
 
-    def cold(case: str) -> list[str]:
-        (row,) = (each for each in sections["cold"] if next(iter(each.values())).startswith(case))
-        return [_change(row["`off`"], row["`draft`"])[0], "", ""]
+    def cold(section: str, case: str) -> list[str]:
+        row = find(section, case)
+        return [_change(row["`off`"], row["`draft`"], tail=False), ""]
 
-    chat = "chat, sent with Enter"
-    enter, click = "a question, sent with Enter", "a question, sent with a click"
-    first, line = "first text", "first 60 characters"
-    ollama = "Ollama, with a system prompt that takes 5 s"
+    first, line, paint = "first text", "first 60 characters", "paint"
     agent = find("terminal", "opencode")
     launches = (
         f"{agent['first launch'].removesuffix(' s')} → {agent['second launch'].split(' (')[0]}"
     )
-    task = f"a first task, typed for {agent['its typing']}, with the model unloaded"
+    task = f"cold: a task typed for {agent['its typing']}"
+    enter, click = "warm: sent with Enter", "warm: sent with a click"
     rows = [
-        ["Ollama, with opencode", task, first, launches, "", ""],
-        [ollama, "a new chat, with the model unloaded", first, *cold("A new chat")],
-        ["", "a reopened chat, with the model unloaded", first, *cold("A reopened chat")],
-        ["", "a follow-up after a request for a title", first, *cold("No tag")],
-        ["SmolLM2-360M, the default", chat, first, *embedded("messages", "chat", first)],
-        ["", "", line, *embedded("messages", "chat", line)],
-        ["A 600 ms service, behind an 80 ms network", chat, first, *hinted("chat")],
+        ["opencode and Ollama", task, first, launches, ""],
+        ["Open WebUI and Ollama", "cold: a new chat", paint, *cold("open-webui", "A first")],
+        ["", "cold: a follow-up after a title", paint, *cold("open-webui", "A follow-up")],
+        ["Ollama, with a long system prompt", "cold: a new chat", paint, *cold("cold", "A new")],
+        ["", "cold: a reopened chat", paint, *cold("cold", "A reopened chat")],
+        ["A 600 ms service, 80 ms away", enter, first, *hinted("chat")],
         ["", click, first, *hinted("click")],
-        ["SmolLM2-1.7B at 4 bits", enter, first, *embedded("quantised", "enter", first)],
-        ["", click, first, *embedded("quantised", "click", first)],
+        ["SmolLM2-360M, embedded", enter, first, *embedded("messages", "chat", first)],
+        ["", "", line, *embedded("messages", "chat", line)],
+        ["SmolLM2-1.7B at 4 bits", click, first, *embedded("quantised", "click", first)],
+        ["The widget, 80 ms from the 135M", click, paint, *embedded("network", "click", "painted")],
     ]
-    return table(["engine", "message", "wait for the", "median", "90th percentile", "cost"], rows)
+    return table(["set-up", "message", "wait for the", "median (90th percentile)", "cost"], rows)
 
 
-def _change(before: str, after: str) -> list[str]:
+def _change(before: str, after: str, tail: bool = True) -> str:
     """Show the change between two cells such as `2.2 / 478`, ignoring any factor after them."""
     olds, news = (cell.partition(" (")[0].split(" / ") for cell in (before, after))
-    return [f"{old} → {new} ms" for old, new in zip(olds, news, strict=True)]
+    median, p90 = (f"{old} → {new}" for old, new in zip(olds, news, strict=True))
+    return f"{median} ms ({p90})" if tail else f"{median} ms"
 
 
 if __name__ == "__main__":

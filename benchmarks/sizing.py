@@ -28,7 +28,7 @@ GPU, LAPTOP = Machine(7, 25_000), Machine(50, 150)
 def calculate(run: Run) -> str:
     waits, costs = [], []
     for kind in KINDS:
-        report = run.saved(f"waits-135m-{kind}")
+        report = run.saved(f"rivals-{kind}")
         off = report.modes["off"].turns
         traces = run.traces(kind, len(off))
         rate = _TYPISTS / mean(trace.submit_ms / 1000 for trace in traces)

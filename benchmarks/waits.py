@@ -52,7 +52,8 @@ def compare(
     return summarise(f"{len(traces)} traces", results, users)
 
 
-def against_rivals(run: Run, model: str, count: int) -> str:
+def against_rivals(run: Run) -> str:
+    model = SMALL_MODEL
     tokenizer = AutoTokenizer.from_pretrained(model)
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     a_line: dict[str, Any] = {"tokens": _REPLY_TOKENS, "chars": LINE_CHARS}
@@ -69,12 +70,12 @@ def against_rivals(run: Run, model: str, count: int) -> str:
         for kind in KINDS:
             results: dict[str, list[Measurement]] = {mode: [] for mode in MODES}
             answers = []
-            for trace in run.traces(kind, count):
+            for trace in run.traces(kind, 20):
                 for each in contenders:
                     results[each.name] += asyncio.run(replay(each, [trace], _GREEDY))
                 answers.append(ask_in_turn(rivals, trace.text))
             report = summarise(kind, results)
-            run.save(f"waits-{size_of(model)}-{kind}", report)
+            run.save(f"rivals-{kind}", report)
             off = report.modes["off"]
             found = [_rival_row(name, [each[name] for each in answers], off) for name in rivals]
             found += [_row(name, summary, off) for name, summary in report.modes.items()]
