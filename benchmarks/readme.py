@@ -47,7 +47,8 @@ def headline(page: str) -> str:
         ["", click, first, *hinted("click")],
         ["SmolLM2-360M, embedded", enter, first, *embedded("messages", "chat", first)],
         ["", "", line, *embedded("messages", "chat", line)],
-        ["SmolLM2-1.7B at 4 bits", click, first, *embedded("quantised", "click", first)],
+        ["SmolLM2-1.7B at 4 bits", enter, first, *embedded("quantised", "enter", first)],
+        ["", click, first, *embedded("quantised", "click", first)],
         ["The widget, 80 ms from the 135M", click, paint, *embedded("network", "click", "painted")],
     ]
     return table(["set-up", "message", "wait for the", "median (90th percentile)", "cost"], rows)
