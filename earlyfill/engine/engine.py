@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 
 _BRANCH_TOKENS = 16  # at most, of its prompt: each branch would compute them for itself
 _PASS_SMOOTHING = 0.1
+# With more at once on average, the engine is free of replies for under 2% of the time.
+_OVERLOAD_REPLIES = 4
 
 
 class Engine:
-    """Any thread may call `open`, `preempt` and `shut_down`. Other methods go through `call`."""
+    """Any thread may call `open`, `is_overloaded`, `preempt` and `shut_down`; else use `call`."""
 
     def __init__(
         self,
@@ -80,6 +82,9 @@ class Engine:
         """Run a command on the engine's thread, before the next pass."""
         self._commands.put(partial(self._obey, command, args))
 
+    def is_overloaded(self, now: float) -> bool:
+        return self.replies.read(now) > _OVERLOAD_REPLIES
+
     def preempt(self, sequence: Sequence) -> None:
         """Break off the pass in flight, if it is only other conversations' speculation."""
         entries = self._in_flight
@@ -116,7 +121,7 @@ class Engine:
         is_far = sequence.cache is None or job.prompt_length - length > _BRANCH_TOKENS
         members = sequence, *sequence.branches
         is_running = any(each.request and each.request.job is job for each in members)
-        if request.complete or is_far or is_running or isinstance(sequence.request, Submission):
+        if request.complete or is_far or is_running or sequence.is_replying:
             request.finish(None)
             return
         idle = (each for each in members if not each.request)
@@ -154,7 +159,7 @@ class Engine:
     def forget_unsent(self, sequence: Sequence) -> None:
         sequence.drafts = ()
         self._close_branches(sequence)
-        if not isinstance(sequence.request, Submission):
+        if not sequence.is_replying:
             self._retire(sequence)
             sequence.roll_back(sequence.sent)
             sequence.typing = False
@@ -182,7 +187,8 @@ class Engine:
         if self._runner.has_checkpoints:
             for each in self._waiting:  # it may have been evicted since it began
                 self._return_to_checkpoint(each)
-        entries = plan_pass(self.memory.admit(self._waiting), self._sizes, started)
+        admitted = self.memory.admit(self._waiting)
+        entries = plan_pass(admitted, self._sizes, started, self.is_overloaded(started))
         self._in_flight = self._with_memory(entries, started)
         try:
             if self._in_flight:
@@ -267,7 +273,7 @@ class Engine:
         asking = (each for each in entries if each.needs_logits and each.kind != "reply")
         for sequence in {each.sequence.root for each in asking}:
             sequence.drafting_passes += 1
-        self.replies.add(ended, ended - started, self._depth("reply"))
+        self.replies.add(ended, ended - started, sum(each.is_replying for each in self._waiting))
         for entry, logits in zip(entries, results, strict=True):
             for meter in (entry.sequence.tenant, entry.sequence.user):
                 meter.add(ended, (ended - started) * entry.rows / rows)

@@ -93,8 +93,7 @@ class CacheMemory:
         self.used -= self._runner.size(len(self.system_prefix), 0)
         self.system_prefix = tokens
         for each in {*self._held, *waiting}:
-            is_replying = isinstance(each.request, Submission)
-            if each.cache is None or (each.shared > common and not is_replying):
+            if each.cache is None or (each.shared > common and not each.is_replying):
                 if isinstance(each.request, SpeculativeRequest):
                     self._drop_speculation(each)
                 self.release(each)

@@ -1,6 +1,6 @@
 """This module decides whose tokens go into the next forward pass."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,27 +42,36 @@ class BatchEntry(NamedTuple):
         return self._replace(tokens=self.tokens[:rows], needs_logits=False)
 
 
-def plan_pass(waiting: Iterable[Sequence], sizes: PassSizes, now: float) -> list[BatchEntry]:
+def plan_pass(
+    waiting: Iterable[Sequence], sizes: PassSizes, now: float, is_overloaded: bool
+) -> list[BatchEntry]:
     """Plan replies, and speculation in the rows left over. The longest unserved comes first."""
-    wants = [
-        BatchEntry(each, request, request.kind, tokens, request.job.needs_logits)
-        for each in waiting
-        if (request := each.request) and (tokens := each.missing)
-    ]
-    replies = [want for want in wants if want.kind == "reply"]
-    speculation = sorted(
-        (want for want in wants if want.kind != "reply"), key=lambda want: _rank(want, now)
-    )
+    sequences = list(waiting)
+    replies = list(_wants(each for each in sequences if each.is_replying))
     if not replies:
-        return _add_guesses(_fill(speculation, sizes.speculative), sizes)
+        return _add_guesses(_speculation(sequences, sizes.speculative, now), sizes)
     entries = _add_guesses(_plan_replies(replies, sizes), sizes)
-    return entries + _fill(speculation, -sum(entry.rows for entry in entries) % sizes.tile)
+    room = -sum(entry.rows for entry in entries) % sizes.tile
+    # Speculation piles up behind replies, and ranking a hundred typists delays a pass by 4%.
+    return entries + _speculation(sequences, room, now) if room and not is_overloaded else entries
 
 
-def _rank(want: BatchEntry, now: float) -> tuple[float, bool, bool, float]:
+def _wants(sequences: Iterable[Sequence]) -> Iterator[BatchEntry]:
+    for each in sequences:
+        if (request := each.request) and (tokens := each.missing):
+            yield BatchEntry(each, request, request.kind, tokens, request.job.needs_logits)
+
+
+def _speculation(sequences: list[Sequence], room: int, now: float) -> list[BatchEntry]:
+    typists = (each for each in sequences if not each.is_replying)
+    return _fill(_wants(sorted(typists, key=lambda each: _rank(each, now))), room)
+
+
+def _rank(sequence: Sequence, now: float) -> tuple[float, bool, bool, float]:
     """Rank the least served tenant first. Within it, typing leads, then the least served user."""
-    user = want.sequence.user.read(now)
-    return want.sequence.tenant.read(now), user > _HEAVY_LOAD, want.kind == "draft", user
+    user, request = sequence.user.read(now), sequence.request
+    is_draft = request is not None and request.kind == "draft"
+    return sequence.tenant.read(now), user > _HEAVY_LOAD, is_draft, user
 
 
 def _plan_replies(replies: list[BatchEntry], sizes: PassSizes) -> list[BatchEntry]:
@@ -77,12 +86,13 @@ def _plan_replies(replies: list[BatchEntry], sizes: PassSizes) -> list[BatchEntr
     return decoding + prompts + _fill(long, room)
 
 
-def _fill(wants: list[BatchEntry], room: int) -> list[BatchEntry]:
+def _fill(wants: Iterable[BatchEntry], room: int) -> list[BatchEntry]:
     entries = []
     for want in wants:
-        if room > 0:
-            entries.append(want.cut_to(room))
-            room -= len(want.tokens)
+        if room <= 0:
+            break
+        entries.append(want.cut_to(room))
+        room -= len(want.tokens)
     return entries
 
 

@@ -65,6 +65,10 @@ class Sequence:
         return self.request.job.tokens[len(self.cached) :] if self.request else []
 
     @property
+    def is_replying(self) -> bool:
+        return isinstance(self.request, Submission)
+
+    @property
     def holds_draft(self) -> bool:
         return 0 < self.draft_start < len(self.cached)
 
@@ -114,7 +118,7 @@ class Sequence:
 
     def extend(self, kept: list[int], computed: int) -> None:
         self.cached += kept
-        if isinstance(self.request, Submission):
+        if self.is_replying:
             self.sent = len(self.cached)
         else:
             self.root.speculated += computed

@@ -123,7 +123,7 @@ async def test_a_saturated_server_has_its_clients_send_only_at_pauses(server, mo
 async def test_an_overloaded_server_spends_nothing_on_typing_until_it_recovers(server, monkeypatch):
     async with server.connect() as chat:
         with monkeypatch.context() as patch:
-            patch.setattr("earlyfill.backends.embedded.session._OVERLOAD_REPLIES", -1)
+            patch.setattr("earlyfill.engine.engine._OVERLOAD_REPLIES", -1)
             await chat.input("why?")
             await eventually(lambda: chat.status.debounce_ms == 3000)
             await eventually(lambda: server.metric("shed_total", reason="load"))
@@ -178,7 +178,7 @@ async def test_a_box_that_is_emptied_during_overload_leaves_memory(server, monke
         await eventually(lambda: chat.status.drafted_tokens)
         box = server.registry._open[public_id(chat.ready.session)].box
         session = box.session
-        monkeypatch.setattr("earlyfill.backends.embedded.session._OVERLOAD_REPLIES", -1)
+        monkeypatch.setattr("earlyfill.engine.engine._OVERLOAD_REPLIES", -1)
         await chat.input("")
         await eventually(lambda: len(session._sequence.cached) == session._sequence.sent)
         assert not any([box.drafts.held(), box._planner.wanted, session._prompts])

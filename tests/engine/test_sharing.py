@@ -78,6 +78,19 @@ def test_the_replies_at_once_are_averaged_over_time_and_typists_dont_count(refer
     assert rig.engine.replies.read(60) < 0.01
 
 
+def test_speculation_that_is_queued_when_overload_begins_waits_for_its_end(reference):
+    rig = Rig(reference)
+    typist, asker = User(rig), User(rig)
+    typist.type(PASTE)
+    asker.submit("what is")
+    rig.engine.replies.add(rig.engine.clock(), seconds=30, count=100)
+    while not asker.results:
+        rig.engine.step()
+    assert tokens_by_user(rig).keys() == {asker}
+    rig.settle()
+    assert tokens_by_user(rig)[typist] > len(PASTE.split())
+
+
 def test_a_submit_breaks_off_a_pass_of_speculation_and_nothing_is_lost(reference, monkeypatch):
     rig, forward = Rig(reference), kernel_runner.forward
     typist, asker = User(rig), User(rig)

@@ -22,8 +22,6 @@ from ...text import shared_length
 from ..interface import Control, Owner, PrefillUntil, Prefix, Report, Session, SessionState
 from .model import Model
 
-# With more at once on average, the engine is free of replies for under 2% of the time.
-_OVERLOAD_REPLIES = 4
 _PROMPTS_KEPT, _GUESS_SOURCES = 8, 4
 _PROBES_KEPT, _PROBE_SECONDS = 6, 10  # each is a row of logits, which --kv-memory doesn't count
 
@@ -52,7 +50,7 @@ class EmbeddedSession(Session):
     def state(self) -> SessionState:
         now, sequence = self._engine.clock(), self._sequence
         load = self._engine.busy.read(now) - sequence.user.read(now)
-        is_overloaded = self._engine.replies.read(now) > _OVERLOAD_REPLIES
+        is_overloaded = self._engine.is_overloaded(now)
         costs = sequence.drafting_passes, sequence.speculated, self._engine.pass_seconds
         return SessionState(load, is_overloaded, *costs, self._model.parallel_drafts)
 
