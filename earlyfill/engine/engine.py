@@ -273,7 +273,7 @@ class Engine:
         asking = (each for each in entries if each.needs_logits and each.kind != "reply")
         for sequence in {each.sequence.root for each in asking}:
             sequence.drafting_passes += 1
-        self.replies.add(ended, ended - started, sum(each.is_replying for each in self._waiting))
+        self.replies.add(ended, ended - started, self._depth("reply"))
         for entry, logits in zip(entries, results, strict=True):
             for meter in (entry.sequence.tenant, entry.sequence.user):
                 meter.add(ended, (ended - started) * entry.rows / rows)
