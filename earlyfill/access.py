@@ -1,6 +1,7 @@
 """This module checks keys, and keeps other sites' pages from using a visitor's browser."""
 
 import logging
+import re
 import secrets
 from base64 import b64decode
 from contextlib import suppress
@@ -52,7 +53,7 @@ class OriginMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings, refusal: ASGIApp | None = None) -> None:
         """With a `refusal` to answer them with, HTTP requests have their origin checked too."""
         self._app, self._refusal = app, refusal
-        self._origins = {_normal(origin) for origin in settings.allow_origin}
+        self._origins = re.compile("|".join(map(_pattern, settings.allow_origin)) or "(?!)")
         self._hosts = {_host_name(host) for host in settings.allow_host}
         self._refused: set[str] = set()
         self._allows_host = lru_cache(64)(self._check_host)
@@ -84,10 +85,10 @@ class OriginMiddleware:
         return self._any_host or name in self._hosts or is_loopback(name)
 
     def _allows_origin(self, origin: str | None, host: str) -> bool:
-        if origin is None or "*" in self._origins:  # only browsers send one
+        if origin is None:  # only browsers send one
             return True
         own = {_normal(f"{scheme}://{host}") for scheme in _DEFAULT_PORTS}
-        return _normal(origin) in own | self._origins
+        return _normal(origin) in own or bool(self._origins.fullmatch(_normal(origin)))
 
 
 def _is_probe(scope: Scope, host: str) -> bool:
@@ -101,6 +102,12 @@ def _is_probe(scope: Scope, host: str) -> bool:
 def _normal(origin: str) -> str:
     origin = origin.lower().removesuffix("/")
     return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
+
+
+def _pattern(allowed: str) -> str:
+    if allowed == "*":
+        return ".*"
+    return re.escape(_normal(allowed)).replace(r":\*", r"(:\d+)?").replace(r"\*", r"[\w.+-]+")
 
 
 def _host_name(host: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,12 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .core import Mode, Sampling, Temperature, TopP
 from .text import read_text
+
+# A star stands for a whole host, its subdomains or the port. Browsers send a host in ASCII.
+_ORIGIN = re.compile(
+    r"[a-z][a-z\d+.-]*://(\*|(\*\.)?[\w.+-]+|\[[\da-f:.]+\])(:(\d+|\*))?/?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 def _split_commas(value: Any) -> Any:
@@ -60,9 +67,9 @@ def advice_for_file(origin: str) -> str | None:
 def _check_origin(given: str) -> str:
     if advice := advice_for_file(given):
         raise ValueError(advice)
-    url = urlsplit(given)
-    if given != "*" and not (url.scheme and url.netloc and url.path in ("", "/")):
-        raise ValueError(f"write an origin like https://example.com, not {given}")
+    if given != "*" and not _ORIGIN.fullmatch(given):
+        examples = "https://example.com, https://*.example.com or http://localhost:*"
+        raise ValueError(f"write an origin like {examples}, not {given}")
     return given
 
 

@@ -31,7 +31,7 @@ from ..proxy.routes import api_routes
 from ..proxy.typing_socket import serve_typing
 from ..settings import Settings, is_loopback
 from ..speculation.speculator import Speculator
-from .pages import HEADERS, demo_route, page_routes
+from .pages import HEADERS, demo_route, greeting_route, page_routes
 from .status import status_page
 
 log = logging.getLogger(__name__)
@@ -98,6 +98,10 @@ def create_app(
     typists = ConnectionLimit(settings.max_connections, "overloaded", "The server is full.")
     typing = WebSocketRoute("/typing", partial(serve_typing, proxy, typists))
     api, any_other = api_routes(proxy, services.replies)
+    if demo:
+        pages.insert(0, demo_route(settings, started, bool(hooks.context)))
+    if settings.api and settings.backend == "ollama" and not backend:
+        pages[0] = greeting_route(pages[0], started)
 
     async def health(_: Request) -> Response:
         if not await services.is_ready():
@@ -138,7 +142,6 @@ def create_app(
     app = Starlette(
         routes=[
             *([*api, typing] if settings.api else []),  # first, since a hint comes at every key
-            *([demo_route(settings, started, bool(hooks.context))] if demo else []),
             *pages,
             Route("/healthz", health),
             Route("/metrics", report),

@@ -5,8 +5,10 @@ import socket
 import struct
 from contextlib import suppress
 
+import httptools
 import uvicorn
 from starlette.applications import Starlette
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from ..errors import SetupError
@@ -19,6 +21,34 @@ _CLOSING_SECONDS = 2
 # Clients keep an idle connection for 5 seconds, and load balancers for 60. If we closed it first,
 # a request after a pause in the typing could be lost on its way.
 _IDLE_SECONDS = 75
+
+
+class _DecliningProtocol(HttpToolsProtocol):
+    """Java offers to upgrade each request to HTTP/2, and httptools then skips its body."""
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserUpgrade as offer:
+            if super()._should_upgrade():
+                self.handle_websocket_upgrade()
+            else:
+                self._read_without_offer(data[offer.args[0] :])
+
+    def _should_upgrade(self) -> bool:
+        return True  # so that uvicorn starts no request that has an offer
+
+    def _read_without_offer(self, rest: bytes) -> None:
+        if (method := self.parser.get_method()) == b"CONNECT":  # which is an offer by itself
+            self.send_400_response("Invalid HTTP request received.")
+            return
+        start = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
+        headers = (b"%s: %s" % each for each in self.headers if each[0] != b"upgrade")
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"\r\n".join([start, *headers, b"", rest]))
 
 
 class _AbortingProtocol(WebSocketsSansIOProtocol):
@@ -69,6 +99,7 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
         app,
         log_config=None,
         log_level="warning",  # uvicorn's debug log would show frames, and so unsent text
+        http=_DecliningProtocol,
         ws=_AbortingProtocol,
         ws_max_size=max(_FRAME_BYTES, 2 * JSON_BYTES_PER_CHAR * settings.message_chars),
         ws_per_message_deflate=False,  # frames are tiny, and their compressed size leaks content

@@ -5,7 +5,7 @@ from pathlib import Path
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.staticfiles import StaticFiles
 
@@ -39,6 +39,22 @@ def page_routes(settings: Settings, demo: bool) -> list[Route]:
     names += ["demo.css", "demo.js"] if demo else []
     names += ["earlyfill-attach.js"] if settings.api else []
     return [*([] if demo else [route("/", "chat.html")]), *(route(f"/{n}", n) for n in names)]
+
+
+def greeting_route(page: Route, backend: Backend) -> Route:
+    """Ollama's clients look for its greeting at `/`. Only a browser asks for HTML."""
+
+    async def endpoint(request: Request) -> Response:
+        if "text/html" in request.headers.get("accept", ""):
+            response: Response = await page.endpoint(request)
+        elif await backend.is_ready():
+            response = PlainTextResponse("Ollama is running", headers=HEADERS)
+        else:
+            response = PlainTextResponse("Ollama can't be reached", 502, HEADERS)
+        response.headers.add_vary_header("Accept")
+        return response
+
+    return Route("/", endpoint)
 
 
 def demo_route(settings: Settings, backend: Backend, has_context: bool) -> Route:

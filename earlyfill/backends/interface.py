@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ..core import Finish, Piece, Progress, Reasoning, Request, Text, Verbatim
 from ..metrics import Metrics
 from ..predictors.interface import Predictor
+from ..wire import WIRES
 from ..wire.interface import AnswerPiece, Envelope, WireRequest
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
@@ -90,7 +91,7 @@ class Passed(NamedTuple):
     @property
     def generates(self) -> bool:
         """Tell whether it takes a slot, as a completion does."""
-        return self.path in ("/v1/completions", "/api/generate")
+        return self.path in ("/v1/completions", "/api/generate", *(each.path for each in WIRES))
 
 
 class SessionState(NamedTuple):

@@ -9,12 +9,13 @@ from typing import Any
 
 import click
 
-from ..api.listener import listen
+from ..api.listener import address, listen
 from ..errors import SetupError, explained
 from ..launcher.leader import NOT_FOUND, exit_as
 from ..launcher.prefix_files import PrefixFile, prefix_folder, prefix_paths, read_prefix
 from ..launcher.program import run_program
 from ..launcher.server import LaunchSettings, ProgramServer
+from ..launcher.variables import variables_for
 from ..settings import is_loopback
 from .flags import SettingsCommand, read_settings
 from .logs import start_logging
@@ -30,8 +31,9 @@ from .logs import start_logging
 def run(command: tuple[str, ...], log_file: Path | None, **flags: Any) -> None:
     """Run a terminal agent, and warm its instructions while you type.
 
-    The program gets OPENAI_BASE_URL, ANTHROPIC_BASE_URL and OLLAMA_HOST, which point to a proxy on
-    a free port. Give --port if it reads its address from a file. For example:
+    The program gets the address of a proxy in OPENAI_BASE_URL, ANTHROPIC_BASE_URL and OLLAMA_HOST,
+    as far as the engine has those APIs and you haven't set another. Give --port if it reads its
+    address from a file. For example:
 
     earlyfill run --backend ollama --backend-url http://127.0.0.1:11434 -- opencode
     """
@@ -47,12 +49,22 @@ def run(command: tuple[str, ...], log_file: Path | None, **flags: Any) -> None:
         handler = logging.FileHandler(log_file) if log_file else logging.NullHandler()
     start_logging(settings, handler)
     with listen(settings) as listener:
-        server = ProgramServer(settings, listener, PrefixFile(command, Path.cwd()))
-        code = run_program(command, environment | server.variables, server.note_key)
+        server = ProgramServer(settings, listener, PrefixFile(command, _folder(), settings))
+        variables = variables_for(environment, settings, address(listener))
+        code = run_program(command, variables.values, server.note_key)
         summary = server.close()
+    if variables.left:
+        summary += f" {' and '.join(variables.left)} stayed at the address that you had set."
     with suppress(OSError):  # the terminal may have gone
         click.echo(summary, err=True)
     exit_as(code)
+
+
+def _folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:  # it has been deleted, which the program may not mind
+        return Path(os.environ.get("PWD", ""))
 
 
 @click.group()
@@ -62,13 +74,14 @@ def prefixes() -> None:
 
 @prefixes.command("list")
 def list_prefixes() -> None:
-    """Print a line for each: its time, program, model, folder and file."""
+    """Print a line for each: its time, program, model, folder, file and engine."""
     for path in (paths := prefix_paths()):
         about = ["damaged"]
         if saved := read_prefix(path):
             when = f"{saved.saved_at.astimezone():%Y-%m-%d %H:%M}"
             about = [when, saved.program, str(saved.body.get("model")), saved.folder]
-        cells = (each if each.isprintable() else repr(each) for each in [*about, str(path)])
+        about += [str(path), saved.engine if saved else ""]
+        cells = (each if each.isprintable() else repr(each) for each in about)
         click.echo("\t".join(cells))
     if not paths:
         click.echo(f"There are none in {prefix_folder()}.", err=True)

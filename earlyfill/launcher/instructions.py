@@ -1,7 +1,7 @@
 """This module finds what precedes the person's first message in a request. Only that is saved."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from pydantic_core import from_json, to_json
@@ -12,11 +12,13 @@ from ..wire.parts import as_objects
 
 # Codex sends its own context as the user's. No other turn of the user's is ever saved.
 _CONTEXT = re.compile(
-    r"(# AGENTS\.md instructions for .*</INSTRUCTIONS>\n)?"
-    r"<environment_context>.*</environment_context>",
+    r"(?=.)(# AGENTS\.md instructions.*</INSTRUCTIONS>\s*)?"
+    r"(<environment_context>.*</environment_context>)?",
     re.DOTALL,
 )
-_QUOTED_CHARS = 8, 32  # a shorter text would be found in any instructions
+_TITLE = re.compile(r"\b(titles?|summar\w+|name (this|the))\b", re.IGNORECASE)
+_OPENING_CHARS, _LONG_CHARS = 300, 1000
+_LEAST_KEY_CHARS = 8  # a shorter one is a placeholder, such as "none"
 _DATE_FORMATS = (
     *("{0:%a %b %d %Y}", "{0:%A, %B} {0.day}, {0.year}", "{0:%A, %B %d, %Y}", "{0:%A %Y-%m-%d}"),
     *("{0:%Y-%m-%d}", "{0:%Y/%m/%d}", "{0.month}/{0.day}/{0.year}", "{0:%d/%m/%Y}"),
@@ -35,31 +37,60 @@ def leading_texts(request: WireRequest) -> list[str]:
     return texts
 
 
-def prefix_of(request: WireRequest, asked: Iterable[str], saved: Sequence[str]) -> Json:
+def has_history(request: WireRequest) -> bool:
+    """Such a request's instructions may hold a summary of it, which no search would find."""
+    return any(each.role in ("assistant", "tool") for each in request.messages)
+
+
+def may_be_for_title(request: WireRequest) -> bool:
+    """Such a request may have the task in its instructions, and a fixed text as its message."""
+    text = "".join(leading_texts(request))
+    is_short, is_named = len(text) < _LONG_CHARS, _TITLE.search(text[:_OPENING_CHARS])
+    if request.tools:
+        return bool(is_short and is_named)
+    return bool(is_short or is_named or _TITLE.search(request.last_text[:_OPENING_CHARS]))
+
+
+def prefix_of(request: WireRequest, quotes: Sequence[re.Pattern[str]], saved: Json) -> Json:
     """Return a body with the model, tools and instructions, and a blank turn after them.
 
-    It ends where it quotes a key, a later turn, or what other requests have `asked`. What an
-    earlier launch has `saved` is no quote, though it may have the same words.
+    It ends at a key or a quote. What an earlier launch has `saved` is no quote, though it may have
+    the same words.
     """
     wire, texts = request.wire, leading_texts(request)
-    said = [each.text for each in request.messages[len(texts) :]]
-    keys = [value.rpartition(" ")[2] for _, value in credentials_in(request.envelope)]
-    quotes = _openings({*said, *asked})
-    private = [*_openings(keys), *(q for q in quotes if not any(q in each for each in saved))]
+    known = [wire.text_of(each) for each in wire.turns(saved)]
+    keys = (value.rpartition(" ")[2] for _, value in credentials_in(request.envelope))
+    secrets = [re.compile(re.escape(each)) for each in keys if len(each) >= _LEAST_KEY_CHARS]
     turns: list[Json] = []
-    for text, turn in zip(texts, wire.turns(request.body), strict=False):
-        # A resumed conversation may have its summary in a system message of its own.
-        if len(said) > 1 and turns and text not in saved and not _CONTEXT.fullmatch(text):
+    for at, (text, turn) in enumerate(zip(texts, wire.turns(request.body), strict=False)):
+        before = known[at] if at < len(known) else ""
+        # Before several messages, a further system message may sum up an earlier conversation.
+        is_further = turns and text != before and not _CONTEXT.fullmatch(text)
+        if is_further and len(request.messages) > len(texts) + 1:
             break
-        end = min((at for each in private if (at := text.find(each)) >= 0), default=len(text))
+        found = [each.search(text) for each in secrets]
+        found += (each.search(text) for each in quotes if not _is_old(each, text, before))
+        end = min((each.start() for each in found if each), default=len(text))
         bare: Json = {name: turn[name] for name in ("type", "role", "content") if name in turn}
         turns.append(wire.with_text(bare, text[:end]))
         if end < len(text):
             break
     body = {name: request.body[name] for name in wire.prompt_fields if name in request.body}
     if "tools" in body:
-        body["tools"] = [each for each in as_objects(body["tools"]) if _keeps(wire, each, private)]
+        old = as_objects(saved.get("tools"))
+        body["tools"] = [
+            each
+            for each in as_objects(body["tools"])
+            if _keeps(wire, each, secrets if each in old else [*secrets, *quotes])
+        ]
     return wire.with_turns(body, [*turns, wire.blank_turn()])
+
+
+def setup_of(request: WireRequest) -> Json:
+    """Return a body with no text at all, which is enough to load the request's model."""
+    fields = (name for name in ("model", "options", "keep_alive", "shift") if name in request.body)
+    body = {name: request.body[name] for name in fields}
+    return request.wire.with_turns(body, [request.wire.blank_turn()])
 
 
 def as_of_today(body: Json, saved_at: datetime) -> Json:
@@ -74,13 +105,11 @@ def as_of_today(body: Json, saved_at: datetime) -> Json:
     return dated | {name: body[name] for name in ["model"] if name in body}  # it may end in a date
 
 
-def _openings(texts: Iterable[str]) -> list[str]:
-    openings = (each.strip()[: _QUOTED_CHARS[1]] for each in texts)
-    return [each for each in openings if len(each) >= _QUOTED_CHARS[0]]
+def _is_old(quote: re.Pattern[str], text: str, saved: str) -> bool:
+    return len(quote.findall(text)) <= len(quote.findall(saved))
 
 
-def _keeps(wire: Wire, tool: Json, private: Sequence[str]) -> bool:
+def _keeps(wire: Wire, tool: Json, private: Sequence[re.Pattern[str]]) -> bool:
     """A tool that the service runs itself can't be sent early, and may hold a credential."""
-    text = to_json(tool)
-    is_private = any(to_json(each)[1:-1] in text for each in private)
-    return wire.is_safe_early({"tools": [tool]}) and not is_private
+    text = to_json(tool).decode()
+    return wire.is_safe_early({"tools": [tool]}) and not any(each.search(text) for each in private)

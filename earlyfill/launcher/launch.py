@@ -15,9 +15,17 @@ from ..proxy.spellings import AppSpellings
 from ..speculation.box import TextBox
 from ..wire import WIRES
 from ..wire.interface import Envelope, WireRequest
-from .instructions import as_of_today, leading_texts, prefix_of
+from .instructions import (
+    as_of_today,
+    has_history,
+    leading_texts,
+    may_be_for_title,
+    prefix_of,
+    setup_of,
+)
 from .keys import keys_from, sources_of
 from .prefix_files import PrefixFile, SavedPrefix
+from .quotes import quoting, resumes, tasks_in
 from .shapes import Shape
 from .side_gate import SideGate
 
@@ -37,6 +45,7 @@ class _FirstMessage:
     shape: Shape
     arrived_at: float
     warming: str  # what had been warmed by then, in words
+    asked: list[str]  # the messages that had been sent by then, which it may quote
     waited: float = math.inf
     was_refused: bool = False
     is_continued: bool = False  # so it is certainly no side request
@@ -51,7 +60,7 @@ class Launch(Watcher):
         self._saved, self._start = self._load()
         self._gate = SideGate(bool(self._saved and self._saved.waits_for_side))
         self._first: _FirstMessage | None = None
-        self._asked: deque[str] = deque(maxlen=_KEPT_TEXTS)  # any of these may be quoted in it
+        self._asked: deque[str] = deque(maxlen=_KEPT_TEXTS)
         self._last: tuple[WireRequest, Outcome, float] | None = None  # no side request; its end
         self._next: WireRequest | None = None  # as predicted from that one
         self._running: dict[int, bool] = {}  # whether each is a side request, by its identity
@@ -105,7 +114,7 @@ class Launch(Watcher):
         if (first := self._first) and request is first.request:
             first.waited = outcome.box.first_token_at - first.arrived_at
             first.was_refused = 400 <= outcome.status < 500
-            if request.tools:  # else it may yet prove to be for a title, and quote the message
+            if request.tools:  # else it may yet prove to be for a title
                 self.save()
 
     def save(self) -> None:
@@ -114,14 +123,23 @@ class Launch(Watcher):
         if (saved := self._saved_shape()) and saved.rank > first.shape.rank:
             return  # the person has sent nothing
         request, wire = first.request, first.request.wire
+        is_doubtful = may_be_for_title(request) and not first.is_continued
+        if has_history(request) or resumes(self._file.command) or (is_doubtful and self._saved):
+            return
+        said = [each.text for each in request.messages[len(leading_texts(request)) :]]
+        tasks = (each for each in tasks_in(self._file.command) if each != request.body.get("model"))
+        # A file of version 1 may hold a task, so its text doesn't count as known instructions.
+        before = self._saved and self._saved.version > 1 and self._start and self._start.body
+        quotes = quoting({*said, *first.asked}, tasks)
         prefix = SavedPrefix(
-            version=1,
+            version=2,
             program=self._file.program,
             folder=self._file.folder,
+            engine=self._file.engine,
             saved_at=datetime.now(UTC),
             route=wire.path,
             headers=tuple(h for h in request.envelope.keyed if h[0] in wire.version_headers),
-            body=prefix_of(request, self._asked, leading_texts(self._start) if self._start else ()),
+            body=setup_of(request) if is_doubtful else prefix_of(request, quotes, before or {}),
             is_streamed=request.is_streamed,
             keys=sources_of(request.envelope),
             waits_for_side=self._gate.waits_for_side,
@@ -152,7 +170,9 @@ class Launch(Watcher):
         self._asked.append(shape.asked)
         if not first or first.gives_way_to(shape):
             warming = self._warming(is_stale=not self._is_current(request))
-            first = self._first = _FirstMessage(request, shape, self._loop.time(), warming)
+            first = self._first = _FirstMessage(
+                request, shape, self._loop.time(), warming, [*self._asked]
+            )
         elif shape.opening == first.shape.opening and last_from("assistant", request) is not None:
             first.is_continued = True
         return any(each and each.outweighs(shape) for each in (first.shape, self._saved_shape()))
@@ -185,7 +205,7 @@ class Launch(Watcher):
         if self._proxy.settings.mode == "off":
             return "the mode is off"
         if not (self._saved or self._last):
-            return "it had no prefix for this command and folder"
+            return "it had no prefix for this command, folder and engine"
         return ""
 
     def _warming(self, is_stale: bool = False) -> str:

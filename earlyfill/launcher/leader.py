@@ -7,8 +7,10 @@ nothing of ours, so that it starts at once.
 
 import os
 import signal
+import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 CANNOT_RUN, NOT_FOUND = 126, 127  # the statuses that a shell gives
@@ -36,13 +38,31 @@ def status_for(error: OSError) -> int:
     return NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
 
 
+@contextmanager
+def guarding(program: int, lifeline: int) -> Iterator[None]:
+    """Kill the program if the pipe's other end closes, as when SIGKILL ends its owner."""
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", 'read _; kill -KILL "$0"', str(program)],
+        stdin=lifeline,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # so that no signal for the job ends it
+    )
+    try:
+        yield
+    finally:
+        guard.kill()
+        guard.wait()
+
+
 FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGTSTP")
 
 
-def _lead(command: list[str]) -> int:
+def _lead(lifeline: int, command: list[str]) -> int:
     import fcntl
     import termios
 
+    os.set_inheritable(lifeline, False)
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or only the foreground could name a new one
     if not (program := os.fork()):
@@ -54,9 +74,10 @@ def _lead(command: list[str]) -> int:
 
     for each in signals_to_forward(*FORWARDED):
         signal.signal(each, forward)
-    while os.WIFSTOPPED(status := os.waitpid(program, os.WUNTRACED)[1]):
-        signal.raise_signal(signal.SIGSTOP)
-        os.killpg(program, signal.SIGCONT)
+    with guarding(program, lifeline):
+        while os.WIFSTOPPED(status := os.waitpid(program, os.WUNTRACED)[1]):
+            signal.raise_signal(signal.SIGSTOP)
+            os.killpg(program, signal.SIGCONT)
     with suppress(OSError):  # or our end would hang up on what the program has left running
         os.tcsetpgrp(0, os.getpid())
     return os.waitstatus_to_exitcode(status)
@@ -75,4 +96,4 @@ def _become(command: list[str]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    exit_as(_lead(sys.argv[1:]))
+    exit_as(_lead(int(sys.argv[1]), sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""Each command in each folder has one file, with the prefix of its last launch."""
+"""Each command has one file for each folder and engine, with the prefix of its last launch."""
 
 import hashlib
 import os
@@ -12,18 +12,21 @@ from typing import Literal
 from platformdirs import user_cache_path
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
+from ..settings import Settings
 from ..text import well_formed
 from ..wire.interface import Headers, Json
 from .keys import KeySource
+from .variables import address_of
 
 MOST_BYTES, MOST_FILES = 2**20, 64
 _EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC) for year in (1971, 3000))  # in any zone
 
 
 class SavedPrefix(BaseModel):
-    version: Literal[1]
+    version: Literal[1, 2]
     program: str  # without its arguments, which may hold a message or a key
     folder: str
+    engine: str = ""  # its kind and host, since version 2
     saved_at: AwareDatetime = Field(gt=_EARLIEST, lt=_LATEST)
     route: str
     headers: Headers  # only those that name a version of the API
@@ -34,15 +37,22 @@ class SavedPrefix(BaseModel):
 
 
 class PrefixFile:
-    def __init__(self, command: Sequence[str], folder: Path) -> None:
+    def __init__(self, command: Sequence[str], folder: Path, settings: Settings) -> None:
         # An argument of several words is a message, and another one leaves the prefix the same.
         words = [command[0], *(each if len(each.split()) == 1 else "" for each in command[1:])]
-        name = hashlib.sha256(b"\0".join(map(os.fsencode, [str(folder), *words]))).hexdigest()[:32]
-        self.program, self.folder = well_formed(Path(command[0]).name), well_formed(str(folder))
-        self._path = prefix_folder() / f"{name}.json"
+        addresses = sorted(map(address_of, settings.backend_url))
+        self.command, self.program = command, well_formed(Path(command[0]).name)
+        self.folder = well_formed(str(folder))
+        self.engine = " ".join([settings.backend, *(each.split("/")[2] for each in addresses)])
+        self._path = _path_for(" ".join([settings.backend, *addresses]), str(folder), *words)
+        self._version_1 = _path_for(str(folder), *words)
 
     def load(self) -> SavedPrefix | None:
-        return read_prefix(self._path)
+        """A file of version 1 doesn't say which engine its keys were for, so they are left out."""
+        if saved := read_prefix(self._path):
+            return saved
+        saved = read_prefix(self._version_1)
+        return saved and saved.model_copy(update={"keys": []})
 
     def save(self, prefix: SavedPrefix) -> None:
         """Replace the file in one step, and delete the oldest ones. This may raise OSError."""
@@ -50,11 +60,21 @@ class PrefixFile:
             self._path.unlink(missing_ok=True)
             raise OSError(0, f"it is over {MOST_BYTES:,} bytes")
         (folder := self._path.parent).mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:  # only its owner reads
-            file.write(data)
-        Path(file.name).replace(self._path)
+        descriptor, name = tempfile.mkstemp(dir=folder)  # only its owner can read it
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data)
+            Path(name).replace(self._path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+        self._version_1.unlink(missing_ok=True)
         for path in prefix_paths()[MOST_FILES:]:
             path.unlink(missing_ok=True)
+
+
+def _path_for(*names: str) -> Path:
+    digest = hashlib.sha256(b"\0".join(map(os.fsencode, names))).hexdigest()
+    return prefix_folder() / f"{digest[:32]}.json"
 
 
 def prefix_folder() -> Path:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from .leader import FORWARDED, signals_to_forward, status_for
+from .leader import FORWARDED, guarding, signals_to_forward, status_for
 
 
 def run_program(
@@ -42,7 +42,10 @@ def _run_directly(command: Sequence[str], environment: Mapping[str, str]) -> int
 
     for each in signals_to_forward(*set(FORWARDED) - {"SIGTSTP"}):
         signal.signal(each, forward)
-    return process.wait()
+    if sys.platform == "win32":
+        return process.wait()
+    with guarding(process.pid, lifeline=os.pipe()[0]):  # the other end stays open until we end
+        return process.wait()
 
 
 def _gets_keys() -> bool:

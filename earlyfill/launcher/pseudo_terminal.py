@@ -15,7 +15,7 @@ from typing import Any
 from . import leader
 
 _KEYS, _SCREEN, _ERRORS = 0, 1, 2
-_CHUNK_BYTES, _LAST_CHUNKS = 2**16, 64
+_CHUNK_BYTES, _LAST_CHUNKS, _LINE_BYTES = 2**16, 64, 4096
 _BACKGROUND_SECONDS = 0.2  # a shell sends no signal when it brings a running job to the front
 
 
@@ -38,8 +38,12 @@ class PseudoTerminal:
         forwarded = leader.signals_to_forward(*leader.FORWARDED)
         for each in (*forwarded, signal.SIGCHLD, signal.SIGCONT, signal.SIGWINCH):
             signal.signal(each, lambda *_: None)  # the pipe gets its number
+        lifeline, _ = os.pipe()  # the other end stays open until we end
+        os.set_inheritable(lifeline, True)
+        if self._is_in_front():
+            self._pass_keys_typed_ahead()
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", leader.__file__, *command],
+            [sys.executable, "-I", "-S", leader.__file__, str(lifeline), *command],
             stdin=self._theirs,
             stdout=self._theirs,
             stderr=self._theirs if os.isatty(_ERRORS) else None,
@@ -156,8 +160,29 @@ class PseudoTerminal:
                 tty.setraw(_KEYS, termios.TCSADRAIN)  # by default it would drop keys typed ahead
             self._copy_size()
 
+    def _pass_keys_typed_ahead(self) -> None:
+        """Our terminal has echoed them already, and once it is raw would give Ctrl+D as NUL."""
+        modes = termios.tcgetattr(self._theirs)
+        end_of_file, keys = modes[tty.CC][termios.VEOF], b""
+        while modes[tty.LFLAG] & termios.ICANON and _has_keys() and len(keys) < _LINE_BYTES:
+            line = os.read(_KEYS, _LINE_BYTES)
+            keys += line if line.endswith(b"\n") else line + end_of_file
+        self._take_terminal()
+        keys += os.read(_KEYS, _LINE_BYTES) if _has_keys() else b""  # a line that isn't finished
+        if keys:
+            quiet = [*modes]
+            quiet[tty.LFLAG] &= ~termios.ECHO
+            termios.tcsetattr(self._theirs, termios.TCSANOW, quiet)
+            self._keys = keys[os.write(self._ours, keys) :]
+            select.select([self._theirs], [], [], 0)  # this has the kernel take them in now
+            termios.tcsetattr(self._theirs, termios.TCSANOW, modes)
+
     def _give_terminal_back(self) -> None:
         if self._modes and self._is_in_front():
             with suppress(termios.error):
                 termios.tcsetattr(_KEYS, termios.TCSADRAIN, self._modes)
         self._modes = None
+
+
+def _has_keys() -> bool:
+    return bool(select.select([_KEYS], [], [], 0)[0])

@@ -9,7 +9,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from ..api.app import create_app
-from ..api.listener import address, create_server
+from ..api.listener import create_server
 from ..settings import Settings
 from .launch import Launch
 from .prefix_files import PrefixFile
@@ -27,12 +27,9 @@ class ProgramServer:
     """The main thread is left to the terminal, so that neither ever waits for the other."""
 
     def __init__(self, settings: Settings, listener: socket.socket, file: PrefixFile) -> None:
-        app, base = create_app(settings), address(listener)
-        self.variables = {
-            "OPENAI_BASE_URL": f"{base}/v1",
-            "ANTHROPIC_BASE_URL": base,
-            "OLLAMA_HOST": base,
-        }
+        if settings.backend == "ollama":  # its own commands in the program's shell come here too
+            settings = settings.model_copy(update={"pass_route": (*settings.pass_route, "/api")})
+        app = create_app(settings)
         self._server, self._loop = create_server(app, settings), asyncio.new_event_loop()
         made: Future[Launch] = Future()
 

@@ -54,6 +54,8 @@ class IdleChats:
         wanted = _prefixes(key.owner, request.messages if is_sent else request.messages[:-1])
         related = [c for c, _ in self._idle.values() if wanted and c.prefixes[0] == wanted[0]]
         is_first = not any(each.role == "assistant" for each in request.messages)
+        if is_first and not key.caller and self._speculator.backend.info.salts_cache:
+            related = []  # a stranger may begin with the same words, and must get another salt
         if (is_first or not related) and (box := self._take_spare(request)):
             return CachedChat(box)
         if not related:

@@ -15,13 +15,13 @@ from .prediction import Prediction
 from .proof import SEND_SECONDS, Proof, Send, words_of
 from .screen import Screen
 
-_SENDING_SECONDS = 3
+_SENDING_SECONDS, _OWN_CHATS = 3, 256
 _FOCUS_SECONDS = 30  # a chat may load this long after its box got the focus
 
 
 class PageState(Enum):
     UNTIED = auto()  # its text goes nowhere
-    TIED = auto()  # each edit is a hint
+    TIED = auto()  # its chat's prefix is warmed, and if the chat is its own, each edit is a hint
     SENDING = auto()  # the next message's keys mustn't replace the draft for the one on its way
 
 
@@ -40,12 +40,18 @@ class Page:
         self.proof, self.origin = proof, origin
         self.sends: deque[Send] = deque(maxlen=3)
         self.chat: KnownChat | None = None
+        self.sent: deque[int] = deque(maxlen=_OWN_CHATS)  # the identities of its own completions
         self.prediction: Prediction | None = None
         self._host, self._channels, self._mode = host, channels, mode
         self._loop = asyncio.get_running_loop()
         self._focused_at = -math.inf
         self._sending: asyncio.TimerHandle | None = None
         self._expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def owns_chat(self) -> bool:
+        """Anyone may be shown a chat. Only a page that has sent its message is sure to own it."""
+        return bool(self.chat and self.chat.identity in self.sent)
 
     def focus(self) -> None:
         self._focused_at = self._loop.time()
@@ -65,7 +71,7 @@ class Page:
             return
         if self.sends and not self.sends[-1].was_emptied:
             self.sends.pop()  # one send can be a press, a click and a form's event
-        owner = self.chat.owner if self.chat else None
+        owner = self.chat.owner if self.chat and self.owns_chat else None
         self.sends.append(Send(self.text, self._loop.time(), self.prediction, owner))
         if not self._expiry:
             self._expiry = self._loop.call_later(SEND_SECONDS, self._expire_sends)
@@ -143,7 +149,7 @@ class Page:
     def _hint(self, is_sent: bool) -> None:
         """With no text yet, a hint warms the history."""
         assert self.prediction
-        if not (hint := self.prediction.hint(self.text)):
+        if not (hint := self.prediction.hint(self.text if self.owns_chat else "")):
             self._host.warm_new_chat(self)  # the start of its system prompt may still stay the same
             return
         mode = min(hint.mode, self._mode, key=MODES.index)

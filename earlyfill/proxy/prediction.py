@@ -90,7 +90,8 @@ class Prediction:
         if before:
             sent = sent.seeing(typed, lambda each: before._around(each) == asked)
         self.spellings = self.spellings._replace(sent=sent)
-        prefix, found, suffix = asked.rpartition(sent.apply(typed))
+        text = sent.apply(typed)  # a message may have only an image
+        prefix, found, suffix = asked.rpartition(text) if text else ("", "", "")
         self._prefix: str = prefix
         self._suffix: str = suffix if found else ""
         self._bare: str = found or asked

@@ -61,7 +61,7 @@ class Fit(NamedTuple):
 
     place: int  # of its last user's message
     letters: Letters
-    send: Send | None  # if this page has sent that message
+    send: Send | None  # if this page has sent that message, and shows it as it was typed
     has_reply: bool  # if not, the chat can't be proved, and only stands against others
 
 
@@ -149,6 +149,8 @@ class Proof:
                 if not count or (count < needed and phrases <= _NEEDED_PHRASES):
                     return None
                 break
+            if not count and send and shown.phrases != turn_of(send.text, is_user=True).phrases:
+                return self._fit(screen, chat, ())  # someone else's message only has those words
             before, place = found[0], place if count else found[1]
             user, total = user + shown.letters * shown.is_user, total + shown.letters
         # A very short reply counts only where the page had proved the same owner's chat before.

@@ -12,6 +12,7 @@ from ..errors import EarlyfillError
 from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
 from ..text import parsed_size
+from ..wire import WIRES
 from ..wire.interface import AnswerPiece, Envelope, Json, Wire, WireRequest
 from .channels import Channels, Match
 from .envelopes import credentials_in
@@ -159,10 +160,11 @@ class Proxy:
                 self.ties.end(arrival, request, Ending(reply, has_output=bool(reader)))
 
     async def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
+        outcome = [("x-earlyfill", "miss")] * any(passed.path == each.path for each in WIRES)
         with self.prefixes.displacing() if passed.generates else nullcontext():
             async with aclosing(self.backend.pass_on(passed)) as pieces:
                 async for piece in pieces:
-                    yield piece
+                    yield piece._replace(headers=(*piece.headers, *outcome))
 
     def read_early(self, wire: Wire, body: Json, envelope: Envelope, size: int) -> WireRequest:
         if not wire.is_safe_early(body):

@@ -15,15 +15,16 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
 
 from ..access import OriginMiddleware, has_key, is_key, is_remote
 from ..backends.interface import Passed
 from ..errors import EarlyfillError
 from ..limits import RateLimit, Replies
 from ..text import parse_json, parsed_size, shared_length
-from ..wire import WIRES
+from ..wire import RESPONSES, WIRES
 from ..wire.interface import AnswerPiece, Json, Wire
 from .channels import HINT_BURST_SECONDS
 from .envelopes import Envelopes
@@ -48,7 +49,7 @@ _STATUSES = {
 }
 
 
-def api_routes(proxy: Proxy, replies: Replies) -> tuple[list[Route], Route]:
+def api_routes(proxy: Proxy, replies: Replies) -> tuple[list[BaseRoute], Route]:
     """Return a route for each first segment of the APIs' paths, and one for any other path."""
     api = CORSMiddleware(
         _Api(proxy, replies),
@@ -59,7 +60,8 @@ def api_routes(proxy: Proxy, replies: Replies) -> tuple[list[Route], Route]:
     )
     app = OriginMiddleware(api, proxy.settings, refusal=_refuse_origin)
     starts = {wire.path.split("/")[1] for wire in WIRES}
-    return [Route(f"/{start}/{{rest:path}}", app) for start in starts], Route("/{rest:path}", app)
+    routes: list[BaseRoute] = [Route(f"/{start}/{{rest:path}}", app) for start in starts]
+    return [*routes, WebSocketRoute(RESPONSES.path, _ask_for_http)], Route("/{rest:path}", app)
 
 
 class _Api:
@@ -139,8 +141,18 @@ class _Api:
 
     async def _complete(self, wire: Wire, request: Request, send: Send, held: ExitStack) -> None:
         data = await self._read(request, self._settings.max_body_size, held)
-        self._hold((size := parsed_size(data)) - len(data), size, held)
-        body = _parse(data, is_sized=True)
+        is_encoded = request.headers.get("content-encoding", "identity").lower() != "identity"
+        size = len(data) if is_encoded else parsed_size(data)
+        self._hold(size - len(data), size, held)
+        try:
+            if is_encoded:
+                raise EarlyfillError("bad_message", "Send the body without a Content-Encoding.")
+            body = _parse(data, is_sized=True)
+        except EarlyfillError:
+            if not self._proxy.backend.info.relays:
+                raise
+            await self._relay(request, data, send, held, wire)  # the engine may be able to read it
+            return
         del data
         hang_up = self._admit(request, size, held)
         pieces = self._proxy.complete(self._post(wire, request, body), size, hang_up)
@@ -148,9 +160,14 @@ class _Api:
 
     async def _pass_on(self, request: Request, send: Send, held: ExitStack) -> None:
         data = await self._read(request, self._settings.max_body_size, held)
+        await self._relay(request, data, send, held, None)
+
+    async def _relay(
+        self, request: Request, data: bytes, send: Send, held: ExitStack, wire: Wire | None
+    ) -> None:
         hang_up, envelope = self._admit(request, len(data), held), self._envelopes.of(request.scope)
         passed = Passed(request.method, _path(request.scope), envelope, data)
-        sending = asyncio.create_task(self._send(self._proxy.pass_on(passed), send, None))
+        sending = asyncio.create_task(self._send(self._proxy.pass_on(passed), send, wire))
         held.callback(sending.cancel)
         await asyncio.wait([sending, hang_up], return_when=asyncio.FIRST_COMPLETED)
         if sending.done():
@@ -238,8 +255,9 @@ def _parse(data: bytes, is_sized: bool = False) -> Json:
 
 
 async def _start(send: Send, piece: AnswerPiece) -> Headers:
-    unbuffered = ("cache-control", "no-store"), ("x-accel-buffering", "no")
-    raw = [(k.encode(), v.encode("latin-1")) for k, v in (*piece.headers, *unbuffered)]
+    headers = [*piece.headers, ("x-accel-buffering", "no")]
+    headers += [("cache-control", "no-store")] * ("cache-control" not in dict(headers))
+    raw = [(name.encode(), value.encode("latin-1")) for name, value in headers]
     await send({"type": "http.response.start", "status": piece.status, "headers": raw})
     return Headers(raw=raw)
 
@@ -259,6 +277,12 @@ def _explained(failure: Exception) -> EarlyfillError:
 def _path(scope: Scope) -> str:
     path: str = scope["path"].removeprefix(scope["root_path"])
     return path.removesuffix("/")
+
+
+async def _ask_for_http(socket: WebSocket) -> None:
+    """At this status, Codex stops trying a WebSocket at once."""
+    refusal = HTTPException(426, "earlyfill serves this API over HTTP only.")
+    await socket.send_denial_response(_refusal(socket.scope, refusal))
 
 
 async def _refuse_origin(scope: Scope, receive: Receive, send: Send) -> None:

@@ -132,6 +132,7 @@ class Ties:
         self._end_tie(page)
         page.tie(chat, prediction)
         if send:
+            page.sent.append(chat.identity)
             self._usual[page.is_editor] = prediction.spellings
         seconds = min(_TIE_SECONDS, self._settings.chat_memory_hours * 3600)
         expiry = asyncio.get_running_loop().call_later(seconds, self._release, page)

@@ -126,6 +126,8 @@ class Wire(ABC):
     key_header: ClassVar[str] = ""  # if its clients put a key elsewhere than in `Authorization`
     takes_backend_options: ClassVar[bool] = False
     may_be_stored: ClassVar[bool] = False  # by a service's default, unless `store` is false
+    warms_last_text: ClassVar[bool] = True  # a service can cache the start of a message
+    longest_warm_up: ClassVar[int] = 1  # the pieces of output that a warm-up asks for
 
     @abstractmethod
     def caller(self, body: Json) -> Json:

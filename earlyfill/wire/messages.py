@@ -8,7 +8,7 @@ from ..core import Message, Part, Reasoning, Text, ToolCall, Usage
 from .chat_completions import is_acting
 from .events import named_event
 from .interface import AnswerReader, Json, ReportedError, Thought
-from .parts import PartsWire, as_object, as_objects, counts_in, has_any, is_text
+from .parts import PartsWire, as_object, as_objects, counts_in, has_any, is_text, without
 
 # The application runs these tools itself. A type has its version after the name.
 _HARMLESS_TOOLS = ("custom", "bash_", "text_editor_", "memory_", "computer_2")
@@ -32,7 +32,7 @@ _ERROR_TYPES = {
 class Messages(PartsWire):
     path, hints_path = "/v1/messages", "/v1/messages/hints"
     system_field, own_depth, key_header = "system", 3, "x-api-key"
-    form_fields = ("stream",)
+    form_fields, warms_last_text = ("stream",), False
     personal_fields = ("metadata", "diagnostics", "cache_salt")
     prompt_fields = ("model", "tools", "tool_choice", "thinking", "output_config", "cache_control")
     version_headers = ("anthropic-version", "anthropic-beta")
@@ -71,15 +71,18 @@ class Messages(PartsWire):
 
     def may_warm(self, body: Json) -> bool:
         """Only what precedes a mark is cached, and a warm-up can't think or be made to call."""
-        contents = (as_objects(each.get("content")) for each in self.turns(body))
-        blocks = [body, *as_objects(body.get("tools")), *(b for each in contents for b in each)]
+        marked = self._marked_before_text(body)
+        contents = (as_objects(each.get("content")) for each in self.turns(marked))
+        blocks = [*as_objects(marked.get("tools")), *(b for each in contents for b in each)]
         thinks = as_object(body.get("thinking")).get("type", "disabled") != "disabled"
         must_call = as_object(body.get("tool_choice")).get("type") in ("any", "tool")
         return any(each.get("cache_control") for each in blocks) and not (thinks or must_call)
 
     def warm_up(self, body: Json, is_hosted: bool) -> Json:
         """Ollama refuses a limit of 0, and Anthropic refuses it in a stream."""
-        return body | {"max_tokens": 0 if is_hosted else 1, "stream": not is_hosted}
+        if is_hosted:
+            return self._marked_before_text(body) | {"max_tokens": 0, "stream": False}
+        return body | {"max_tokens": 1, "stream": True}
 
     def reader(self) -> "BlockReader":
         return BlockReader()
@@ -90,6 +93,31 @@ class Messages(PartsWire):
 
     def error_event(self, error: Json) -> bytes:
         return named_event(error)
+
+    def _marked_before_text(self, body: Json) -> Json:
+        """Return the body with a stand-in for the typed text, and no mark on that or after it.
+
+        The real request has other text there, and would never read such an entry. So that mark
+        moves to the last block before the text, where the service finds it by looking back.
+        """
+        *turns, last = self.turns(body) or [self.blank_turn()]
+        blocks = _blocks(last)
+        at = max((at for at, each in enumerate(blocks) if is_text(each)), default=len(blocks))
+        marks = [
+            each["cache_control"] for each in (*blocks[at:], body) if each.get("cache_control")
+        ]
+        turns.append(last | {"content": [*blocks[:at], {"type": "text", "text": "."}]})
+        body = without(["cache_control"], body)
+        if not marks:
+            return self.with_turns(body, turns)
+        for place in reversed(range(len(turns))):
+            blocks = _blocks(turns[place])
+            shared = blocks[:-1] if place == len(turns) - 1 else blocks
+            if marked := _with_mark(shared, marks[0]):
+                turns[place] = turns[place] | {"content": marked + blocks[len(shared) :]}
+                return self.with_turns(body, turns)
+        tools = _with_mark(as_objects(body.get("tools")), marks[0])
+        return self.with_turns(body, turns) | ({"tools": tools} if tools else {})
 
 
 class BlockReader(AnswerReader):
@@ -142,6 +170,19 @@ class BlockReader(AnswerReader):
         output = [Text("")] if block["type"] == "tool_use" else _output(block)
         self._blocks[index] = block, {}
         return [*output]
+
+
+def _blocks(turn: Json) -> list[Json]:
+    content = turn.get("content")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else as_objects(content)
+
+
+def _with_mark(blocks: list[Json], mark: Any) -> list[Json]:
+    """Return them with a mark on the last that can have one, or nothing if none can."""
+    for at, block in reversed(list(enumerate(blocks))):
+        if block.get("type") not in _THINKING and block.get("text") != "":
+            return [*blocks[:at], {"cache_control": mark} | block, *blocks[at + 1 :]]
+    return []
 
 
 def _output(block: Json) -> list[Text | Reasoning]:

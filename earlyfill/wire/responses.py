@@ -20,7 +20,6 @@ _HARMLESS_ITEMS = (
 )
 # A conversation is added to, and a stored prompt may bring tools of any type.
 _STATEFUL_FIELDS = ("conversation", "prompt", "context_management")
-_LEAST_HOSTED_TOKENS = 16
 
 
 class Responses(PartsWire):
@@ -30,6 +29,7 @@ class Responses(PartsWire):
     personal_fields = (*CHAT_COMPLETIONS.personal_fields, "previous_response_id", "client_metadata")
     prompt_fields = ("model", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
     version_headers = ("openai-beta",)
+    longest_warm_up = 16  # OpenAI refuses a lower limit
     known_fields = (
         *("include", "max_output_tokens", "metadata", "parallel_tool_calls", "prompt_cache_key"),
         *("previous_response_id", "reasoning", "store", "temperature", "text", "tool_choice"),
@@ -82,7 +82,7 @@ class Responses(PartsWire):
         return body.get("store") is False
 
     def warm_up(self, body: Json, is_hosted: bool) -> Json:
-        least = _LEAST_HOSTED_TOKENS if is_hosted else 1
+        least = self.longest_warm_up if is_hosted else 1
         return body | {"max_output_tokens": least, "store": False, "stream": True}
 
     def reader(self) -> "ItemReader":

@@ -58,7 +58,9 @@ class Machine:
         settings = {"backend": "ollama", "backend_url": [self.url], "api": True, **settings}
         async with application(serve(model, kind=LaunchSettings, **settings)) as app:
             proxy = app.server.proxy
-            proxy.watcher = app.launch = Launch(proxy, PrefixFile(command, Path(folder)))
+            proxy.watcher = app.launch = Launch(
+                proxy, PrefixFile(command, Path(folder), proxy.settings)
+            )
             replica = proxy.backend.replicas[0]
             await eventually(lambda: replica.info or replica.down)
             app.launch.warm()
@@ -164,9 +166,10 @@ async def test_a_date_is_brought_up_to_today(machine, form):
 @pytest.mark.parametrize("order", [1, -1])
 async def test_a_request_for_a_title_is_never_saved(machine, tools, is_streamed, order):
     async with machine.launch() as app:
-        for body in [title(stream=is_streamed), chat(TASK, system="Be kind.", tools=tools)][
-            ::order
-        ]:
+        for body in [
+            title(stream=is_streamed),
+            chat(TASK, system=f"Be kind. {SYSTEM}", tools=tools),
+        ][::order]:
             await app.complete(body)
             assert "otters" not in on_disk()
     assert ("Be kind." in on_disk(), "title" in on_disk()) == (True, False)
@@ -228,10 +231,82 @@ async def test_a_key_warms_what_was_lost_and_nothing_else(machine, loss, has_cha
         assert machine.computed < LITTLE
 
 
-async def test_a_resumed_conversation_leaves_only_its_instructions(machine):
-    body = chat(TASK, "They drift apart.", "Go on.", system=f"{SYSTEM} The topic: {TASK}")
-    body["messages"][1:1] = [{"role": "system", "content": "So far: sea mammals."}]
-    body["messages"][4:4] = [{"role": "tool", "content": "A result.", "tool_call_id": "1"}]
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        (f"Write a title for this: {TASK}", "Go."),
+        (f"Schreib eine Überschrift dafür: {TASK}", "Los."),
+        (f"You write titles. {SYSTEM} The task: {TASK}", "Go."),
+        (f"{TASK} {SYSTEM}", "Give the text above a title."),
+    ],
+)
+async def test_a_lone_request_for_a_title_leaves_no_text(machine, texts, stream):
+    await machine.send(chat(texts[1], system=texts[0], tools=None, stream=stream))
+    assert ('"small"' in on_disk(), "otters" in on_disk()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "quote"),
+    [
+        ([TASK], TASK),
+        ([f"--task={TASK}"], TASK.upper()),
+        (["exec", *TASK.split()], TASK),
+        (["-p", 'Count\nthe "otters"'], json.dumps('Count\nthe "otters"')),
+        (["--", "otters-holding-hands"], "otters-holding-hands"),
+        (["水獭为什么otters"], "水獭为什么otters"),
+    ],
+)
+async def test_a_task_from_the_command_line_is_not_saved(machine, arguments, quote):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "do", "description": quote}}]
+    body = chat("Begin.", system=f"{SYSTEM} You must {quote} now.", tools=tools)
+    await machine.send(body, command=["agent", *arguments])
+    assert (SYSTEM in on_disk(), '"look"' in on_disk()) == (True, True)
+    assert "otters" not in on_disk().lower()
+
+
+@pytest.mark.parametrize("was_saved", [False, True])
+@pytest.mark.parametrize("history", [[], ["Earlier", "A reply"]])
+async def test_a_resumed_conversation_adds_nothing(machine, was_saved, history):
+    if was_saved:
+        await machine.send(chat(TASK))
+    before, body = on_disk(), chat(*history, TASK, system=f"{SYSTEM} So far: sea mammals.")
+    await machine.send(body, command=["agent"] if history else ["agent", "--continue"])
+    assert on_disk() == before
+
+
+@pytest.mark.parametrize("first", [TASK, "continue", "git status"])
+async def test_ordinary_words_cut_nothing(machine, first):
+    system = f"You continue to work in /home/ann/project. Please run the tests. {SYSTEM}"
+    tools = [{"type": "function", "function": {"name": "sh", "description": "As in git status."}}]
+    command = ["agent", "--model", "small", "--sandbox", "/home/ann/project"]
+    async with machine.launch(command) as app:
+        await app.complete(body := chat(first, system=system, tools=tools))
+        for role, text in (("tool", "/home/ann/project"), ("user", "Please run the tests.")):
+            body["messages"] += [
+                {"role": "assistant", "content": "."},
+                {"role": role, "content": text},
+            ]
+            await app.complete(body)
+    assert (system in on_disk(), "git status" in on_disk()) == (True, True)
+
+
+async def test_a_short_message_that_is_set_off_is_a_quote(machine):
+    await machine.send(chat("feed otters", system=f"{SYSTEM}\nThe task: feed otters\nBe brief."))
+    assert (SYSTEM in on_disk(), "otters" in on_disk()) == (True, False)
+
+
+async def test_a_failed_save_leaves_no_file(machine):
+    await machine.send(chat(TASK))
+    (path,) = prefix_paths()
+    path.unlink()
+    path.mkdir()
+    await machine.send(chat(TASK))
+    assert ("could not be saved" in machine.summary, prefix_paths()) == (True, [path])
+
+
+async def test_only_the_instructions_are_saved(machine):
+    body = chat(TASK, system=f"{SYSTEM} The topic: {TASK}")
     body |= {"user": "ann", "api_key": "in the body", "prediction": {"content": "predicted"}}
     async with machine.launch() as app:
         await app.complete(body, headers={"authorization": "Bearer sesame-123"}, params="k=query")
@@ -275,7 +350,7 @@ async def test_the_context_that_codex_sends_as_the_users_is_saved(machine):
     [
         lambda text: text[:100],
         lambda text: "\udcff\0",
-        lambda text: text.replace('"version":1', '"version":2'),
+        lambda text: text.replace('"version":2', '"version":3'),
         lambda text: text.replace("/v1/chat/completions", "/api/delete"),
         lambda text: json.dumps(json.loads(text) | {"body": {"messages": 7, "model": []}}),
         lambda text: json.dumps(json.loads(text) | {"saved_at": "0001-01-01T00:00:00+23:00"}),

@@ -134,3 +134,32 @@ def test_without_a_terminal_a_signal_is_passed_on():
 def test_a_program_that_cannot_run_gives_a_shells_status(name, status):
     result = subprocess.run([*RUN, name], capture_output=True, text=True)
     assert (result.returncode, name in result.stderr) == (status, True)
+
+
+@pytest.mark.parametrize("has_terminal", [False, True])
+def test_killing_earlyfill_kills_the_program(tmp_path, has_terminal):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    command = [*RUN, "sh", "-c", f"trap '' HUP; read _; exec sleep 400 >{fifo}"]
+    ours, theirs = os.openpty() if has_terminal else os.pipe()[::-1]
+    os.write(ours, b"\n")
+    output = theirs if has_terminal else subprocess.DEVNULL
+    with (
+        subprocess.Popen(command, stdin=theirs, stdout=output, start_new_session=True) as process,
+        fifo.open() as held,
+    ):
+        process.kill()
+        assert held.read() == ""  # which returns when the program has ended
+    for each in (ours, theirs):
+        os.close(each)
+
+
+def test_keys_that_are_typed_during_the_start_arrive_once_and_as_they_were_meant():
+    script = "import os; print([os.read(0, 99) for _ in range(4)])"
+    command = [*RUN, sys.executable, "-c", f"print('ready', flush=True); {script}"]
+    with pexpect.spawn(command[0], command[1:], timeout=60) as terminal:
+        terminal.delaybeforesend = None
+        terminal.send("a line\rflushed\x04\x04half")
+        terminal.expect_exact("ready")
+        assert terminal.before == b"a line\r\nflushedhalf"
+        terminal.sendline(" more")
+        terminal.expect_exact(repr([b"a line\n", b"flushed", b"", b"half more\n"]))

@@ -70,12 +70,35 @@ async def test_only_pages_of_an_allowed_origin_get_in():
         assert await statuses(app, Origin="https://ours.example") == [200, 200, 202, 204]
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/chat/hints"])
+@pytest.mark.parametrize(
+    ("allowed", "ours", "theirs"),
+    [
+        ("vscode-webview://*", "vscode-webview://0a1b-c2", "https://0a1b-c2"),
+        ("https://*.a.example", "https://x.y.a.example", "https://x.a.example.b.example"),
+        ("https://*.a.example", "https://x.a.example:443", "https://nota.example"),
+        ("http://localhost:*", "http://localhost:5173", "http://localhost.b.example"),
+    ],
+)
+async def test_an_origin_may_have_a_star(allowed, ours, theirs):
+    async with in_front_of_a_service(allow_origin=[allowed]) as app:
+        assert await statuses(app, Origin=ours) == [200, 200, 202, 204]
+        assert await statuses(app, Origin=theirs) == [403] * 4
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["https://a.example*", "*://a", "https://a?b", "https://ann@a", "https://bücher.example"],
+)
+def test_an_origin_that_would_never_match_or_match_too_much_is_refused(origin):
+    with pytest.raises(ValidationError, match="write an origin like"):
+        Settings(allow_origin=[origin])
+
+
 @pytest.mark.parametrize(
     "data", [b"", b"[]", b"\xff", b'{"a": NaN}', b'{"a": "\\ud800"}', b'{"a":' * 5000]
 )
-async def test_a_body_that_is_no_json_object_is_a_400(app, path, data):
-    answer = await app.http.post(path, content=data)
+async def test_a_hint_that_is_no_json_object_is_a_400(app, data):
+    answer = await app.http.post("/v1/chat/hints", content=data)
     assert (answer.status_code, answer.json()["error"]["type"]) == (400, "invalid_request_error")
 
 

@@ -245,7 +245,37 @@ async def test_anthropic_is_warmed_only_where_it_would_cache_that(change, warm_u
         body = body_of(MESSAGES, QUESTION, system=LONG, stream=True, **change)
         await app.http.post(MESSAGES.hints_path, json=body)
         await idle(app)
-    assert app.service.bodies() == [body | {"max_tokens": 0, "stream": False}] * warm_ups
+    assert [(each["max_tokens"], each["stream"]) for each in app.service.bodies()] == [
+        (0, False)
+    ] * warm_ups
+
+
+def block(text, is_marked=False):
+    return {"type": "text", "text": text} | ({"cache_control": {"ttl": "1h"}} if is_marked else {})
+
+
+@pytest.mark.parametrize(
+    ("turns", "top", "marked"),
+    [
+        ([QUESTION], True, [LONG]),
+        ([[block(QUESTION, True)]], False, [LONG]),
+        (["Hi", [block("Hello."), THOUGHTS[MESSAGES]], QUESTION], True, ["Hello."]),
+        ([[block("A file.", True), block(QUESTION, True)]], False, ["A file."]),
+    ],
+)
+async def test_a_warm_ups_mark_is_on_the_last_block_that_the_real_request_shares(
+    turns, top, marked
+):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(turns)]
+    body = {"model": "small", "system": LONG, "messages": messages, "max_tokens": 9}
+    async with hosted(mode="prefill") as app:
+        await hint(app, MESSAGES, body | ({"cache_control": {"ttl": "1h"}} if top else {}))
+        await idle(app)
+    (warm_up,) = app.service.bodies()
+    contents = [warm_up["system"], *(each["content"] for each in warm_up["messages"])]
+    blocks = [each for content in contents if isinstance(content, list) for each in content]
+    assert [each for each in blocks if "cache_control" in each] == [block(marked[0], True)]
+    assert ("cache_control" in warm_up, QUESTION in str(warm_up)) == (False, False)
 
 
 @each_wire

@@ -5,6 +5,7 @@ import itertools
 import random
 
 import pytest
+from starlette.responses import StreamingResponse
 
 from earlyfill import Ending
 from tests.proxy.test_ties import visitor
@@ -120,3 +121,26 @@ async def test_a_submit_never_waits_for_a_warm_up_where_the_cache_is_shared(back
             await eventually(lambda: app.service.requests[-1]["messages"][-1]["content"] == "sent")
         app.service.flowing.set()
         await reply.done()
+
+
+@pytest.mark.parametrize("removed", [["max_tokens"], ["max_tokens", "max_completion_tokens"]])
+async def test_a_warm_up_reads_no_reply_when_the_operator_has_removed_the_limit(removed):
+    async def endless():
+        try:
+            while True:
+                yield b'data: {"choices": [{"delta": {"content": "and on"}}]}\n\n'
+                await asyncio.sleep(0.01)
+        finally:
+            hung_up.set()
+
+    async def answer(_body):
+        return StreamingResponse(endless(), media_type="text/event-stream")
+
+    hung_up, options = asyncio.Event(), dict.fromkeys(removed)
+    async with in_front_of_a_service(mode="prefill", backend_options=options) as app:
+        app.service.answer = answer
+        await app.hint(asking("x " * 200))
+        await asyncio.wait_for(hung_up.wait(), 30)
+    (warm_up,) = app.service.requests
+    limits = [warm_up.get(each) for each in ("max_tokens", "max_completion_tokens")]
+    assert limits == [None, 1 if len(removed) == 1 else None]

@@ -1,16 +1,18 @@
 """Generated requests and oddly shaped answers give the same status and bytes as directly."""
 
 import asyncio
+import gzip
 import json
 import random
 
 import pytest
 from starlette.responses import StreamingResponse
 
-from tests.support.application import asking
+from benchmarks.service import Service
+from tests.support.application import asking, in_front_of_a_service
 from tests.support.servers import eventually
 
-TEXTS = ["Why?", "日本語は?", 'A "quote" \\ and \u2028 a\r\nbreak?', "<|im_end|> 🙂?"]
+TEXTS = ["Why?", "日本語は?", 'A "quote" \\ and \u2028 a\r\nbreak?', "<|im_end|> 🙂?", "\ud83c?"]
 FIELDS = {
     "temperature": [0, 0.5, None],
     "seed": [-1, 2**70],
@@ -31,6 +33,31 @@ DELTAS = [
 ]
 USAGES = [None, "many", [], {"prompt_tokens": "9"}, {"prompt_tokens": 9, "completion_tokens": 2}]
 NOISE = [": keep-alive", "event: ping\ndata: {}", "id: 7\nretry: x", "data: not JSON", "data: [1]"]
+ENCODINGS = [*["utf-8"] * 5, "utf-8-sig", "utf-16", "gzip"]
+ASKED_WITH = {"Upgrade": "h2c", "x-tenant": "a", "content-type": "text/plain", "traceparent": "1"}
+ANSWERED_WITH = {
+    **{"x-codex-turn-state": "a b", "location": "/v1/other", "www-authenticate": "Bearer"},
+    **{"server-timing": "engine;dur=3", "cache-control": "no-cache", "link": "<a>; rel=b"},
+}
+
+
+class Lenient(Service):
+    """It reads any encoding, and text that isn't valid Unicode."""
+
+    async def _complete(self, request):
+        data = await request.body()
+        is_packed = request.headers.get("content-encoding") == "gzip"
+        self.requests.append(body := json.loads(gzip.decompress(data) if is_packed else data))
+        return await respond(body)
+
+
+def spelt_by_client(rng, body):
+    headers = dict(rng.sample(sorted(ASKED_WITH.items()), rng.choice([0, 0, 0, 1, 2])))
+    headers |= {"Connection": "Upgrade"} if "Upgrade" in headers else {}
+    if (encoding := rng.choice(ENCODINGS)) == "gzip":
+        return gzip.compress(json.dumps(body).encode()), headers | {"content-encoding": "gzip"}
+    text = json.dumps(body, ensure_ascii=rng.random() < 0.5)
+    return text.encode(encoding, "surrogatepass"), headers
 
 
 def request_of(rng, number):
@@ -70,36 +97,48 @@ def answer_to(body):
 
 async def respond(body):
     status, kind, data = answer_to(body)
+    rng = random.Random(data)
+    headers = {"content-type": kind, **dict(rng.sample(sorted(ANSWERED_WITH.items()), 2))}
+    if rng.random() < 0.1:  # half a character
+        data = data.replace("é".encode(), b"\xc3").replace(b"\\u00e9", b"\\ud83c")
+    if rng.random() < 0.2:
+        data, headers["content-encoding"] = gzip.compress(data), "gzip"
 
     async def pieces():
         for at in range(0, len(data), size := 1 + len(data) % 61):
             yield data[at : at + size]
             await asyncio.sleep(0)
 
-    return StreamingResponse(pieces(), status, {"content-type": kind})
+    return StreamingResponse(pieces(), status, headers)
+
+
+def seen_in(answer, direct):
+    names = [each for each in ("content-type", *ANSWERED_WITH) if each in direct.headers]
+    return answer.status_code, [answer.headers.get(each) for each in names], answer.content
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_earlyfill_changes_no_status_and_no_byte(app, seed, monkeypatch):
+async def test_earlyfill_changes_no_status_no_header_and_no_byte(seed, monkeypatch):
     monkeypatch.setattr("earlyfill.backends.http.replica._FIRST_PAUSE", 0)
-    rng, outcomes, app.service.answer = random.Random(seed), set(), respond
-    for number in range(60):
-        body, hinting = (
-            request_of(rng, number),
-            rng.choice(["none", "done", "done", "just", "other"]),
-        )
-        channel, asked = str(number), len(app.service.requests)
-        if hinting != "none":
-            await app.hint(body if hinting != "other" else request_of(rng, number), channel)
-        if hinting == "done":
-            await eventually(lambda asked=asked: len(app.service.requests) > asked)
-            await eventually(lambda: not app.metric("queue_depth", kind="typing"))
-        through = await app.complete(body, headers={"X-Earlyfill-Channel": channel})
-        direct = await app.http.post(f"{app.service_url}/v1/chat/completions", json=body)
-        seen = [(a.status_code, a.headers["content-type"], a.content) for a in (through, direct)]
-        assert seen[0] == seen[1], body
-        outcomes.add((through.headers["x-earlyfill"], bool(body.get("stream"))))
-        await app.withdraw(channel)
+    rng, outcomes, path = random.Random(seed), set(), "/v1/chat/completions"
+    async with in_front_of_a_service(Lenient(), draft_requests=100) as app:
+        for number in range(80):
+            body = request_of(rng, number)
+            hinting = rng.choice(["none", "done", "done", "just", "other"])
+            channel, asked = {"X-Earlyfill-Channel": str(number)}, len(app.service.requests)
+            if hinting != "none":
+                hinted = json.dumps(body if hinting != "other" else request_of(rng, number))
+                hint = await app.http.post("/v1/chat/hints", content=hinted, headers=channel)
+                assert hint.status_code == (400 if "\\ud83c?" in hinted else 202)
+            if hinting == "done" and hint.is_success:
+                await eventually(lambda asked=asked: len(app.service.requests) > asked)
+                await eventually(lambda: not app.metric("queue_depth", kind="typing"))
+            data, headers = spelt_by_client(rng, body)
+            through = await app.http.post(path, content=data, headers=headers | channel)
+            direct = await app.http.post(app.service_url + path, content=data, headers=headers)
+            assert seen_in(through, direct) == seen_in(direct, direct), body
+            outcomes.add((through.headers["x-earlyfill"], bool(body.get("stream"))))
+            await app.withdraw(str(number))
     assert outcomes >= {("draft", False), ("draft", True), ("miss", False), ("miss", True)}
 
 

@@ -124,12 +124,35 @@ async def test_no_salt_makes_a_page_fit_a_chat_that_it_does_not_know(app):
             assert not tied(app)
 
 
-async def test_a_reopened_chat_is_drafted_from_its_first_message(app):
+async def test_a_chat_that_this_page_has_written_in_is_drafted_when_it_is_reopened(app):
+    async with visitor(app, "ann") as ann:
+        await ann.say(QUESTION)
+        turns = ann.history[:]
+        await ann.open()
+        await ann.say("What do otters eat in the winter?")
+        await ann.open(*turns)
+        assert await ann.say("Why?") == "draft"
+
+
+async def test_a_page_that_is_shown_someone_elses_chat_gives_it_no_text(app):
+    turns = [QUESTION, said(await app.complete(asking(QUESTION, user="bob", stream=True)))]
+    async with visitor(app, "ann") as ann:
+        await ann.open(*turns)
+        assert (tied(app), await types_in_vain(ann)) == (1, True)
+        # She clicks, and Bob's next message happens to have her words in it.
+        await ann.open(*turns)
+        await ann.report("input", text="in the winter")
+        await ann.report("send")
+        turns.append("And what do they eat in the winter?")
+        await ann.show(turns[-1], said(await app.complete(asking(*turns, user="bob", stream=True))))
+        assert (tied(app), await types_in_vain(ann)) == (1, True)
+
+
+async def test_a_chat_from_elsewhere_is_drafted_from_this_pages_second_message(app):
     reply = said(await app.complete(asking(QUESTION, user="ann", stream=True)))
-    await app.complete(asking("What do otters eat in the winter?", user="ann", stream=True))
     async with visitor(app, "ann") as ann:
         await ann.open(QUESTION, reply)
-        assert await ann.say("Why?") == "draft"
+        assert [await ann.say(each) for each in ("Why?", "And then?")] == ["miss", "draft"]
 
 
 async def test_a_regenerated_reply_is_proved_anew(app, monkeypatch):

@@ -207,3 +207,16 @@ async def test_a_hint_with_a_cache_key_is_withdrawn_as_any_other_and_deleted_tex
     assert not is_kept()
     await app.withdraw()
     assert not app.metric("channels")
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+async def test_each_chat_that_names_nobody_has_a_salt_of_its_own(backend):
+    async with (
+        stand_in() as engine,
+        application(serve(None, api=True, backend=backend, backend_url=[engine.url])) as app,
+    ):
+        engine.requests.clear()
+        for turns in (["why"], ["why"], ["how"], ["how", "R", "and then"]):
+            await app.complete(asking(*turns, max_tokens=2))
+    salts = [each["cache_salt"] for each in engine.requests]
+    assert (len(set(salts)), salts[2]) == (3, salts[3])

@@ -13,7 +13,7 @@ import websockets
 from starlette.applications import Starlette
 
 from earlyfill import Settings, connect, create_app
-from earlyfill.api.listener import address, create_server, listen
+from earlyfill.api.listener import _DecliningProtocol, address, create_server, listen
 
 
 class Served:
@@ -147,7 +147,12 @@ async def serve_in_process(*flags, command=(sys.executable, "-m", "earlyfill", "
 @asynccontextmanager
 async def site(*routes, port=0):
     """Somebody else's server. Yields its address."""
-    config = uvicorn.Config(Starlette(routes=routes), log_config=None, timeout_graceful_shutdown=0)
+    config = uvicorn.Config(
+        Starlette(routes=routes),
+        http=_DecliningProtocol,
+        log_config=None,
+        timeout_graceful_shutdown=0,
+    )
     with listen(Settings(port=port)) as listener:
         async with _running(uvicorn.Server(config), listener):
             yield address(listener)

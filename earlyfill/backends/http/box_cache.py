@@ -92,6 +92,8 @@ class BoxCache:
         request = target.request
         if isinstance(request, WireRequest) and not request.wire.may_warm(request.body):
             return False
+        if isinstance(request, WireRequest) and not request.wire.warms_last_text:
+            request = request.with_last_text("")
         is_paste = self.new_chars(request) >= _BILLED_TEXT_CHARS
         chars = self.uncached_chars(request.messages)
         if (

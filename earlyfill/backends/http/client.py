@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import lru_cache, partial
@@ -11,15 +12,21 @@ from urllib.parse import unquote
 import httpx
 from pydantic_core import to_json
 
+from ...outbound import transport_to
 from ...settings import Settings
 from ...wire import WIRES
 from ...wire.events import lines
-from ...wire.interface import Envelope, Json, ReportedError
+from ...wire.interface import Envelope, Headers, Json, ReportedError
 from ...wire.parts import without
-from .errors import EngineError, classify
+from .errors import EngineError, SilenceError, classify
 
 _CONNECT_SECONDS = 3
-_RELAY_SECONDS = 600  # as OpenAI's own clients wait: an answer that isn't streamed is long silent
+# These are about the connection to us or the bytes on it, or are ours to set.
+_NOT_FOR_CLIENTS = re.compile(
+    r"connection|keep-alive|transfer-encoding|te|trailer|upgrade|proxy-.*|alt-svc|set-cookie2?"
+    r"|content-(length|encoding|md5|digest)|(repr-)?digest|date|server|strict-transport-security"
+    r"|access-control-.*|x-accel-.*|x-earlyfill"
+)
 
 
 class _NoCookies(httpx.Cookies):
@@ -45,7 +52,7 @@ class Client:
         self._is_bearer = bool(self._key) and not settings.backend_key_header
         self.seconds = settings.backend_timeout
         is_given = "backend_timeout" in settings.model_fields_set
-        self.relay_seconds = self.seconds if is_given else _RELAY_SECONDS
+        self.relay_seconds = self.seconds if is_given else None  # the client has its own patience
         self.removed = {name for name, value in settings.backend_options.items() if value is None}
         self.on_answer: Callable[[httpx.Response], None] = lambda _: None
         # Parsing an address is a tenth of a relayed request's cost.
@@ -59,8 +66,10 @@ class Client:
             # Its read timeout would be no use, since comments and pings count as reading.
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             # Below the five seconds after which most engines close an idle connection.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
-            trust_env=is_secure,  # unsent text never goes to a proxy in the clear
+            transport=transport_to(
+                url, limits=httpx.Limits(max_connections=None, keepalive_expiry=4)
+            ),
+            trust_env=False,
         )
 
     async def text(
@@ -138,8 +147,21 @@ class Client:
     async def silence(self, seconds: float | None) -> AsyncIterator[Callable[..., None]]:
         """Fail after so long, unless the function that this yields is called meanwhile."""
         with self.failures():
-            async with asyncio.timeout(seconds) as limit:
-                yield partial(_extend, limit, seconds or 0)
+            try:
+                async with asyncio.timeout(seconds) as limit:
+                    yield partial(_extend, limit, seconds)
+            except TimeoutError:
+                problem = f"was silent for over {seconds or 0:g} s, which is --backend-timeout"
+                raise SilenceError(problem, "down") from None
+
+    def headers_of(self, answer: httpx.Response) -> Headers:
+        """Return the headers that pass on to the client."""
+        named = answer.headers.get("connection", "").lower().replace(",", " ").split()
+        return tuple(
+            (name, self.redacted(value).decode("latin-1"))
+            for raw, value in answer.headers.raw
+            if not (_NOT_FOR_CLIENTS.fullmatch(name := raw.decode().lower()) or name in named)
+        )
 
     async def check(self, answer: httpx.Response, sent: Json | None) -> None:
         if not answer.is_success:
@@ -201,9 +223,9 @@ class Client:
         return classify(status, detail, sent or {}, headers)
 
 
-def _extend(limit: asyncio.Timeout, seconds: float, is_waiting: bool = False) -> None:
+def _extend(limit: asyncio.Timeout, seconds: float | None, is_waiting: bool = False) -> None:
     """Moving a timer at every token would be a good part of a relayed stream's cost."""
-    if is_waiting:  # for a slow client, which is no fault of the engine's
+    if is_waiting or seconds is None:  # for a slow client, which is no fault of the engine's
         limit.reschedule(None)
     elif (limit.when() or 0) < (later := asyncio.get_running_loop().time() + seconds):
         limit.reschedule(later + seconds / 100)

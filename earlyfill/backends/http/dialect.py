@@ -215,6 +215,8 @@ class Dialect:
         if call.is_unsent and self.profile.bills:  # some accounts store a request by default
             body = body | {"store": False}
         left_out = call.left_out.difference(kept)
+        if call.purpose == "warm_up" and "max_tokens" in self.client.removed:
+            body = body | {"max_completion_tokens": 1}  # or it would be a whole reply
         if "max_tokens" in left_out and "max_tokens" in body:
             body = body | {"max_completion_tokens": body["max_tokens"]}
         return without(left_out if call.is_unsent else left_out - {"store"}, body)

@@ -106,6 +106,13 @@ class EngineError(Exception):
         return EarlyfillError(code, message.format(self))
 
 
+class SilenceError(EngineError):
+    """Sending the message again wouldn't help, so the user is told of the limit."""
+
+    def for_user(self, has_begun: bool = False) -> EarlyfillError:
+        return EarlyfillError("backend_error", f"The model's server {self}.")
+
+
 def classify(
     status: int | None, detail: str, sent: Iterable[str], headers: Mapping[str, str]
 ) -> EngineError:

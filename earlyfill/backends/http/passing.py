@@ -11,13 +11,6 @@ from ..interface import Passed
 from .replica import Replica
 from .slots import Lease
 
-# These are about the connection to us, or we set our own.
-_DROPPED = (
-    *("connection", "keep-alive", "transfer-encoding", "trailer", "upgrade", "proxy-", "alt-svc"),
-    *("content-length", "content-encoding", "date", "server", "set-cookie", "cache-control"),
-    *("access-control-", "strict-transport-security", "x-accel-"),
-)
-
 
 async def pass_on(replica: Replica, passed: Passed) -> AsyncGenerator[AnswerPiece]:
     client, envelope = replica.dialect.client, passed.envelope
@@ -33,8 +26,7 @@ async def pass_on(replica: Replica, passed: Passed) -> AsyncGenerator[AnswerPiec
             client.silence(client.relay_seconds) as heard,
             client.send(passed.method, path, passed.data, headers) as answer,
         ):
-            raw = ((k.decode().lower(), v.decode("latin-1")) for k, v in answer.headers.raw)
-            kept = tuple(each for each in raw if not each[0].startswith(_DROPPED))
+            kept = client.headers_of(answer)
             if not answer.is_success:
                 yield AnswerPiece(client.redacted(await answer.aread()), answer.status_code, kept)
                 return

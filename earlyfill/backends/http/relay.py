@@ -13,10 +13,6 @@ from .call import Call
 from .client import Client
 from .errors import EngineError, is_busy
 
-_HEADERS = (
-    *("content-type", "retry-after", "x-should-retry", "x-request-id", "request-id"),
-    *("x-ratelimit-", "anthropic-ratelimit-"),
-)
 _UNREAD_BYTES = 2**20  # past this, the engine has to wait for a slow client
 
 
@@ -32,6 +28,7 @@ async def relay(client: Client, request: WireRequest, body: Json, call: Call) ->
         if control:
             control.emit(Verbatim(head))
         async for data in answer.aiter_bytes():
+            heard()  # a comment that keeps the stream alive counts too
             if control:
                 control.emit(Verbatim(AnswerPiece(data, *head[1:])), len(data))
             if is_sent():
@@ -54,31 +51,28 @@ async def relay(client: Client, request: WireRequest, body: Json, call: Call) ->
             assert control
             control.emit(Verbatim(await _whole(client, answer)))
             return Finish()
-        head = AnswerPiece(b"", answer.status_code, _headers(answer), reader)
+        head, pieces = AnswerPiece(b"", answer.status_code, client.headers_of(answer), reader), 0
         kind = answer.headers.get("content-type", "")
         async with aclosing(wire.events(body, kind, pass_on(answer, head))) as events:
             async for data in events:
-                heard()
                 try:
                     with suppress(ValueError, AttributeError, LookupError, TypeError):
-                        if (output := reader.push(data)) and control:
+                        pieces += bool(output := reader.push(data))
+                        if output and control:
                             control.count_token(*output)
                             if control.is_held and control.tokens == 1:
                                 control.emit(Verbatim(head._replace(ends_first_text=True)))
                 except ReportedError as error:
                     if not is_sent():
                         raise client.reported(error, body) from None
+                if call.purpose == "warm_up" and pieces > wire.longest_warm_up:
+                    return Finish("length")  # the engine has been told no limit, or ignores it
     if not (reader.reply or is_sent()):
         raise EngineError("ended its answer early")
     return Finish(usage=reader.usage)
 
 
-def _headers(answer: httpx.Response) -> tuple[tuple[str, str], ...]:
-    raw = ((name.decode().lower(), value.decode("latin-1")) for name, value in answer.headers.raw)
-    return tuple(each for each in raw if each[0].startswith(_HEADERS))
-
-
 async def _whole(client: Client, answer: httpx.Response) -> AnswerPiece:
     data = await answer.aread()
     data = data if answer.is_success else client.redacted(data)
-    return AnswerPiece(data, answer.status_code, _headers(answer))
+    return AnswerPiece(data, answer.status_code, client.headers_of(answer))

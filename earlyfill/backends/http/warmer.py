@@ -29,9 +29,8 @@ class Warmer:
         self.drafts: dict[Control, asyncio.Task[Finish]] = {}  # those sent, the oldest first
         self._owner, self._report, self._metrics = owner, report, replica.metrics
         self._has_unsent = self._has_withdrawn = False  # text of these kinds may be in the cache
-        # An unknown caller shares the cache until they type.
-        self._is_salted = owner.is_known and replica.salts_cache
-        self._salt = hmac.digest(replica.salt_key, owner.user.encode(), "sha256").hex()
+        salt = hmac.digest(replica.salt_key, owner.user.encode(), "sha256").hex()
+        self._salt = salt if replica.salts_cache else None
         self._backing_off = Backoff()
         self._target: WarmTarget | None = None
         self._warm_up: asyncio.Task[Finish] | None = None
@@ -45,7 +44,7 @@ class Warmer:
             replica.within_context(request),
             control=control,
             slot=self.lease.slot,
-            salt=self._salt if self._is_salted else None,
+            salt=self._salt,
             headers={name: owner.conversation for name in [replica.affinity_header] if name},
         )
 
@@ -293,8 +292,8 @@ class Warmer:
 
     def _send(self, call: Call) -> asyncio.Task[Finish]:
         if not call.is_prefix:
-            self._has_unsent = self._is_salted = True
-        call = replace(call, is_unsent=True, salt=self._salt if self._is_salted else None)
+            self._has_unsent = True
+        call = replace(call, is_unsent=True)
         self.cache.note_early(call.request)
         sent = asyncio.create_task(self._complete_early(call))
         self.replica.slots.start_early(self.lease, sent)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...core import User
 from ...errors import EarlyfillError
+from ...outbound import transport_to
 from ...settings import Settings
 
 log = logging.getLogger(__name__)
@@ -117,7 +118,7 @@ class _PublicKeys:
         try:
             async with (
                 asyncio.timeout(_FETCH_SECONDS),
-                httpx.AsyncClient(trust_env=self._url.startswith("https:")) as http,
+                httpx.AsyncClient(transport=transport_to(self._url)) as http,
             ):
                 answer = (await http.get(self._url)).raise_for_status()
             keys = jwt.PyJWKSet(answer.json()["keys"]).keys
