@@ -22,6 +22,7 @@ from . import (
     engine,
     load,
     machine,
+    never_slower,
     open_webui,
     proxy,
     quantised,
@@ -38,6 +39,7 @@ from .run import Run
 
 SECTIONS: dict[str, Callable[[Run], str]] = {
     "machine": machine.describe,
+    "never-slower": never_slower.measure,
     "terminal": terminal.measure,
     "cold": cold.measure,
     "gradio": attach.gradio,

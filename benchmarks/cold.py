@@ -16,6 +16,7 @@ from playwright.async_api import Browser, Page, async_playwright
 
 from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import Event, Trace
+from earlyfill.settings import DEFAULT_MODEL
 from earlyfill.text import filler
 from earlyfill.wire.interface import Json
 
@@ -23,7 +24,7 @@ from .loopback import find_program, free_port, running
 from .ollama import Ollama, start_ollama
 from .page import number, table
 from .pages import PLAIN, send_trace
-from .run import DEFAULT_MODEL, Run
+from .run import Run
 
 _MODEL = "smol"
 _FIELDS = {"model": _MODEL, "temperature": 0, "max_tokens": 40}

@@ -16,12 +16,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from earlyfill.bench.target import start_server
 from earlyfill.engine.runners.interface import Chunk
 from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.settings import DEFAULT_MODEL
 from earlyfill.text import filler
 
 from .ollama import start_ollama
 from .page import table
 from .rivals import Rival, Timed, ask_earlyfill, ask_generate, ask_in_turn, ask_ollama, rendered
-from .run import DEFAULT_MODEL, Run
+from .run import Run
 
 _REPLY_TOKENS = 48
 _ROUNDS = 3

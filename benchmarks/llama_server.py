@@ -15,17 +15,14 @@ class LlamaServer(NamedTuple):
 
 
 @contextmanager
-def start_llama_server(
-    gguf: Path | None, *flags: str, ram_cache: bool = False
-) -> Iterator[LlamaServer]:
+def start_llama_server(gguf: Path | None, *flags: str) -> Iterator[LlamaServer]:
     """Run llama-server on a GGUF file, or as a router if no file is given."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [find_program("llama-server"), *(["--model", str(gguf)] if gguf else []), *flags]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    if not ram_cache:  # it would bring back one mode's prompt for the next
-        command += ["--cache-ram", "0"]
-    with running(command, f"{url}/health") as process:
+    with running(
+        [*command, "--host", "127.0.0.1", "--port", str(port)], f"{url}/health"
+    ) as process:
         yield LlamaServer(url, process)
 
 

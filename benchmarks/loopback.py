@@ -31,13 +31,13 @@ def running(
     command: Sequence[str | Path], ready_url: str, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run a command for the length of the block, which starts once `ready_url` reports success."""
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdout=quiet, stderr=quiet, **options) as process:
+    quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    with subprocess.Popen(command, **(quiet | options)) as process:
         try:
             while not _answers(ready_url):
                 if process.poll() is not None:
                     raise SetupError(f"{command[0]} didn't start.")
-                time.sleep(0.1)
+                time.sleep(0.02)
             yield process
         finally:
             process.terminate()
@@ -45,5 +45,5 @@ def running(
 
 def _answers(url: str) -> bool:
     with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).is_success
+        return httpx.get(url, trust_env=False, verify=False).is_success
     return False

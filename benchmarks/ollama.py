@@ -43,6 +43,17 @@ class Ollama:
         private = {"HOME": str(self.folder), "OLLAMA_MODELS": str(self.folder / "models")}
         return {**os.environ, **private, "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
 
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
+
+    def add(self, name: str, gguf: Path) -> None:
+        (self.folder / "Modelfile").write_text(f"FROM {gguf}\n")
+        command = [self.program, "create", name]
+        subprocess.run(
+            command, cwd=self.folder, env=self.environment, check=True, capture_output=True
+        )
+
     def create(
         self,
         name: str,
@@ -92,5 +103,9 @@ class Ollama:
 def start_ollama(**variables: str) -> Iterator[Ollama]:
     with TemporaryDirectory() as folder:
         ollama = Ollama(find_program("ollama"), f"http://127.0.0.1:{free_port()}", Path(folder))
-        with running([ollama.program, "serve"], ollama.url, env=ollama.environment | variables):
+        command, environment = [ollama.program, "serve"], ollama.environment | variables
+        with (
+            ollama.log.open("wb") as log,
+            running(command, ollama.url, env=environment, stderr=log),
+        ):
             yield ollama

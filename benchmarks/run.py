@@ -7,7 +7,6 @@ from typing import Literal, TypeAlias
 
 from pydantic import TypeAdapter
 
-from earlyfill import Settings
 from earlyfill.bench.summary import Report
 from earlyfill.bench.traces import Event, Trace, generate_traces, read_traces
 from earlyfill.errors import SetupError
@@ -16,7 +15,6 @@ from earlyfill.text import filler
 from .dataset import split
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_MODEL: str = Settings.model_fields["model"].default
 ROUND_TRIP_MS = 80
 
 Kind: TypeAlias = Literal["enter", "click", "paste", "chat"]

@@ -16,11 +16,12 @@ from earlyfill.bench.table import ratio
 from earlyfill.bench.target import start_server
 from earlyfill.bench.traces import Trace
 from earlyfill.protocol import MODES
+from earlyfill.settings import DEFAULT_MODEL
 
 from .ollama import start_ollama
 from .page import table, wait
 from .rivals import Rival, Timed, ask_generate, ask_in_turn, ask_ollama
-from .run import DEFAULT_MODEL, KINDS, SMALL_MODEL, Kind, Run, size_of
+from .run import KINDS, SMALL_MODEL, Kind, Run, size_of
 
 SHORT_REPLIES = Options(temperature=0, max_tokens=48)
 

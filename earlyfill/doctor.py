@@ -38,7 +38,7 @@ class _Answer(NamedTuple):
 async def examine(settings: Settings) -> list[Finding]:
     # It types nobody's words, and running it is as good as setting a mode.
     backend = start_backend(
-        settings := settings.model_copy(update={"mode": settings.mode}), Metrics()
+        settings := settings.model_copy(update={"mode": settings.chosen_mode}), Metrics()
     )
     try:
         await backend.is_ready()
@@ -58,18 +58,18 @@ async def examine(settings: Settings) -> list[Finding]:
 class _Typist(Listener):
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend, self._settings = backend, settings
-        self._reports: asyncio.Queue[Progress] = asyncio.Queue()
+        self._progress, self.refusal = Progress(), ""
         self.sampling = settings.sampling(Sampling(_TOKENS))
 
     def show(self, progress: Progress) -> None:
-        self._reports.put_nowait(progress)
+        self._progress = progress
 
     def message(self) -> str:
         words = min(_WORDS, self.backend.info.context_tokens // 16)
         return f"{filler(words, random.Random())}. What is the capital of France?"
 
     async def ask(self, text: str, typed: str | None = None, mode: Mode = "prefill") -> _Answer:
-        self._reports = asyncio.Queue()
+        self._progress = Progress()
         speculator = Speculator(self._settings, backend=self.backend)
         box = speculator.open(Owner(id := uuid4().hex, id, id), self)
         request = Request.asking(text, self._settings.system_prompt, sampling=self.sampling)
@@ -78,8 +78,11 @@ class _Typist(Listener):
                 box.follow(request.with_last_text(typed), typed, mode, is_sent=True)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE_SECONDS):
-                        while not _is_ready(await self._reports.get(), typed, mode):
-                            pass
+                        while not _is_ready(self._progress, typed, mode):
+                            if box.session.state.refusal:
+                                break
+                            await asyncio.sleep(0.005)
+                self.refusal = box.session.state.refusal
             submitted = time.perf_counter()
             events = [(time.perf_counter(), each) async for each in box.commit(request)]
         finally:
@@ -105,6 +108,11 @@ async def _check_warming(typist: _Typist, is_service: bool) -> list[Finding]:
     usage, advice = warm[-1].usage, typist.backend.info.cache_advice
     waits = f"first text after {before:.0f} ms cold and {after:.0f} ms warmed"
     if before < _WORTHWHILE * after:
+        advice = (
+            f"Typed text isn't warmed, since {typist.refusal}. {advice}"
+            if typist.refusal
+            else advice
+        )
         problem = f"Warming doesn't shorten the wait: {waits}. {advice}"
         if is_service:  # it needs no cache for drafts
             return [Finding("note", problem), await _check_drafting(typist, before)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, cast
+from typing import Annotated, Any, Literal, Self, TypeAlias, cast
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -25,6 +25,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from .core import Mode, Sampling, Temperature, TopP
 from .text import read_text
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_KV_BYTES = 2 * 2**30
 # A star stands for a whole host, its subdomains or the port. Browsers send a host in ASCII.
 _ORIGIN = re.compile(
     r"[a-z][a-z\d+.-]*://(\*|(\*\.)?[\w.+-]+|\[[\da-f:.]+\])(:(\d+|\*))?/?",
@@ -95,9 +97,10 @@ _COMMAS = BeforeValidator(_split_commas)
 class _Replies(BaseModel):
     """The model and its replies"""
 
-    model: str = Field(
-        "HuggingFaceTB/SmolLM2-360M-Instruct",
-        description="A Hugging Face name, a folder, a GGUF file, or the backend's name.",
+    model: str | None = Field(
+        None,
+        description="A Hugging Face name, a folder, a GGUF file, or the backend's name. "
+        f"The embedded engine's default is {DEFAULT_MODEL}.",
     )
     system: str | None = Field(None, description="The system prompt, instead of the template's.")
     system_file: Path | None = Field(None, description="A file that holds the system prompt.")
@@ -113,7 +116,9 @@ class _Replies(BaseModel):
     )
     reply_prefix: str | None = Field(None, description="Text that every reply starts with.")
     allow_client_prefix: bool = Field(False, description="Let a client send its own reply_prefix.")
-    mode: Mode = Field("draft", description="The most that is done during typing; off if hosted.")
+    mode: Mode | None = Field(
+        None, description="The most that is done during typing; by default draft, or off if hosted."
+    )
     draft_budget: float = Field(
         0.7, ge=0, le=100, description="Forward passes that drafting may spend for each key typed."
     )
@@ -147,9 +152,9 @@ class _EmbeddedEngine(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The type that the weights are loaded in."
     )
-    kv_memory: ByteSize = Field(
-        cast(ByteSize, "2GiB"),
-        description="The cap on cache memory; on CUDA, a quarter of what is free.",
+    kv_memory: ByteSize | None = Field(
+        None,
+        description="The cap on cache memory: 2GiB, or on CUDA a quarter of what is free.",
     )
     cache_dir: Path | None = Field(None, description="A folder for caches of submitted text.")
     cache_dir_size: ByteSize = Field(cast(ByteSize, "10GiB"), description="The cap on that folder.")
@@ -173,7 +178,11 @@ class _RemoteEngines(BaseModel):
     backend_options: Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)] = Field(
         {}, description="A JSON object that is added to each request."
     )
-    backend_timeout: float = Field(60, gt=0, description="Seconds of silence that fail a reply.")
+    backend_timeout: float | None = Field(
+        None,
+        gt=0,
+        description="Seconds of silence that fail a reply: 60, or no limit if it is relayed.",
+    )
     affinity_header: _HeaderName | None = Field(
         None,
         description="A header that names the conversation to a router.",
@@ -242,8 +251,10 @@ class _Service(BaseModel):
     retention_days: float | None = Field(
         None, gt=0, description="Delete a conversation this long after its last turn."
     )
-    shutdown_seconds: float = Field(
-        8, ge=0, description="How long running replies may go on after SIGTERM; 25 with --api."
+    shutdown_seconds: float | None = Field(
+        None,
+        ge=0,
+        description="How long replies may go on after SIGTERM; by default 8, or 25 with --api.",
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="At info, each turn is logged, without its text."
@@ -295,7 +306,7 @@ class Settings(
     """This class takes every setting of the service as a keyword argument.
 
     Each flag of `earlyfill serve --help` is one, so --max-tokens is `max_tokens`. A setting that
-    is left out comes from its EARLYFILL_ variable, or else has its default.
+    is left out comes from its EARLYFILL_ variable, or else has its default. None means automatic.
 
     Raises:
         pydantic.ValidationError: A value is unknown or out of range, or two don't go together.
@@ -309,22 +320,12 @@ class Settings(
         hide_input_in_errors=True,
     )
 
-    # Such a server is short-lived, and the engine's cache may be from the program's last launch.
-    serves_one_program: ClassVar[bool] = False
-
     # These have no flags, since other users of a machine can read a command line.
     api_key: SecretStr | None = None
     auth_secret: SecretStr | None = None
     backend_key: SecretStr | None = None
     hook_key: SecretStr | None = None
     metrics_key: SecretStr | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _hosted_services_get_no_typing_unasked(cls, given: dict[str, Any]) -> dict[str, Any]:
-        backend, model = given.get("backend"), str(given.get("model"))
-        is_hosted = backend == "openai" or (backend == "ollama" and is_cloud_model(model))
-        return {"mode": "off", **given} if is_hosted else given
 
     @model_validator(mode="before")
     @classmethod
@@ -362,13 +363,27 @@ class Settings(
 
     def for_function_backend(self) -> Self:
         """A function gets no unsent text until a mode is set, as it may not be ready for drafts."""
-        return self if "mode" in self.model_fields_set else self.model_copy(update={"mode": "off"})
+        return self.model_copy(update={"mode": self.mode or "off"})
+
+    @property
+    def chosen_mode(self) -> Mode:
+        """A hosted service gets no typing unasked."""
+        is_cloud = self.backend == "ollama" and is_cloud_model(self.model or "")
+        return self.mode or ("off" if self.backend == "openai" or is_cloud else "draft")
+
+    @property
+    def embedded_model(self) -> str:
+        return self.model or DEFAULT_MODEL
+
+    @property
+    def reply_timeout(self) -> float:
+        """Return the limit on silence for a reply that isn't relayed."""
+        return self.backend_timeout or 60
 
     @property
     def drain_seconds(self) -> float:
         """An application's stream is lost if it is cut, so it gets most of a pod's 30 seconds."""
-        is_default = "shutdown_seconds" not in self.model_fields_set
-        return 25 if self.api and is_default else self.shutdown_seconds
+        return (25 if self.api else 8) if self.shutdown_seconds is None else self.shutdown_seconds
 
     @property
     def retention_seconds(self) -> float:

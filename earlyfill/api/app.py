@@ -14,7 +14,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
 from ..access import OriginMiddleware, has_key, has_password
-from ..backends.interface import Function
+from ..backends.interface import Backend, Function
 from ..backends.registry import start_backend
 from ..chat.hooks import Hook, Hooks
 from ..chat.registry import ConversationRegistry
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 def create_app(
     settings: Settings | None = None,
     *,
-    backend: Function | None = None,
+    backend: Function | Backend | None = None,
     authenticate: Authenticate | None = None,
     system_prompt: SystemPrompt | None = None,
     context: Hook | None = None,
@@ -72,7 +72,8 @@ def create_app(
         SetupError: The model or the store can't be opened, or the arguments don't go together.
     """
     settings = settings or Settings()
-    if backend is not None:
+    function = None if isinstance(backend, Backend) else backend
+    if function:
         settings = settings.for_function_backend()
     if demo:
         settings = settings.model_copy(update={"allow_trials": True})
@@ -80,16 +81,19 @@ def create_app(
         raise SetupError("The API routes don't call authenticate. Set EARLYFILL_API_KEY.")
     if settings.send_drafts and check_submit:
         raise SetupError("--send-drafts would show replies that check_submit may refuse. Drop one.")
-    if demo and backend:
+    if demo and function:
         log.warning("The demo sends each message twice, so the function's side effects run twice.")
     if not (settings.needs_token or settings.api_key or authenticate or is_loopback(settings.host)):
         log.warning(
             "Anyone who can reach %s can chat. Set EARLYFILL_AUTH_SECRET to require tokens.",
             settings.host,
         )
-    pages, store, metrics = page_routes(settings, demo), open_store(settings), Metrics()
+    pages, store = page_routes(settings, demo), open_store(settings)
     hooks = Hooks(settings, context, check_submit, on_turn)
-    started = start_backend(settings, metrics, backend)
+    started = (
+        backend if isinstance(backend, Backend) else start_backend(settings, Metrics(), backend)
+    )
+    metrics = started.metrics
     speculator = Speculator(settings, backend=started, predictor=predictor)
     services, proxy = Services(speculator, store, hooks), Proxy(speculator)
     registry = ConversationRegistry(services)
@@ -100,7 +104,7 @@ def create_app(
     api, any_other = api_routes(proxy, services.replies)
     if demo:
         pages.insert(0, demo_route(settings, started, bool(hooks.context)))
-    if settings.api and settings.backend == "ollama" and not backend:
+    if settings.api and settings.backend == "ollama" and not function:
         pages[0] = greeting_route(pages[0], started)
 
     async def health(_: Request) -> Response:

@@ -114,12 +114,10 @@ def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:
             await asyncio.sleep(0.01)  # for the last `done` to be written
             await super().shutdown(sockets)
 
-    if not settings.serves_one_program:  # which would inherit the limit
-        _allow_more_files()
     return DrainingServer(config)
 
 
-def _allow_more_files() -> None:
+def allow_more_files() -> None:
     """The usual soft limit of 1,024 is below --max-connections."""
     with suppress(ImportError, ValueError, OSError):
         import resource

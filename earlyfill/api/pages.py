@@ -69,7 +69,7 @@ def demo_route(settings: Settings, backend: Backend, has_context: bool) -> Route
             "has-context": has_context,
         }
         flags = "".join(f' data-{name}="true"' for name, holds in facts.items() if holds)
-        attributes = f'data-mode="{settings.mode}"{flags}'
+        attributes = f'data-mode="{settings.chosen_mode}"{flags}'
         return HTMLResponse(page.replace("data-server", attributes), headers=HEADERS)
 
     return Route("/", endpoint)

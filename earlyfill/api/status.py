@@ -84,7 +84,7 @@ def _working(comparison: Comparison, settings: Settings, is_ready: bool) -> str:
     early, count = comparison.treated.early, comparison.treated.messages
     if not is_ready:
         return "No. The engine or the store can't be reached, or the server is shutting down."
-    if settings.mode == "off":
+    if settings.chosen_mode == "off":
         return "No. The mode is off, so nothing is done early."
     if not count:
         return "It is too early to say. No message has been answered outside the holdout."

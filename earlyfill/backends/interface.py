@@ -14,7 +14,8 @@ from ..core import Finish, Piece, Progress, Reasoning, Request, Text, Verbatim
 from ..metrics import Metrics
 from ..predictors.interface import Predictor
 from ..wire import WIRES
-from ..wire.interface import AnswerPiece, Envelope, WireRequest
+from ..wire.interface import AnswerPiece, Envelope
+from .fingerprint import Fingerprint
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
 # rewrite; all of it; or also the template's tokens that close the turn.
@@ -54,30 +55,29 @@ class Owner(NamedTuple):
     is_known: bool = True  # if not, a stranger may get this session next
 
 
+class LastSession(NamedTuple):
+    """This tells what a program's last launch has left in the engine's cache."""
+
+    chars: int  # after the prefix
+    last_use: str | None  # as `Backend.last_use` gave it then
+    ended_at: float  # a Unix time
+
+
 class Prefix(NamedTuple):
     """A prefix is all of a request before its last message's text. None of it is unsent."""
 
     request: Request
-    is_new_chat: bool = False  # someone is about to begin one; else it follows this box's reply
+    is_awaited: bool = False  # someone has given a sign that they are about to write
+    is_guess: bool = False  # it is a new chat's, but they may go on with an earlier one instead
     ends_in_system: bool = False  # it ends with the system prompt's text, as what follows varies
-    is_for_terminal: bool = False  # someone is at a program's terminal, and it may be cached
+    last_session: LastSession | None = None
 
-    @property
-    def is_awaited(self) -> bool:
-        """Tell whether someone has given a sign that they are about to write."""
-        return self.is_new_chat or self.is_for_terminal
-
-    def starts(self, request: Request) -> bool:
-        """Tell whether the request has this model and these tools, and begins with this text."""
-        pairs = zip(request.messages, self.request.messages[:-1], strict=False)
-        has_setup = _setup_of(request) == _setup_of(self.request)
-        return has_setup and all(each.text.startswith(start.text) for each, start in pairs)
-
-
-def _setup_of(request: Request) -> object:
-    if not isinstance(request, WireRequest):
-        return request.tools
-    return [digest for name, digest in request.key.fields if name in ("model", "tools")]
+    def fingerprint(self) -> Fingerprint:
+        whole = Fingerprint.of(self.request.with_last_text(""))
+        if not self.ends_in_system:
+            return whole
+        # The real prompt goes on in the last block.
+        return whole.up_to(sum(len(each.text.strip()) for each in self.request.messages) - 1)
 
 
 class Passed(NamedTuple):
@@ -101,6 +101,7 @@ class SessionState(NamedTuple):
     speculative_tokens: int = 0  # since its last reply
     pass_seconds: float = 0  # as measured, if it is paid in passes
     parallel_drafts: int = 1  # how many it has room to run at once
+    refusal: str = ""  # why its last early work was left undone, as the rest of a sentence
 
 
 class DraftState(Enum):
@@ -250,6 +251,10 @@ class Backend(ABC):
     def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
         """Yield the engine's answer to a request for another route. Only one that relays can."""
         raise NotImplementedError
+
+    async def last_use(self, request: Request) -> str | None:
+        """Return a mark that changes whenever anyone uses this request's model, if there is one."""
+        return None
 
     async def unload(self, model: str) -> None:
         """Unload this model, or with "" the server's, if the engine can load it again itself."""

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ..api.app import create_app
-from ..api.listener import address, create_server, listen
+from ..api.listener import address, allow_more_files, create_server, listen
 from ..doctor import examine
 from ..settings import Settings
 from .flags import SettingsCommand, read_settings
@@ -30,10 +30,11 @@ def demo(**flags: Any) -> None:
 
 def _run(settings: Settings, demo: bool) -> None:
     start_logging(settings)
+    allow_more_files()
     with listen(settings) as listener:
         server = create_server(create_app(settings, demo=demo), settings)
         _settle_memory()
-        name = settings.model if settings.backend == "local" else settings.backend
+        name = settings.embedded_model if settings.backend == "local" else settings.backend
         click.echo(f"Serving {name} at {address(listener)}")
         with suppress(KeyboardInterrupt):  # uvicorn raises it again after shutting down
             server.run([listener])

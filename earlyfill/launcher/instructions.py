@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pydantic_core import from_json, to_json
 
 from ..proxy.envelopes import credentials_in
+from ..proxy.shapes import LONG_START_CHARS, names_title
 from ..wire.interface import Json, Wire, WireRequest
 from ..wire.parts import as_objects
 
@@ -16,8 +17,6 @@ _CONTEXT = re.compile(
     r"(<environment_context>.*</environment_context>)?",
     re.DOTALL,
 )
-_TITLE = re.compile(r"\b(titles?|summar\w+|name (this|the))\b", re.IGNORECASE)
-_OPENING_CHARS, _LONG_CHARS = 300, 1000
 _LEAST_KEY_CHARS = 8  # a shorter one is a placeholder, such as "none"
 _DATE_FORMATS = (
     *("{0:%a %b %d %Y}", "{0:%A, %B} {0.day}, {0.year}", "{0:%A, %B %d, %Y}", "{0:%A %Y-%m-%d}"),
@@ -37,18 +36,10 @@ def leading_texts(request: WireRequest) -> list[str]:
     return texts
 
 
-def has_history(request: WireRequest) -> bool:
-    """Such a request's instructions may hold a summary of it, which no search would find."""
-    return any(each.role in ("assistant", "tool") for each in request.messages)
-
-
 def may_be_for_title(request: WireRequest) -> bool:
     """Such a request may have the task in its instructions, and a fixed text as its message."""
-    text = "".join(leading_texts(request))
-    is_short, is_named = len(text) < _LONG_CHARS, _TITLE.search(text[:_OPENING_CHARS])
-    if request.tools:
-        return bool(is_short and is_named)
-    return bool(is_short or is_named or _TITLE.search(request.last_text[:_OPENING_CHARS]))
+    is_short = sum(map(len, leading_texts(request))) < LONG_START_CHARS
+    return (all if request.tools else any)((is_short, names_title(request)))
 
 
 def prefix_of(request: WireRequest, quotes: Sequence[re.Pattern[str]], saved: Json) -> Json:
@@ -89,7 +80,7 @@ def prefix_of(request: WireRequest, quotes: Sequence[re.Pattern[str]], saved: Js
 def setup_of(request: WireRequest) -> Json:
     """Return a body with no text at all, which is enough to load the request's model."""
     fields = (name for name in ("model", "options", "keep_alive", "shift") if name in request.body)
-    body = {name: request.body[name] for name in fields}
+    body: Json = {name: request.body[name] for name in fields}
     return request.wire.with_turns(body, [request.wire.blank_turn()])
 
 

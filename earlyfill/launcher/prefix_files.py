@@ -12,6 +12,7 @@ from typing import Literal
 from platformdirs import user_cache_path
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
+from ..backends.interface import LastSession
 from ..settings import Settings
 from ..text import well_formed
 from ..wire.interface import Headers, Json
@@ -33,7 +34,8 @@ class SavedPrefix(BaseModel):
     body: Json
     is_streamed: bool
     keys: list[KeySource]
-    waits_for_side: bool  # it sends its message only when a side request has been answered
+    waits_for_title: bool | None = None  # whether it sends its message only after the title
+    last_session: LastSession | None = None
 
 
 class PrefixFile:

@@ -66,13 +66,13 @@ class Channels:
         self._bytes += added
         if not channel:
             rate = RateLimit(settings.hints_per_second, HINT_BURST_SECONDS)
-            chat = self.idle.take(request, is_sent=False)
+            chat = self.idle.take(request.with_last_text(""))
             channel = Channel(name, chat, request, rate, self.holdout.takes(request))
             self._by_owner.setdefault(request.key.owner, {})[name] = channel
             self._count += 1
         elif channel.request.key is not request.key and _said(channel.request) != _said(request):
             self.idle.give_back(channel.chat)  # it is another chat, whose cache is elsewhere
-            channel.chat, channel.longest_text = self.idle.take(request, is_sent=False), 0
+            channel.chat, channel.longest_text = self.idle.take(request.with_last_text("")), 0
             channel.is_held_out = self.holdout.takes(request)
         elif channel.request.last_text and not request.last_text:
             channel.chat.box.clear()

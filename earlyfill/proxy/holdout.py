@@ -6,8 +6,9 @@ from cachetools import LRUCache
 
 from ..comparison import is_held_out
 from ..wire.interface import WireRequest
+from .shapes import conversation_of, has_history
 
-_KEPT_CHATS, _OPENING_CHARS = 100_000, 1000
+_KEPT_CHATS = 100_000
 
 
 class Holdout:
@@ -24,8 +25,8 @@ class Holdout:
         """Tell whether its conversation is held out. A new one uses up the lot that was drawn."""
         if not self._share:
             return False
-        if not _is_first(request):
-            name = _name_of(request)
+        if has_history(request):
+            name = conversation_of(request)
             return self._known.get(hash(name), is_held_out(name, self._share))
         is_taken = self.takes_next
         if not is_side:
@@ -33,14 +34,5 @@ class Holdout:
         return is_taken
 
     def remember(self, sent: WireRequest, is_taken: bool) -> None:
-        if self._share and _is_first(sent):
-            self._known[hash(_name_of(sent))] = is_taken
-
-
-def _is_first(request: WireRequest) -> bool:
-    return not any(each.role == "assistant" for each in request.messages)
-
-
-def _name_of(request: WireRequest) -> bytes:
-    first = next((each.text for each in request.messages if each.role == "user"), "")
-    return request.key.caller + first.strip()[:_OPENING_CHARS].encode()
+        if self._share and not has_history(sent):
+            self._known[hash(conversation_of(sent))] = is_taken

@@ -14,7 +14,7 @@ from ..core import Message, Messages, Reasoning, Text
 from ..settings import Settings
 from ..wire.interface import Envelope, Thought, Wire, WireRequest, thought_in
 from .screen import Turn, turn_of
-from .side_requests import system_texts
+from .shapes import system_texts
 
 LARGE_BYTES = 2**21
 _MOST_CHATS = 10_000  # which a page's screen is compared with in milliseconds
@@ -90,8 +90,13 @@ class KnownChats:
         self._note_change(chat := KnownChat(request, asyncio.get_running_loop().time()))
         return chat
 
-    def end(self, chat: KnownChat, request: WireRequest, ending: Ending, is_watched: bool) -> None:
-        """A large one keeps its text only if it `is_watched`, since a page has just sent it."""
+    def end(
+        self, chat: KnownChat, request: WireRequest, ending: Ending, is_watched: bool, taken: int
+    ) -> None:
+        """A large one keeps its text only if it `is_watched`, since a page has just sent it.
+
+        The rest of the proxy has `taken` so much of the memory for chats.
+        """
         reply, has_output = ending
         turns, asked = chat.turns, chat.asked  # they are read before the history goes
         calls_tool = reply and reply.calls_tool
@@ -112,9 +117,10 @@ class KnownChats:
                 self._with_text.move_to_end(earlier, last=False)
         self._note_change(chat)
         self._resize(chat)
-        while self.bytes > self._most_bytes and self._with_text:
+        most = self._most_bytes - taken
+        while self.bytes > most and self._with_text:
             self._drop_text(next(iter(self._with_text)))
-        while len(self._chats) > _MOST_CHATS or (self.bytes > self._most_bytes and self._chats):
+        while len(self._chats) > _MOST_CHATS or (self.bytes > most and self._chats):
             self._forget(next(iter(self._chats)))
 
     def close(self) -> None:

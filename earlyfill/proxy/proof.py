@@ -1,7 +1,7 @@
 """A page proves its chat by showing that chat's last turns, and no other chat's equally well."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from .known_chats import KnownChat, KnownChats
 from .prediction import Prediction
 from .screen import Screen, Turn, turn_of
+from .titles import Race
 
 SEND_SECONDS = 50  # from a send to its completion, which may wait in a queue or for retrieval
 _LATE_SECONDS = 1  # a send may be overtaken by its own completion
@@ -38,6 +39,7 @@ class Send:
     owner: int | None  # of the chat that the page had proved then
     was_emptied: bool = False
     was_carried: bool = False  # by a completion, so that it is no unsent text
+    race: Race = field(default_factory=Race)
 
     def __post_init__(self) -> None:
         self.words = words_of(self.text)

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..backends.interface import Passed
-from ..core import Message, Usage, Verbatim
+from ..core import Usage, Verbatim
 from ..errors import EarlyfillError
-from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
 from ..text import parsed_size
 from ..wire import WIRES
@@ -18,10 +17,9 @@ from .channels import Channels, Match
 from .envelopes import credentials_in
 from .forms import Forms
 from .known_chats import Ending
-from .prefixes import Prefixes
 from .tally import Kind, Tally
-from .ties import Arrival, Ties
-from .titles import TitleGate
+from .ties import Ties
+from .tracker import ChatTracker, Completion
 from .translation import AnswerWriter, translate
 
 _HINT_TURNS = 1000  # reading more, at every key, would keep completions waiting
@@ -39,34 +37,14 @@ class Post(NamedTuple):
     envelope: Envelope
 
 
-class Outcome(NamedTuple):
-    """This tells how a completion has ended."""
-
-    box: TextBox
-    status: int  # 0 if no answer began
-    reply: Message | None  # None unless it came to a proper end
-
-
-class Watcher:
-    """A caller that knows the one application behind the proxy overrides these."""
-
-    async def admit(self, request: WireRequest, hang_up: asyncio.Future[None]) -> bool | None:
-        """Hold the request if need be. Then tell whether it is a side request, if known."""
-        return None
-
-    def end(self, request: WireRequest, outcome: Outcome) -> None:
-        """A request that was admitted has ended."""
-
-
 class Proxy:
     def __init__(self, speculator: Speculator) -> None:
         self.backend, self.settings = speculator.backend, speculator.settings
         self._relays, self._metrics = self.backend.info.relays, self.backend.metrics
         self._channels, self._forms = Channels(speculator), Forms(self.settings.max_channels)
-        self.prefixes = Prefixes(speculator, self._channels, self.read_early)
-        self._titles, self.watcher = TitleGate(), Watcher()
+        self.tracker = ChatTracker(speculator, self._channels, self.read_early)
         self.ties = Ties(
-            self._channels, self.prefixes, self.read_early, self.settings, self._metrics
+            self._channels, self.tracker, self.read_early, self.settings, self._metrics
         )
 
     def hint(self, post: Post, data: bytes) -> None:
@@ -78,7 +56,7 @@ class Proxy:
             raise EarlyfillError("rate_limited", f"Send at most {limit} hints a second for a box.")
         if not 0 < len(turns := wire.turns(body)) <= _HINT_TURNS:
             raise EarlyfillError("bad_message", f"Send a list of 1 to {_HINT_TURNS} messages.")
-        if self.settings.mode == "off" or not wire.is_safe_early(body):
+        if self.settings.chosen_mode == "off" or not wire.is_safe_early(body):
             self._channels.drop(channel)
             return
         stated, body = self._forms.expected(wire, name, owner, body)
@@ -91,7 +69,7 @@ class Proxy:
             request = replace(
                 self._read(wire, body, envelope, parsed_size(data)), body=wire.frame(body)
             )
-        self._channels.hint(name, request, text, self.settings.mode).stated_form = stated
+        self._channels.hint(name, request, text, self.settings.chosen_mode).stated_form = stated
 
     def withdraw(self, post: Post) -> None:
         """Drop a hint. If nobody is named, that is every hint on a named channel."""
@@ -115,53 +93,42 @@ class Proxy:
         wire, name, body, envelope = post
         arrived_at = asyncio.get_running_loop().time()
         request = self._read(wire, body, envelope, size)
-        is_side = await self.watcher.admit(request, hang_up)
-        arrival = self.ties.arrive(request) if self.settings.mode != "off" else None
+        arrival = self.ties.arrive(request) if self.settings.chosen_mode != "off" else None
         # The next message may be typed while a tool runs, and its hint must stay.
         name_of_box = "" if _is_tool_step(request) else (arrival and arrival.page) or name
         match = self._channels.take(name_of_box, request)
         self._forms.learn(request, match.channel)
-        box, status, reader = match.chat.box, 0, None
-        completion = self.prefixes.begin(request, box, is_side) if arrival else None
-        is_side = bool(completion.is_side if completion else is_side)
-        tally = self._tally(request, match, arrival, is_side, arrived_at)
-        if completion:
-            completion.is_held_out = tally.is_held_out
-        may_be_held = not (request.is_streamed or tally.is_held_out)
+        box, reader, sends = match.chat.box, None, arrival.senders.values() if arrival else ()
+        completion = Completion(request, box, arrived_at)
+        is_typed = bool(match.channel or (arrival and arrival.is_typed))
+        self.tracker.begin(completion, (each.race for each in sends), is_typed)
+        tally = self._tally(completion, match, bool(sends))
         try:
             if arrival and arrival.page:
                 arrival.page.untie()  # its chat moves on
-            if arrival and not is_side:
-                self._titles.note_message(arrival)
-            elif arrival and may_be_held and self.backend.info.has_one_slot:
-                await self._titles.hold(arrival)
+            await self.tracker.hold(completion, hang_up)
             async with aclosing(self._answer(tally, hang_up)) as pieces:
                 async for piece in pieces:
-                    if arrival and not (is_side or reader):
-                        self._titles.note_reply(arrival)
-                    status, reader = piece.status, piece.reader  # only a success has a reader
+                    completion.status, reader = piece.status, piece.reader  # only a success has one
                     yield piece
         except BaseException:
             box.close()
             raise
         else:
-            if is_side and self._relays:
+            if completion.is_side and self._relays:
                 box.close()  # nothing follows it, so its slot is free for the chat again
             else:
                 self._channels.idle.give_back(match.chat, request)
         finally:
-            reply = reader.reply if reader else None
-            tally.close(
-                self._metrics, self.settings.mode, status, reader.usage if reader else Usage()
-            )
-            self.watcher.end(request, Outcome(box, status, reply))
-            if arrival and completion:
-                self.prefixes.end(completion, reply, arrival.origin)
-                self.ties.end(arrival, request, Ending(reply, has_output=bool(reader)))
+            completion.reply, usage = (reader.reply, reader.usage) if reader else (None, Usage())
+            tally.close(self._metrics, self.settings.chosen_mode, completion.status, usage)
+            self.tracker.end(completion, arrival.origin if arrival else None)
+            if arrival:
+                self.ties.end(arrival, request, Ending(completion.reply, has_output=bool(reader)))
 
     async def pass_on(self, passed: Passed) -> AsyncGenerator[AnswerPiece]:
         outcome = [("x-earlyfill", "miss")] * any(passed.path == each.path for each in WIRES)
-        with self.prefixes.displacing() if passed.generates else nullcontext():
+        with self.tracker.displacing(bool(outcome)) if passed.generates else nullcontext():
             async with aclosing(self.backend.pass_on(passed)) as pieces:
                 async for piece in pieces:
                     yield piece._replace(headers=(*piece.headers, *outcome))
@@ -174,20 +141,17 @@ class Proxy:
     def close(self) -> None:
         self._channels.drop_where(lambda _: True)
         self._channels.idle.close()
-        self.prefixes.close()
+        self.tracker.close()
         self.ties.chats.close()
 
-    def _tally(
-        self, request: WireRequest, match: Match, arrival: Arrival | None, is_side: bool, at: float
-    ) -> Tally:
-        """A request that was hinted or typed on a page is a message, whatever it looks like."""
-        is_side &= not (match.channel or (arrival and arrival.is_typed))
+    def _tally(self, completion: Completion, match: Match, has_page: bool) -> Tally:
+        request, is_side = completion.request, completion.is_side
         holdout, channel = self._channels.holdout, match.channel
-        is_held_out = channel.is_held_out if channel else holdout.takes(request, is_side)
+        completion.is_held_out = channel.is_held_out if channel else holdout.takes(request, is_side)
         if not is_side:
-            holdout.remember(request, is_held_out)
+            holdout.remember(request, completion.is_held_out)
         kind: Kind = "tool" if _is_tool_step(request) else "side" if is_side else "message"
-        return Tally(request, match, kind, is_held_out, bool(arrival and arrival.senders), at)
+        return Tally(request, match, kind, completion.is_held_out, has_page, completion.arrived_at)
 
     async def _answer(
         self, tally: Tally, hang_up: asyncio.Future[None]

@@ -17,9 +17,9 @@ from .channels import KEPT_HINTS, Channels
 from .known_chats import Ending, KnownChat, KnownChats
 from .page import Page
 from .prediction import Exchange, Prediction, Read
-from .prefixes import Prefixes
 from .proof import SEND_SECONDS, Proof, Send
 from .spellings import EDITOR_SPELLINGS, AppSpellings
+from .tracker import ChatTracker
 
 _TIE_SECONDS = 1800  # then the page has to prove its chat again
 _COMPARISONS_A_SECOND = 100_000  # of a screen with a chat, which is a small part of a core
@@ -47,12 +47,12 @@ class Ties:
     def __init__(
         self,
         channels: Channels,
-        prefixes: Prefixes,
+        tracker: ChatTracker,
         read: Read,
         settings: Settings,
         metrics: Metrics,
     ) -> None:
-        self._channels, self._prefixes, self._read = channels, prefixes, read
+        self._channels, self._tracker, self._read = channels, tracker, read
         self._settings, self.chats = settings, KnownChats(settings)
         self._pages: set[Page] = set()
         self._senders: set[Page] = set()  # so that no completion has to look at idle pages
@@ -67,7 +67,7 @@ class Ties:
         metrics.known_chat_bytes.set_function(lambda: self.chats.bytes)
 
     def open(self, origin: str) -> Page:
-        page = Page(self, self._channels, Proof(self.chats), self._settings.mode, origin)
+        page = Page(self, self._channels, Proof(self.chats), self._settings.chosen_mode, origin)
         self._pages.add(page)
         return page
 
@@ -81,7 +81,7 @@ class Ties:
         page.send()
 
     def warm_new_chat(self, page: Page) -> None:
-        self._prefixes.warm_new_chat(page.origin)
+        self._tracker.warm_new_chat(page.origin)
 
     def prove(self, page: Page) -> None:
         is_allowed = self._comparisons.allows(page.proof.cost)
@@ -113,7 +113,7 @@ class Ties:
 
     def end(self, arrival: Arrival, request: WireRequest, ending: Ending) -> None:
         """A page may have shown the whole reply a moment before its stream ended."""
-        self.chats.end(arrival.chat, request, ending, is_watched=bool(arrival.senders))
+        self.chats.end(arrival.chat, request, ending, bool(arrival.senders), self._tracker.bytes)
         if arrival.chat.is_void:  # the message's last completion may follow a slow tool
             for send in arrival.senders.values():
                 send.at = asyncio.get_running_loop().time()

@@ -55,7 +55,7 @@ async def _read(socket: WebSocket, page: Page, proxy: Proxy) -> None:
             report = _Report.model_validate_json(event.get("text") or "")
         except ValidationError:
             raise ClosingError("bad_message", "Not a report.") from None
-        if settings.mode == "off":
+        if settings.chosen_mode == "off":
             continue
         match report.type:
             case "focus":

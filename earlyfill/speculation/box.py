@@ -81,7 +81,7 @@ class TextBox:
             history: The earlier turns, each a `Message`, or a dict with `role` and `content`.
         """
         if text:
-            self.follow(self._request(text, history), text, self._settings.mode)
+            self.follow(self._request(text, history), text, self._settings.chosen_mode)
         else:
             self.clear()
 
@@ -132,7 +132,12 @@ class TextBox:
 
     async def warm(self, prefix: Prefix) -> None:
         """Start to cache a prefix. If a message is being typed, that is worked on again instead."""
-        if self._settings.mode == "off" or self.is_closed or self._is_replying or self.declines():
+        if (
+            self._settings.chosen_mode == "off"
+            or self.is_closed
+            or self._is_replying
+            or self.declines()
+        ):
             return
         if self._planner.wanted:
             self._planner.resume()

@@ -21,6 +21,7 @@ Json: TypeAlias = dict[str, Any]
 Headers: TypeAlias = tuple[tuple[str, str], ...]
 
 MOST_TURNS, MOST_FIELDS = 10_000, 256  # which keeps reading a body to a fraction of a second
+LONGEST_WARM_UP = 16  # tokens of output; OpenAI's Responses refuses a lower limit
 
 
 class RequestKey(NamedTuple):
@@ -127,7 +128,6 @@ class Wire(ABC):
     takes_backend_options: ClassVar[bool] = False
     may_be_stored: ClassVar[bool] = False  # by a service's default, unless `store` is false
     warms_last_text: ClassVar[bool] = True  # a service can cache the start of a message
-    longest_warm_up: ClassVar[int] = 1  # the pieces of output that a warm-up asks for
 
     @abstractmethod
     def caller(self, body: Json) -> Json:

@@ -99,13 +99,18 @@ class LineReader(AnswerReader):
 
     @property
     def usage(self) -> Usage:
-        counts = counts_in(self._last)
-        nanoseconds = counts.get("prompt_eval_duration")
-        return Usage(
-            prompt_tokens=counts.get("prompt_eval_count"),
-            output_tokens=counts.get("eval_count"),
-            prefill_ms=nanoseconds and nanoseconds / 1e6,
-        )
+        return usage_in(self._last)
+
+
+def usage_in(last_event: Json | None) -> Usage:
+    counts = counts_in(last_event)
+    nanoseconds = counts.get("prompt_eval_duration")
+    return Usage(
+        prompt_tokens=counts.get("prompt_eval_count"),  # the cached ones too
+        reused_tokens=counts.get("prompt_eval_cached_count"),  # in recent versions
+        output_tokens=counts.get("eval_count"),
+        prefill_ms=nanoseconds and nanoseconds / 1e6,
+    )
 
 
 def _seconds(duration: Any) -> float:

@@ -7,7 +7,7 @@ from pydantic_core import from_json, to_json
 from ..core import Message, Part, Reasoning, Text, ToolCall, Usage
 from .chat_completions import CHAT_COMPLETIONS, is_acting, openai_caller
 from .events import named_event
-from .interface import AnswerReader, Json, ReportedError, Thought
+from .interface import LONGEST_WARM_UP, AnswerReader, Json, ReportedError, Thought
 from .parts import PartsWire, as_object, as_objects, counts_in, has_any, is_text, without
 
 # The application runs these tools itself.
@@ -29,7 +29,6 @@ class Responses(PartsWire):
     personal_fields = (*CHAT_COMPLETIONS.personal_fields, "previous_response_id", "client_metadata")
     prompt_fields = ("model", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
     version_headers = ("openai-beta",)
-    longest_warm_up = 16  # OpenAI refuses a lower limit
     known_fields = (
         *("include", "max_output_tokens", "metadata", "parallel_tool_calls", "prompt_cache_key"),
         *("previous_response_id", "reasoning", "store", "temperature", "text", "tool_choice"),
@@ -82,7 +81,7 @@ class Responses(PartsWire):
         return body.get("store") is False
 
     def warm_up(self, body: Json, is_hosted: bool) -> Json:
-        least = self.longest_warm_up if is_hosted else 1
+        least = LONGEST_WARM_UP if is_hosted else 1
         return body | {"max_output_tokens": least, "store": False, "stream": True}
 
     def reader(self) -> "ItemReader":

@@ -13,19 +13,18 @@ from click.testing import CliRunner
 
 from benchmarks.loopback import free_port
 from benchmarks.service import Service
-from earlyfill.backends.http import residence
+from earlyfill.backends.http import cache, replica
 from earlyfill.cli import main
 from earlyfill.launcher import launch as launches
-from earlyfill.launcher import prefix_files, side_gate
+from earlyfill.launcher import prefix_files
 from earlyfill.launcher.launch import Launch
 from earlyfill.launcher.prefix_files import PrefixFile, prefix_paths
-from earlyfill.launcher.server import LaunchSettings
-from earlyfill.proxy import prefixes
+from earlyfill.proxy import titles, tracker
 from earlyfill.text import filler
 from earlyfill.wire import MESSAGES, RESPONSES, WIRES
 from tests.support.application import application, asking, said
-from tests.support.one_slot import OneSlot, quiet
-from tests.support.servers import eventually, serve, site
+from tests.support.one_slot import OneSlot
+from tests.support.servers import eventually, serve, settled, site
 
 SYSTEM, OTHER = (filler(900, random.Random(seed)) for seed in range(2))
 TOOLS = [{"type": "function", "function": {"name": "look", "description": OTHER[:900]}}]
@@ -39,9 +38,10 @@ def _own_folder_and_no_pauses(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(launches, "_ENTER_SECONDS", 0)
     monkeypatch.setattr(launches, "_SHORTEST_PAUSE", 0)
-    monkeypatch.setattr(prefixes, "_IDLE_SECONDS", 0.02)
-    monkeypatch.setattr(residence, "_FRESH_SECONDS", 0)
-    monkeypatch.setattr(residence, "_SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(tracker, "_IDLE_SECONDS", 0.02)
+    monkeypatch.setattr(replica, "_FRESH_SECONDS", 0)
+    for module in (cache, replica):
+        monkeypatch.setattr(module, "SETTLE_SECONDS", 0.01)
 
 
 class Machine:
@@ -56,17 +56,14 @@ class Machine:
             self.engine.work.clear()
         self.engine.requests.clear()
         settings = {"backend": "ollama", "backend_url": [self.url], "api": True, **settings}
-        async with application(serve(model, kind=LaunchSettings, **settings)) as app:
+        async with application(serve(model, is_for_one=True, **settings)) as app:
             proxy = app.server.proxy
-            proxy.watcher = app.launch = Launch(
-                proxy, PrefixFile(command, Path(folder), proxy.settings)
-            )
-            replica = proxy.backend.replicas[0]
-            await eventually(lambda: replica.info or replica.down)
+            app.launch = Launch(proxy, PrefixFile(command, Path(folder), proxy.settings))
             app.launch.warm()
             if not isinstance(self.engine, OneSlot) or self.engine.computing.is_set():
-                await quiet()
+                await settled()
             yield app
+            await app.launch.note_exit()
         app.launch.save()
 
     async def send(self, body, **launch):
@@ -172,30 +169,29 @@ async def test_a_request_for_a_title_is_never_saved(machine, tools, is_streamed,
         ][::order]:
             await app.complete(body)
             assert "otters" not in on_disk()
-    assert ("Be kind." in on_disk(), "title" in on_disk()) == (True, False)
+    assert ("Be kind." in on_disk(), "a title" in on_disk()) == (True, False)
 
 
-async def test_a_launch_with_no_message_keeps_the_prefix(machine, monkeypatch):
-    monkeypatch.setattr(side_gate, "_GAP_SECONDS", 0.01)
+async def test_a_launch_with_no_message_keeps_the_prefix(machine):
     await machine.send(chat(TASK))
     await machine.send(asking("quota", max_tokens=2))
     assert await machine.send(chat(TASK)) < LITTLE
 
 
 async def test_a_title_waits_for_the_whole_first_turn(machine, monkeypatch):
-    monkeypatch.setattr(side_gate, "_GAP_SECONDS", 60)
-    monkeypatch.setattr(side_gate, "_TOOL_SECONDS", 60)
+    monkeypatch.setattr(titles, "_FIRST_HOLD_SECONDS", 60)
+    monkeypatch.setattr(titles, "_TOOL_SECONDS", 60)
     await machine.send(chat(TASK))
     machine.engine.calls_for = TASK
     async with machine.launch() as app:
         held = asyncio.create_task(app.complete(title(stream=True)))
         await eventually(lambda: app.server.services.replies.running)
         await app.complete(body := chat(TASK))
-        await quiet()
+        await settled()
         body["messages"] += [{"role": "assistant", "content": ""}, {"role": "tool", "content": "."}]
         reply = said(await app.complete(body))
         await held
-        await quiet()
+        await settled()
         body["messages"] += [{"role": "assistant", "content": reply}, *asking("Why?")["messages"]]
         await app.complete(body)
     asked = [each for each in machine.engine.work if not each.is_warm_up]
@@ -206,7 +202,8 @@ async def test_a_title_waits_for_the_whole_first_turn(machine, monkeypatch):
 async def test_a_title_that_the_program_waits_for_is_held_in_one_launch_only(machine, monkeypatch):
     await machine.send(chat(TASK))
     for seconds in (0.05, 3600):
-        monkeypatch.setattr(side_gate, "_GAP_SECONDS", seconds)
+        monkeypatch.setattr(titles, "_FIRST_HOLD_SECONDS", seconds)
+        monkeypatch.setattr(titles, "_FOLLOWING_SECONDS", 60)
         async with machine.launch() as app:
             assert said(await app.complete(title()))
             await app.complete(chat(TASK))
@@ -220,12 +217,12 @@ async def test_a_key_warms_what_was_lost_and_nothing_else(machine, loss, has_cha
     async with machine.launch() as app:
         turns = [OTHER, said(await app.complete(chat(OTHER)))] if has_chat else []
         for is_lost in (False, False, True):
-            await quiet()
+            await settled()
             if is_lost:
                 engine.unload() if loss == "unloaded" else engine.run("small", "Another chat")
             before = len(engine.work)
             app.launch.note_key()
-            await quiet()
+            await settled()
             assert (sum(each.computed for each in engine.work[before:]) > LITTLE) == is_lost
         await app.complete(chat(*turns, "Why?"))
         assert machine.computed < LITTLE
@@ -268,11 +265,14 @@ async def test_a_task_from_the_command_line_is_not_saved(machine, arguments, quo
 @pytest.mark.parametrize("was_saved", [False, True])
 @pytest.mark.parametrize("history", [[], ["Earlier", "A reply"]])
 async def test_a_resumed_conversation_adds_nothing(machine, was_saved, history):
+    def bodies():
+        return [json.loads(each.read_text())["body"] for each in prefix_paths()]
+
     if was_saved:
         await machine.send(chat(TASK))
-    before, body = on_disk(), chat(*history, TASK, system=f"{SYSTEM} So far: sea mammals.")
+    before, body = bodies(), chat(*history, TASK, system=f"{SYSTEM} So far: sea mammals.")
     await machine.send(body, command=["agent"] if history else ["agent", "--continue"])
-    assert on_disk() == before
+    assert bodies() == before
 
 
 @pytest.mark.parametrize("first", [TASK, "continue", "git status"])
@@ -407,5 +407,5 @@ async def test_a_service_that_bills_gets_one_warm_up_if_asked(monkeypatch, setti
         async with machine.launch(backend="openai", **settings) as app:
             for _ in range(3):
                 app.launch.note_key()
-                await quiet()
+                await settled()
     assert seen[1:] == keys

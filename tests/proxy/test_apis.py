@@ -1,6 +1,5 @@
 """The four APIs in front of a hosted service: what is sent early, and with whose headers."""
 
-import asyncio
 import json
 from contextlib import asynccontextmanager
 
@@ -12,7 +11,7 @@ from benchmarks.service import reply_to
 from earlyfill.wire import CHAT_COMPLETIONS, MESSAGES, OLLAMA_CHAT, RESPONSES, WIRES
 from earlyfill.wire.interface import Envelope
 from tests.support.application import application
-from tests.support.servers import eventually, serve, serve_function, site
+from tests.support.servers import eventually, serve, serve_function, settled, site
 from tests.support.visitor import visitor
 
 QUESTION = "Why do otters hold hands when they sleep?"
@@ -116,14 +115,6 @@ def body_of(wire, *turns, **fields):
     return wire.with_turns({"model": "small"} | own.get(wire, {}), turns) | fields
 
 
-async def idle(app):
-    """Until no early work is left that a hint with a closing mark starts."""
-    boxes = app.server.services.speculator._boxes
-    await eventually(lambda: all(not (b._planner._waiting or b._planner._pausing) for b in boxes))
-    await asyncio.sleep(0.15)
-    await eventually(lambda: not app.metric("queue_depth", kind="typing"))
-
-
 async def hint(app, wire, body, **options):
     before = len(app.service.requests)
     assert (await app.http.post(wire.hints_path, json=body, **options)).status_code == 202
@@ -216,7 +207,7 @@ async def test_a_request_that_makes_the_service_act_is_only_relayed(wire, change
     body = body_of(wire, LONG + QUESTION, **change)
     async with hosted() as app:
         await app.http.post(wire.hints_path, json=body)
-        await idle(app)
+        await settled()
         assert await outcome(app, wire, body) == "miss"
     assert app.service.bodies() == [body]
 
@@ -226,7 +217,7 @@ async def test_a_response_that_is_stored_gets_an_unstored_warm_up_and_no_draft(s
     body = {"model": "small", "instructions": LONG, "input": QUESTION, **store}
     async with hosted() as app:
         await hint(app, RESPONSES, body)
-        await idle(app)
+        await settled()
         assert await outcome(app, RESPONSES, body) != "draft"
     warm_up, sent = app.service.bodies()
     assert (warm_up["store"], warm_up["max_output_tokens"], sent) == (False, 16, body)
@@ -244,7 +235,7 @@ async def test_anthropic_is_warmed_only_where_it_would_cache_that(change, warm_u
     async with hosted(mode="prefill") as app:
         body = body_of(MESSAGES, QUESTION, system=LONG, stream=True, **change)
         await app.http.post(MESSAGES.hints_path, json=body)
-        await idle(app)
+        await settled()
     assert [(each["max_tokens"], each["stream"]) for each in app.service.bodies()] == [
         (0, False)
     ] * warm_ups
@@ -270,7 +261,7 @@ async def test_a_warm_ups_mark_is_on_the_last_block_that_the_real_request_shares
     body = {"model": "small", "system": LONG, "messages": messages, "max_tokens": 9}
     async with hosted(mode="prefill") as app:
         await hint(app, MESSAGES, body | ({"cache_control": {"ttl": "1h"}} if top else {}))
-        await idle(app)
+        await settled()
     (warm_up,) = app.service.bodies()
     contents = [warm_up["system"], *(each["content"] for each in warm_up["messages"])]
     blocks = [each for content in contents if isinstance(content, list) for each in content]
@@ -292,7 +283,7 @@ async def test_the_tag_predicts_the_next_message_with_a_whole_tool_loop(wire):
     async def say(text):
         await page.report("input", text=text)
         await page.report("send")
-        await idle(app)
+        await settled()
         await page.report("emptied")
         await page.show(text)
         return await send(text)
@@ -380,7 +371,7 @@ async def test_a_new_chat_is_not_warmed_where_each_caller_pays_with_their_own_ke
     async with hosted() as app, visitor(app) as page:
         await outcome(app, CHAT_COMPLETIONS, body, headers={"authorization": "Bearer ann"})
         await page.report("focus")
-        await idle(app)
+        await settled()
     assert len(app.service.requests) == 1
 
 

@@ -9,7 +9,7 @@ from benchmarks.service import reply_to
 from earlyfill.proxy import channels, proxy
 from earlyfill.wire.chat_completions import ChatCompletions
 from tests.support.application import asking, in_front_of_a_service, said
-from tests.support.servers import eventually
+from tests.support.servers import eventually, settled
 from tests.support.typing import random_typing
 
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": {}, "b": {}}}}}
@@ -177,7 +177,7 @@ async def test_a_draft_does_not_wait_for_a_services_warm_up(app):
 
 async def test_a_short_prompt_gets_no_warm_up_from_a_service_that_will_get_its_draft(app):
     await app.hint(asking("hi", "Hello.", "wh"))
-    await asyncio.sleep(0.1)
+    await settled()
     await app.hint(asking("hi", "Hello.", "why?"))
     await app.drafted("why?")
     assert [each.get("max_tokens") for each in app.service.requests] == [None]

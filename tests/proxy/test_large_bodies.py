@@ -11,8 +11,9 @@ from starlette.responses import JSONResponse
 
 from earlyfill import text
 from tests.proxy.test_ties import tied, visitor
-from tests.support.application import asking, in_front_of_a_service
-from tests.support.servers import eventually
+from tests.support.application import application, asking, in_front_of_a_service
+from tests.support.scripted import scripted
+from tests.support.servers import eventually, settled
 
 MB = 2**20
 
@@ -102,3 +103,27 @@ async def test_hints_and_tied_pages_are_limited_in_bytes(monkeypatch):
                 page.history = ["x" * 600_000, "Hello."]
                 await page.say(f"I am {id(page)}")
             assert tied(app) == 1
+
+
+@pytest.mark.parametrize("backend", ["vllm", "llama-server"])
+@pytest.mark.parametrize("role", ["system", "user"])
+async def test_one_cap_covers_all_that_is_kept_of_chats(backend, role, monkeypatch):
+    monkeypatch.setattr("earlyfill.proxy.tracker._IDLE_SECONDS", 0)
+    async with scripted() as engine:
+        engine.routes["/props"] = {"total_slots": 4, "default_generation_settings": {"n_ctx": 9}}
+        async with application(engine.serve(backend, api=True, chat_memory=2 * MB)) as app:
+            tracemalloc.start()
+            for number in range(16):
+                long = {"role": role, "content": f"{number} " + "x" * 240_000}
+                body = asking(f"Why {number}?", stream=True)
+                body["messages"][:0] = [long, {"role": "assistant", "content": "I see."}]
+                for _ in range(2):  # a hint gets it warmed
+                    await app.hint(body)
+                    await app.complete(body)
+                await settled()
+            engine.requests.clear()
+            del body, long
+            gc.collect()
+            ours = tracemalloc.take_snapshot().statistics("filename")
+            tracemalloc.stop()
+    assert sum(each.size for each in ours) < 3 * MB  # with what the first requests import

@@ -4,14 +4,14 @@ import asyncio
 import random
 
 import pytest
+from starlette.responses import JSONResponse
 
-from earlyfill.backends.http import residence
-from earlyfill.proxy import prefixes
-from earlyfill.proxy.titles import TitleGate
+from earlyfill.backends.http import cache, replica
+from earlyfill.proxy import titles, tracker
 from earlyfill.text import filler
 from tests.support.application import application, asking, in_front_of_a_service, said
-from tests.support.one_slot import in_front_of_one_slot, quiet
-from tests.support.servers import eventually, serve
+from tests.support.one_slot import in_front_of_one_slot, render
+from tests.support.servers import eventually, serve, settled
 from tests.support.visitor import visitor
 
 SYSTEM, OTHER, FILE = (filler(500, random.Random(seed)) for seed in range(3))
@@ -22,10 +22,11 @@ LITTLE = 130  # characters: a message, the template around it, and less than a b
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(prefixes, "_SIGN_SECONDS", 0)
-    monkeypatch.setattr(prefixes, "_IDLE_SECONDS", 0.02)
-    monkeypatch.setattr(residence, "_FRESH_SECONDS", 0)
-    monkeypatch.setattr(residence, "_SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(tracker, "_SIGN_SECONDS", 0)
+    monkeypatch.setattr(tracker, "_IDLE_SECONDS", 0.02)
+    monkeypatch.setattr(replica, "_FRESH_SECONDS", 0)
+    for module in (cache, replica):
+        monkeypatch.setattr(module, "SETTLE_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def chat(*texts, system=SYSTEM, **fields):
 
 async def answered(app, body):
     reply = said(await app.complete(body))
-    await quiet()
+    await settled()
     return reply
 
 
@@ -51,7 +52,7 @@ async def focus(app, origin=None):
     async with visitor(app, origin=origin) as page:
         await page.report("focus")
         await page.report("input", text="A secret?")
-        await quiet()
+        await settled()
     assert "secret" not in str(app.service.requests)
     return app.service.work[before:]
 
@@ -61,15 +62,16 @@ async def computed_for(app, body):
     return next(each for each in reversed(app.service.work) if not each.is_warm_up).computed
 
 
-@pytest.mark.parametrize("loss", ["unloaded", "used by another client"])
-async def test_a_focus_warms_the_shared_start_in_pieces(app, loss):
+@pytest.mark.parametrize(
+    ("loss", "pieces"), [("unloaded", range(11, 25)), ("used by another client", [1])]
+)
+async def test_a_focus_warms_the_shared_start_in_pieces_unless_it_may_be_cached(app, loss, pieces):
     await answered(app, chat(QUESTION, user="bob", tools=TOOLS))
     app.service.unload() if loss == "unloaded" else app.service.run("small", "Something else")
     app.service.requests.clear()
     work = await focus(app)
     assert not any(each in str(app.service.requests) for each in ("bob", "otters"))
-    assert 10 < len(work) < 25
-    assert max(each.computed for each in work) < 600
+    assert len(work) in pieces
     answer = await app.complete(chat("And beavers?", user="ann", tools=TOOLS))
     assert answer.headers["x-earlyfill"] == "prefill"
     assert app.service.work[-1].computed < LITTLE
@@ -111,7 +113,7 @@ async def test_system_prompts_that_users_do_not_share_are_not_warmed(app):
     for name in ("Bob", "Cy"):
         await answered(app, chat(QUESTION, system=f"{name} is here. {SYSTEM}", user=name))
     app.service.unload()
-    assert [each.prompt for each in await focus(app)] == ["<system>"]
+    assert [each.prompt for each in await focus(app)] == ["<system></><user>.</><assistant>"]
 
 
 async def test_each_origin_gets_the_start_of_its_own_application(app):
@@ -124,7 +126,7 @@ async def test_each_origin_gets_the_start_of_its_own_application(app):
 
 async def test_unproven_pages_cause_work_at_a_bounded_rate(app, monkeypatch):
     await answered(app, chat(QUESTION))
-    monkeypatch.setattr(prefixes, "_SIGN_SECONDS", 3600)
+    monkeypatch.setattr(tracker, "_SIGN_SECONDS", 3600)
     app.service.unload()
     assert await focus(app)
     app.service.unload()
@@ -138,8 +140,7 @@ async def test_a_reopened_chat_has_its_history_warmed_at_the_focus(app):
     async with visitor(app, "ann", system=SYSTEM) as ann:
         await ann.report("focus")
         await ann.open(*turns)
-        await quiet()
-        assert max(each.computed for each in app.service.work if each.is_warm_up) < 600
+        await settled()
         assert await computed_for(app, ann.request("Why?")) < LITTLE
 
 
@@ -171,16 +172,49 @@ async def test_a_title_lets_the_message_that_it_quotes_go_first(app):
     assert (message.computed < LITTLE, "title" in side.prompt) == (True, True)
 
 
-async def test_a_reply_is_warmed_as_the_next_turn_will_have_it(app):
-    app.service.thought = "<think>Hm.</think>"
-    reply = await answered(app, chat(QUESTION))
-    assert app.service.cached.endswith(f"<assistant>{reply}</><user>")
+async def test_a_reply_is_warmed_without_the_thinking_that_the_next_turn_will_lack(app):
+    async def answer(body):
+        if body.get("_debug_render_only"):
+            return await usual(body)
+        app.service.run("small", render(body), f"<think>Hm.</think>{OTHER}")
+        message = {"reasoning": "Hm.", "content": OTHER}
+        return JSONResponse({"choices": [{"message": message, "finish_reason": "stop"}]})
+
+    usual, app.service.answer = app.service.answer, answer
+    await answered(app, chat(QUESTION) | {"stream": False})
+    assert app.service.cached.endswith(f"<assistant>{OTHER}</><user>")
+
+
+async def test_a_preload_or_a_message_without_text_leaves_the_chat_to_be_warmed(app, caplog):
+    reply = await answered(app, chat(""))
+    await app.http.post("/api/chat", json={"model": "small", "messages": []})
+    await answered(app, asking("Write a title."))
+    assert await computed_for(app, chat("", reply, "Why?")) < LITTLE
+    assert "Error" not in caplog.text
+
+
+async def test_a_typists_pieces_grow_until_a_stranger_has_had_to_wait_for_one(app):
+    async def largest_piece(system):
+        app.service.unload()
+        app.service.work.clear()
+        await app.hint(chat("", system=system))
+        await settled()
+        await app.withdraw()
+        return max(each.computed for each in app.service.work)
+
+    assert await largest_piece(SYSTEM) > 1000
+    app.service.computing.clear()
+    await app.hint(chat("", system=OTHER))
+    await eventually(lambda: OTHER[:99] in app.service.cached)
+    await app.complete(asking(QUESTION, user="bob"))
+    app.service.computing.set()
+    await app.withdraw()
+    assert await largest_piece(FILE) < 600
 
 
 async def test_a_file_that_a_hint_has_is_warmed_before_the_question(app):
     await app.hint(chat("", system=FILE))
-    await quiet()
-    assert max(each.computed for each in app.service.work) < 600
+    await settled()
     assert await computed_for(app, chat(QUESTION, system=FILE)) < LITTLE
 
 
@@ -188,7 +222,7 @@ async def test_a_cached_history_is_never_cut_back(app):
     reply = await answered(app, chat(FILE))
     assert not await focus(app)
     await app.hint(chat(FILE, reply, "Why?"))
-    await quiet()
+    await settled()
     assert all(each.prompt.count(FILE) for each in app.service.work)
 
 
@@ -218,14 +252,14 @@ async def test_no_early_request_reloads_a_model_that_has_another_context(app):
 
 
 async def test_with_nobody_there_the_model_is_not_loaded_again(app, monkeypatch):
-    monkeypatch.setattr(prefixes, "_IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(tracker, "_IDLE_SECONDS", 0.1)
     app.service.flowing.clear()
     asked = asyncio.create_task(app.complete(chat(QUESTION)))
     await eventually(lambda: app.service.in_flight)
     app.service.unload()  # as with a keep_alive of 0
     app.service.flowing.set()
     await asked
-    await quiet()
+    await settled()
     assert not app.service.loaded
 
 
@@ -239,7 +273,7 @@ async def test_a_message_ends_the_warm_up_at_the_piece_in_flight(app):
         await eventually(lambda: app.service.work)
         await app.complete(chat(FILE, system=OTHER))
     app.service.computing.set()
-    await quiet()
+    await settled()
     assert [SYSTEM[:99] in each.prompt for each in app.service.work].count(True) == 1
 
 
@@ -260,7 +294,8 @@ async def test_on_a_service_that_bills_a_start_is_paid_from_the_budget(monkeypat
         async with visitor(app) as page:
             for _ in range(6):
                 await page.report("focus")
-                await quiet()
+                await settled()
+                await eventually(lambda: not app.server.proxy._channels.idle._spare)
         assert len(app.service.requests) == 1 + warm_ups
 
 
@@ -273,7 +308,7 @@ async def test_on_the_embedded_engine_a_new_chat_gets_the_warmed_start(tiny):
 
     async with application(serve(tiny, api=True)) as app, visitor(app) as page:
         await app.complete(chat(QUESTION, system=system, max_tokens=3))
-        await quiet()
+        await settled()
         await eventually(lambda: not app.metric("queue_depth", kind="typing"))
         early = app.metric("computed_tokens_total", kind="typing")
         await page.report("focus")
@@ -282,18 +317,11 @@ async def test_on_the_embedded_engine_a_new_chat_gets_the_warmed_start(tiny):
 
 
 async def test_a_title_that_the_application_waits_for_is_held_only_once(app, monkeypatch):
-    hold = TitleGate.hold
-
-    async def hold_as_if_just_sent(gate, title):  # however slow this machine is
-        for send in title.senders.values():
-            send.at = asyncio.get_running_loop().time()
-        await hold(gate, title)
-
-    monkeypatch.setattr(TitleGate, "hold", hold_as_if_just_sent)
+    monkeypatch.setattr(titles, "_FOLLOWING_SECONDS", 60)
     await answered(app, chat("An earlier chat"))
     async with visitor(app, system=SYSTEM) as ann:
         for seconds in (0.5, 3600):
-            monkeypatch.setattr("earlyfill.proxy.titles._HOLD_SECONDS", seconds)
+            monkeypatch.setattr(titles, "_FIRST_HOLD_SECONDS", seconds)
             await ann.open()
             await ann.press_send(text := f"{QUESTION} {seconds}")
             assert said(await app.complete(asking(f"Write a title for: {text}")))

@@ -10,8 +10,8 @@ import pytest
 from benchmarks.service import Service
 from earlyfill.comparison import quantile
 from tests.support.application import application, asking, in_front_of_a_service, said
-from tests.support.one_slot import in_front_of_one_slot, quiet
-from tests.support.servers import ask, eventually, serve_function
+from tests.support.one_slot import in_front_of_one_slot
+from tests.support.servers import ask, eventually, serve_function, settled
 from tests.support.visitor import visitor
 
 SYSTEM = {"role": "system", "content": "Be kind to otters. " * 99}
@@ -30,7 +30,7 @@ async def test_a_conversation_is_held_out_whole_and_none_of_its_typing_is_sent()
             for _ in range(3):
                 turns.append(f"Question {len(turns)} of {name}?")
                 await app.hint(body := asking(*turns, stream=True))
-                await quiet(rounds=1)
+                await settled()
                 outcomes.add(
                     (answer := await app.complete(body)).headers["x-earlyfill"] == "holdout"
                 )
@@ -148,5 +148,5 @@ async def test_a_draft_that_is_adopted_before_its_first_token_wastes_nothing(is_
         await app.hint(body := asking("Why do otters hold hands?", stream=is_streamed))
         await app.drafted("Why do otters hold hands?")
         assert (await app.complete(body)).headers["x-earlyfill"] == "draft"
-        await quiet(rounds=1)
+        await settled()
         assert app.metric("speculative_tokens_total", outcome="wasted") == 0

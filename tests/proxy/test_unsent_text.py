@@ -1,6 +1,5 @@
 """Unsent text causes no action, is stored nowhere, and can't be read back by another caller."""
 
-import asyncio
 import gc
 import hashlib
 import json
@@ -11,7 +10,7 @@ from starlette.responses import StreamingResponse
 from earlyfill.wire.interface import WireRequest
 from tests.support.application import application, asking, chunks_of, in_front_of_a_service
 from tests.support.scripted import refuses, says, scripted
-from tests.support.servers import ask, eventually, serve
+from tests.support.servers import ask, eventually, serve, settled
 from tests.support.stand_in import stand_in
 
 FUNCTION = {"type": "function", "function": {"name": "f"}}
@@ -26,12 +25,6 @@ ACTING = [
 ]
 HISTORY = "what is the universe?", "the universe is"
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
-
-
-async def settled(app):
-    """Until a hint that was worked on would have reached the engine."""
-    await asyncio.sleep(0.1)
-    await eventually(lambda: not app.metric("queue_depth", kind="typing"))
 
 
 @pytest.mark.parametrize("fields", [*ACTING, {"model": "gpt-4o-search-preview"}])
@@ -80,7 +73,7 @@ async def test_that_field_is_left_out_only_for_a_service_that_does_not_know_it(w
         service.answer = lambda body: refuses(words) if "store" in body else says()
         await app.hint(asking("why?", stream=True))
         await eventually(lambda: service.requests)
-        await settled(app)
+        await settled()
     assert any("store" not in each for each in service.requests) == is_dropped
 
 
@@ -105,7 +98,7 @@ async def test_ollamas_cloud_models_get_unsent_text_only_when_asked(model, mode)
                 await eventually(
                     lambda: all(t in str(service.requests) for t in ("hinted", "typed"))
                 )
-            await settled(app)
+            await settled()
     assert bool(service.requests) == bool(mode or model == "small")
 
 
@@ -113,7 +106,7 @@ async def probe(app, hints, guess, victim, prober):
     """Return what a caller learns from sending a guess while someone else has typed the hints."""
     for text in hints:
         await app.hint(asking(*HISTORY, text, max_tokens=2, **victim))
-        await settled(app)
+        await settled()
     answer = await app.complete(asking(*HISTORY, guess, max_tokens=2, **USAGE, **prober))
     await app.withdraw(**victim)
     usage = chunks_of(answer)[-1]["usage"]
@@ -152,7 +145,7 @@ async def test_a_draft_for_a_guess_tells_nothing_either():
             application(serve(None, api=True, backend="vllm", backend_url=[engine.url])) as app,
         ):
             await app.hint(asking(*HISTORY, SECRETS[0][0], max_tokens=2), "victim")
-            await settled(app)
+            await settled()
             seen.append(await probe(app, [guess], guess, USAGE, {}))
     assert seen[0] == seen[1]
     assert seen[0][0] == "draft"

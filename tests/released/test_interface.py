@@ -10,6 +10,7 @@ import pytest
 
 import earlyfill
 from earlyfill.cli import main
+from earlyfill.engine.runners.choice import cache_memory
 from tests.support.servers import ask, serve
 from tests.support.stand_in import stand_in
 
@@ -61,7 +62,25 @@ def test_exports_take_their_arguments(name, positional, keywords):
 
 def test_settings_keep_their_names_and_defaults(monkeypatch):
     monkeypatch.delenv("EARLYFILL_STORE")
-    assert released("settings.json").items() <= earlyfill.Settings().model_dump(mode="json").items()
+    settings = earlyfill.Settings()
+    automatic = {
+        "mode": settings.chosen_mode,
+        "model": settings.embedded_model,
+        "backend_timeout": settings.reply_timeout,
+        "shutdown_seconds": settings.drain_seconds,
+        "kv_memory": cache_memory(earlyfill.Settings(device="cpu")),
+    }
+    assert (
+        released("settings.json").items() <= (settings.model_dump(mode="json") | automatic).items()
+    )
+
+
+def test_settings_mean_the_same_after_a_round_trip():
+    for backend in ({}, {"backend": "openai"}):
+        settings = earlyfill.Settings(**backend)
+        again = earlyfill.Settings(**settings.model_dump())
+        assert (again.mode, again.for_function_backend().chosen_mode) == (None, "off")
+        assert again.chosen_mode == ("off" if backend else "draft")
 
 
 @pytest.mark.parametrize("command", ["serve", "demo", "doctor", "chat", "bench"])

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from benchmarks.service import Service, reply_to
 from earlyfill.text import shared_length
 from tests.support.application import application
-from tests.support.servers import eventually, serve, site
+from tests.support.servers import serve, site
 
 
 class Work(NamedTuple):
@@ -70,10 +70,17 @@ class OneSlot(Service):
             self.run(body["model"], body["prompt"], is_warm_up=True)
             await self.computing.wait()
             # It is as quick as an engine for which the first size of a piece is right.
-            return JSONResponse({"prompt_eval_duration": self.work[-1].computed / 384 * 0.3e9})
+            return JSONResponse(
+                {"prompt_eval_duration": self.work[-1].computed * 300_000_000 // 384}
+            )
 
-        gets = [Route("/api/tags", tags), Route("/api/ps", ps)]
-        posts = {"/api/chat": chat, "/api/generate": generate}
+        async def about(_):
+            return JSONResponse(
+                {"version": "0.24.0", "model_info": {"general.architecture": "llama"}}
+            )
+
+        gets = [Route("/api/tags", tags), Route("/api/ps", ps), Route("/api/version", about)]
+        posts = {"/api/chat": chat, "/api/generate": generate, "/api/show": about}
         return [
             *super().routes(),
             *gets,
@@ -96,18 +103,6 @@ class OneSlot(Service):
             self.cached = ""
         use = f"{len(self.requests)} {len(self.work)}"
         self.loaded = {model: {"name": model, "context_length": self.context, "expires_at": use}}
-
-
-async def quiet(rounds=3):
-    """Until no timer or task of a warm-up is left."""
-    names = ("Warmer._work", "TextBox.warm", "Residence._look", "Planner._take_turn")
-
-    def is_working():
-        return any(task.get_coro().__qualname__ in names for task in asyncio.all_tasks())
-
-    for _ in range(rounds):
-        await asyncio.sleep(0.05)
-        await eventually(lambda: not is_working())
 
 
 @asynccontextmanager

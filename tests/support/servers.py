@@ -14,6 +14,7 @@ from starlette.applications import Starlette
 
 from earlyfill import Settings, connect, create_app
 from earlyfill.api.listener import _DecliningProtocol, address, create_server, listen
+from earlyfill.launcher.server import backend_for_one
 
 
 class Served:
@@ -71,8 +72,8 @@ class Wire:
 
 
 @asynccontextmanager
-async def serve(model, demo=False, hooks=None, kind=Settings, **settings):
-    settings = kind(
+async def serve(model, demo=False, hooks=None, is_for_one=False, **settings):
+    settings = Settings(
         **{
             **({"model": model} if model else {}),
             "port": 0,
@@ -83,7 +84,8 @@ async def serve(model, demo=False, hooks=None, kind=Settings, **settings):
         }
     )
     with listen(settings) as listener:
-        app = create_app(settings, demo=demo, **(hooks or {}))
+        hooks = {"backend": backend_for_one(settings)} if is_for_one else hooks or {}
+        app = create_app(settings, demo=demo, **hooks)
         async with _running(server := create_server(app, settings), listener):
             served = Served(address(listener), app.state.registry, server.server_state.connections)
             served.proxy = app.state.proxy
@@ -108,9 +110,25 @@ async def _running(server, listener):
 
 
 async def eventually(condition):
-    async with asyncio.timeout(60):
+    async with asyncio.timeout(20):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.005)
+
+
+async def settled():
+    """Until no early work is running or due, so that whatever wasn't sent by then never will be."""
+    tasks = ("Warmer.", "TextBox.warm", "Replica._look", "Planner._take_turn")
+    timers = ("ChatTracker._rewarm", "Replica._look", "Launch.warm", "Planner.resume")
+    loop = asyncio.get_running_loop()
+
+    def is_working():
+        due = (each._callback for each in (*loop._scheduled, *loop._ready) if not each.cancelled())
+        is_due = any(getattr(each, "__qualname__", "") in timers for each in due)
+        return is_due or any(
+            t.get_coro().__qualname__.startswith(tasks) for t in asyncio.all_tasks()
+        )
+
+    await eventually(lambda: not is_working())
 
 
 async def ask(chat, text, **arguments):

@@ -95,6 +95,9 @@ class StandIn:
     async def apply_template(self, request):
         return JSONResponse({"prompt": _render(await request.json())})
 
+    async def tokenize(self, request):
+        return JSONResponse({"tokens": list((await request.json())["content"])})
+
     async def warm(self, request):
         prompt = (await request.json())["prompt"]
         reused = self._reuse(prompt, None)
@@ -131,6 +134,7 @@ async def stand_in(port=0):
     routes.append(Route("/v1/chat/completions", engine.complete, methods=["POST"]))
     routes.append(Route("/abort_request", engine.abort, methods=["POST"]))
     routes.append(Route("/apply-template", engine.apply_template, methods=["POST"]))
+    routes.append(Route("/tokenize", engine.tokenize, methods=["POST"]))
     routes.append(Route("/completion", engine.warm, methods=["POST"]))
     async with site(*routes, port=port) as engine.url:
         yield engine

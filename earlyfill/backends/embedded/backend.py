@@ -114,14 +114,20 @@ def load_backend(settings: Settings, metrics: Metrics) -> EmbeddedBackend:
     for caveat in caveats:
         log.warning("%s", caveat)
     info = BackendInfo(
-        settings.model, fitting, "passes", math.inf, caveats=caveats, cache_advice=_CACHE_ADVICE
+        settings.embedded_model,
+        fitting,
+        "passes",
+        math.inf,
+        caveats=caveats,
+        cache_advice=_CACHE_ADVICE,
     )
     return EmbeddedBackend(model, info, metrics)
 
 
 def _open(settings: Settings) -> Source:
     """Each format brings in its own libraries."""
-    if not (settings.model.lower().endswith(".gguf") or os.path.isfile(settings.model)):  # noqa: PTH113
+    name = settings.embedded_model
+    if not (name.lower().endswith(".gguf") or os.path.isfile(name)):  # noqa: PTH113
         from .hugging_face import HuggingFaceModel
 
         return HuggingFaceModel(settings)
@@ -142,7 +148,7 @@ def _end_openmp_workers() -> None:
 
 
 def _template(settings: Settings, tokenizer: Any) -> Template:
-    name, system = settings.model, settings.system_prompt
+    name, system = settings.embedded_model, settings.system_prompt
     if given := settings.chat_template:
         tokenizer.chat_template = given if "{{" in given else read_text(Path(given))
     if not tokenizer.chat_template:

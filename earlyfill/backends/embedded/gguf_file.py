@@ -16,7 +16,7 @@ from ...engine.runners.llama_check import make_exact
 from ...engine.runners.llama_runner import LlamaRunner, footprint, is_recurrent
 from ...engine.sampler import Sampler
 from ...errors import SetupError, explained
-from ...settings import Settings
+from ...settings import DEFAULT_KV_BYTES, Settings
 from .source import Loaded, threads
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def _note_error(level: int, text: bytes, _: object) -> None:
 
 class GgufFile:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._path = settings, settings.model
+        self._settings, self._path = settings, settings.embedded_model
         if not Path(self._path).is_file():
             raise SetupError(f"There is no file {self._path}.")
         if settings.dtype != "auto":
@@ -64,9 +64,9 @@ class GgufFile:
         model = self._load_weights(may_repack=bool(rounding))
         vocab = llama.llama_model_get_vocab(model)
         self._compare_tokenizers(vocab)
-        memory: int = settings.kv_memory
+        memory = DEFAULT_KV_BYTES if settings.kv_memory is None else settings.kv_memory
         with explained(f"Can't make a cache for {self._path}. Lower --kv-memory"):
-            if "kv_memory" not in settings.model_fields_set:  # llama.cpp takes it all at once
+            if settings.kv_memory is None:  # llama.cpp takes it all at once
                 position, state = footprint(model)
                 tokens = context_tokens + system_tokens + context_tokens // 100 + _SPARE_TOKENS
                 memory = min(

@@ -33,7 +33,7 @@ _UNSUPPORTED = {
 
 class HuggingFaceModel:
     def __init__(self, settings: Settings) -> None:
-        self._settings, name = settings, settings.model
+        self._settings, name = settings, settings.embedded_model
         with explained(f"Can't find the model {name}. Give a Hugging Face name or a folder"):
             self._config = AutoConfig.from_pretrained(name)
         with explained(f"Can't load the tokenizer of {name}"):

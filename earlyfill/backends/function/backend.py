@@ -47,7 +47,7 @@ class FunctionBackend(Backend):
     @property
     def info(self) -> BackendInfo:
         settings, name = self._settings, getattr(self._function, "__name__", "function")
-        model = settings.model if "model" in settings.model_fields_set else name
+        model = settings.model or name
         return BackendInfo(model, settings.context_tokens or UNSTATED_CONTEXT, has_cache=False)
 
     def open(self, owner: Owner, report: Report) -> Session:
@@ -57,7 +57,7 @@ class FunctionBackend(Backend):
 
     async def close(self) -> None:
         if results := [call.result for call in self._running]:
-            await asyncio.wait(results, timeout=self._settings.shutdown_seconds)
+            await asyncio.wait(results, timeout=self._settings.drain_seconds)
         for call in self._running:
             call.end(None)
 
@@ -68,7 +68,7 @@ class FunctionBackend(Backend):
         if not control.pay():
             raise EarlyfillError("rate_limited", "The budget for drafts is spent.")
         control.begin()
-        timeout = self._settings.backend_timeout
+        timeout = self._settings.reply_timeout
         call = Call(self._function, request, control, timeout, self._is_verbatim)
 
         def note_stop(_: object) -> None:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
+from ...core import Request
 from ...errors import EarlyfillError, SetupError
 from ...metrics import Metrics
 from ...settings import Settings
@@ -17,6 +18,7 @@ from .errors import EngineError
 from .llama_server import LlamaServer
 from .ollama import Ollama
 from .passing import pass_on
+from .profiles import PROFILES, EngineProfile
 from .replica import Replica
 from .session import HttpSession
 from .shared_cache import Sglang, Vllm
@@ -30,7 +32,9 @@ _UNDO_SECONDS = 2.5
 
 
 class HttpBackend(Backend):
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, profile: EngineProfile | None = None
+    ) -> None:
         if not settings.backend_url:
             raise SetupError(f"Give --backend-url: the address of {settings.backend}.")
         self.settings, self.metrics = settings, metrics
@@ -39,19 +43,19 @@ class HttpBackend(Backend):
         salt_key = "\0".join(each.get_secret_value() for each in known) or secrets.token_hex()
 
         def replica(url: str) -> Replica:
-            dialect = _DIALECTS.get(settings.backend, Dialect)(Client(url, settings), settings)
+            kind = _DIALECTS.get(settings.backend, Dialect)
+            dialect = kind(Client(url, settings), settings, profile or PROFILES[settings.backend])
             return Replica(dialect, metrics, salt_key.encode())
 
         self.replicas = list(map(replica, settings.backend_url))
         self.prefillers = list(map(replica, settings.prefill_url))
         self._watching: asyncio.Task[None] | None = None
-        if settings.mode != "off" and not self.replicas[0].has_safe_options:
+        if settings.chosen_mode != "off" and not self.replicas[0].has_safe_options:
             log.warning(_UNSAFE)
 
-        pools = [each.slots for each in self.replicas + self.prefillers]
-        depth = metrics.queue_depth.labels
-        depth("reply").set_function(lambda: sum(len(each.replying) for each in pools))
-        depth("typing").set_function(lambda: sum(len(each.early) for each in pools))
+        engines, depth = self.replicas + self.prefillers, metrics.queue_depth.labels
+        depth("reply").set_function(lambda: sum(len(each.cache.replying) for each in engines))
+        depth("typing").set_function(lambda: sum(len(each.early) for each in engines))
 
     @property
     def info(self) -> BackendInfo:
@@ -65,8 +69,8 @@ class HttpBackend(Backend):
             needs_seed=False,  # no draft here feeds another, and some services refuse one
             relays=True,
             bills=first.profile.bills,
-            has_one_slot=first.profile.cache_per_slot and first.slots.count == 1,
-            salts_cache=first.salts_cache,
+            has_one_slot=first.cache.has_slots and first.cache.slots == 1,
+            salts_cache=first.profile.salts_cache,
             shares_text=self._shares_text(first),
             caveats=self._caveats(),
             cache_advice=first.profile.cache_advice,
@@ -109,13 +113,18 @@ class HttpBackend(Backend):
                 await replica.dialect.unload(model or replica.model)
             except EngineError as error:
                 raise error.for_user() from error
-            replica.slots.lose_cache()
+            await replica.look_at(Request.asking("", model=model), must_be_fresh=True)
+
+    async def last_use(self, request: Request) -> str | None:
+        return (await self.replicas[0].look_at(request, must_be_fresh=True)).model.last_use
 
     def _shares_text(self, replica: Replica) -> bool:
         """A service caches only long prefixes, so one message makes no difference there."""
         if replica.profile.cache_per_slot:
-            return replica.slots.count > 1 and not replica.dialect.names_slots
-        return replica.salts_cache and self.settings.needs_token  # a user's chats share a salt
+            return replica.cache.slots > 1 and not replica.dialect.names_slots
+        return (
+            replica.profile.salts_cache and self.settings.needs_token
+        )  # a user's chats share a salt
 
     def _caveats(self) -> list[str]:
         replica = self.replicas[0]
@@ -126,11 +135,11 @@ class HttpBackend(Backend):
         ]
         if not replica.profile.salts_cache:
             caveats.append("Users aren't isolated: timing can tell one what another has typed.")
-        if replica.profile.cache_per_slot or replica.slots.count == 1:
+        if replica.profile.cache_per_slot or replica.cache.slots == 1:
             caveats.append(
-                f"Only {replica.slots.count} users at once get speculation; see --backend-slots."
+                f"Only {replica.cache.slots} users at once get speculation; see --backend-slots."
             )
-        if self.settings.mode == "off":
+        if self.settings.chosen_mode == "off":
             caveats.append("The mode is off. Set --mode to use early prefill.")
         return caveats + [_UNSAFE] * (not replica.has_safe_options)
 

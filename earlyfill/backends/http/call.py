@@ -30,9 +30,7 @@ class Call:
     slot: int | None = None
     salt: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
-    open_ended: bool = False  # a warm-up may leave out the tokens that close the turn
     prompt: str = ""  # a warm-up may be for just this start of the rendered request
-    is_prefix: bool = False  # it is early, but has only text that was sent before
     left_out: frozenset[str] = frozenset()  # fields of ours that the engine refuses
     fills_context: bool = False  # it has no room for `max_tokens`, so that isn't sent
     id: str = field(default_factory=lambda: uuid4().hex)

@@ -50,9 +50,8 @@ class Client:
         self._root = root if self._version else root.removesuffix("/v1")
         self._key = settings.backend_key.get_secret_value().strip() if settings.backend_key else ""
         self._is_bearer = bool(self._key) and not settings.backend_key_header
-        self.seconds = settings.backend_timeout
-        is_given = "backend_timeout" in settings.model_fields_set
-        self.relay_seconds = self.seconds if is_given else None  # the client has its own patience
+        # A relayed request's client has its own patience.
+        self.seconds, self.relay_seconds = settings.reply_timeout, settings.backend_timeout
         self.removed = {name for name, value in settings.backend_options.items() if value is None}
         self.on_answer: Callable[[httpx.Response], None] = lambda _: None
         # Parsing an address is a tenth of a relayed request's cost.
@@ -77,10 +76,10 @@ class Client:
         path: str,
         body: Json | None = None,
         headers: Mapping[str, str] | None = None,
-        loads_model: bool = False,
+        is_slow: bool = False,
     ) -> str:
-        """Send a GET, or with a body a POST. Loading has no time limit, as hanging up aborts it."""
-        limit = self.silence(None if loads_model else self.seconds)
+        """Send a GET, or with a body a POST. Loading a model or a long prompt has no time limit."""
+        limit = self.silence(None if is_slow else self.seconds)
         async with limit, self.answer(path, body, headers) as answer:
             await self.check(answer, body)
             await answer.aread()

@@ -13,10 +13,11 @@ from ...wire.chat_completions import ChunkReader
 from ...wire.events import event_data
 from ...wire.interface import Json, WireRequest
 from ...wire.parts import without
+from .cache import LoadedModel
 from .call import Call, defused
 from .client import Client
-from .errors import EngineError
-from .profiles import PROFILES
+from .errors import UNKNOWN_SHAPE, EngineError
+from .profiles import EngineProfile, Traits
 from .reader import ReplyReader
 from .relay import relay
 
@@ -36,20 +37,15 @@ class EngineInfo(NamedTuple):
         return given or (self.models[0] if len(self.models) == 1 else "")
 
 
-class LoadedModel(NamedTuple):
-    context: int | None = None
-    last_use: str = ""  # changes with each request, from any client
-
-
 class Dialect:
     """Each running engine has one. Our own requests are written out, and others are relayed."""
 
-    names_slots = warms_open_ended = unloads_models = False
-    shows_last_use = False  # of a model, so that another client's request is noticed
+    names_slots = unloads_models = False
+    abort_seconds: float = 1
     echoes_prefix = opens_reasoning = False  # as probes have found
 
-    def __init__(self, client: Client, settings: Settings) -> None:
-        self.client, self.profile, self.settings = client, PROFILES[settings.backend], settings
+    def __init__(self, client: Client, settings: Settings, profile: EngineProfile) -> None:
+        self.client, self.profile, self.settings = client, profile, settings
         self.extras = settings.backend_options
         self.refused_fields: frozenset[str] = frozenset()
         self.after_reply: Callable[[str, str, bool], None] = lambda model, text, is_whole: None
@@ -73,6 +69,10 @@ class Dialect:
         """Tell whether a third party runs this model, and bills for it."""
         return self.profile.bills
 
+    async def traits(self, model: str) -> Traits:
+        """Tell how the engine caches this model. Like `inspect`, it must change nothing there."""
+        return Traits() if self.profile.cache_per_slot else Traits("free")
+
     def cache_name(self, model: str) -> str:
         """Return one name for all spellings of a model that share a cache."""
         return model
@@ -85,6 +85,9 @@ class Dialect:
         """Return the models in memory by `cache_name`, if the engine loads and unloads them."""
         return None
 
+    async def load(self, call: Call) -> None:
+        """Return once the call's model is in memory, on an engine that `unloads_models`."""
+
     async def unload(self, model: str) -> None:
         """Return once the model is out of memory, on an engine that loads it again itself."""
 
@@ -96,8 +99,9 @@ class Dialect:
         """Cache `call.prompt`, which `render` has written. An engine with slots needs this."""
         raise NotImplementedError
 
-    async def prepare(self, call: Call) -> None:
-        """Do what must come before a request, and may take longer than the timeout."""
+    async def count_tokens(self, model: str, *texts: str) -> list[int]:
+        """Return the tokens of each text, or nothing if the engine has no way to say."""
+        return []
 
     async def abort(self, call: Call) -> None:
         """Stop a request, on an engine that has a quicker way than noticing the hang-up."""
@@ -116,7 +120,6 @@ class Dialect:
         call = replace(call, left_out=self.refused_fields)
         while True:
             try:
-                await self.prepare(call)
                 send = self._relay if isinstance(call.request, WireRequest) else self._ask
                 finish = await (self.warm_prompt if call.prompt else send)(call)
             except EngineError as error:
@@ -126,7 +129,7 @@ class Dialect:
                 call = simpler
             except asyncio.CancelledError:
                 with suppress(EngineError, TimeoutError):
-                    await asyncio.wait_for(self.abort(call), 1)
+                    await asyncio.wait_for(self.abort(call), self.abort_seconds)
                 raise
             else:
                 self.refused_fields |= call.left_out  # only now is it certain that they were
@@ -167,7 +170,7 @@ class Dialect:
                         reader.push(event)
                     if reader.ending:
                         break
-        except (AttributeError, LookupError, TypeError):
+        except UNKNOWN_SHAPE:
             raise EngineError("sent an answer of an unknown shape") from None
         if not (finish := reader.finish(finish, self.profile.may_end_early)):
             raise EngineError("ended its answer early")
@@ -182,10 +185,10 @@ class Dialect:
             request = request.with_last_text(".")  # many engines refuse an empty message
         wire, body = request.wire, request.current_body() if call.is_unsent else request.body
         body = self.extras | body if wire.takes_backend_options else body
-        if self.settings.mode != "off":  # else the engine gets just what it would get directly
+        if (
+            self.settings.chosen_mode != "off"
+        ):  # else the engine gets just what it would get directly
             body = self.steer(call, body)
-        if call.purpose == "warm_up":
-            body = wire.warm_up(body, self.profile.bills)
         if wire.may_be_stored:
             body = self._as_accepted(body, call, without(["store"] * call.is_unsent, request.body))
         elif "priority" in call.left_out and "priority" not in request.body:

@@ -20,6 +20,8 @@ Kind: TypeAlias = Literal[
     "down",
 ]
 
+UNKNOWN_SHAPE = (AttributeError, LookupError, TypeError)  # what reading such an answer raises
+
 # As OpenAI's own clients retry.
 _RETRIES, _FIRST_PAUSE = 2, 0.5
 _UNSTATED_LIMIT = 20  # of a service that only tells how much is left

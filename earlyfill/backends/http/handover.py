@@ -18,20 +18,19 @@ async def hand_over(source: Warmer, target: Warmer, request: Request) -> None:
     giver, taker = source.replica.dialect, target.replica.dialect
     assert isinstance(giver, LlamaServer)
     assert isinstance(taker, LlamaServer)
-    await source.finish_warm_up()
-    slot, destination = source.lease.slot, target.lease.slot
-    if not source.cache.warmed or slot is None or destination is None:
+    was_warmed, held = bool(source.work and source.work.text), await source.claim(request)
+    if not was_warmed:
         return
     # One file for each slot, so that the folder doesn't grow with the conversations.
-    name = f"earlyfill-{_PROCESS}-{id(source.replica):x}-{slot}.bin"
-    source.replica.slots.replying.add(source.lease)  # no other typing may enter the slot now
+    name = f"earlyfill-{_PROCESS}-{id(source.replica):x}-{source.slot}.bin"
+    source.replica.cache.replying.add(source.lease)  # no other typing may enter the slot now
     try:
         # This leaves just the submitted prompt in the slot, and none of what was typed and deleted.
-        await giver.complete(source.call(request).as_warm_up())
-        await giver.save(source.replica.model, slot, name)
-        await taker.restore(target.replica.model, destination, name)
+        await source.complete(source.call(request, held).as_warm_up(), held)
+        await giver.save(source.replica.model, source.slot, name)
+        await taker.restore(target.replica.model, target.slot, name)
     except EngineError as error:
         source.replica.backing_off.extend()
         log.warning("A cache wasn't moved from %s: %s %s", source.replica.name, error, error.detail)
     finally:
-        source.replica.slots.replying.discard(source.lease)
+        source.replica.cache.replying.discard(source.lease)

@@ -1,43 +1,84 @@
 """This is the dialect of llama.cpp's server."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import replace
+import asyncio
+from contextlib import suppress
+from typing import Any
 from urllib.parse import quote
 
-from ...core import Event, Finish, Usage
+from ...core import Finish, Usage
 from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.interface import Json, WireRequest
+from .cache import LoadedModel
 from .call import Call
-from .dialect import Dialect, EngineInfo, LoadedModel
+from .dialect import Dialect, EngineInfo
+from .errors import UNKNOWN_SHAPE, EngineError
+
+_DEFAULT_SLOTS = 4
+_LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class LlamaServer(Dialect):
-    names_slots = warms_open_ended = True
+    abort_seconds = 30
+    _slots, _is_early_build = 1, False
 
     async def inspect(self, model: str | None) -> EngineInfo:
         props = await self.client.json("/props")
         info = await super().inspect(model)
         self.unloads_models = "total_slots" not in props
-        # Left to itself, the engine finds the slot that an earlier launch has used.
-        self.names_slots &= not self.settings.serves_one_program
+        self._is_early_build = "webui" in props  # of mid-2026 or before
         if self.unloads_models:  # it is a router, which has a server for each model
-            if self.settings.serves_one_program or not (model := info.chosen(model)):
+            if (model := info.chosen(model)) not in await self.loaded_models():
                 return info
-            props = await self.client.json(f"/props?model={quote(model)}", loads_model=True)
-        context = props["default_generation_settings"]["n_ctx"]
-        return info._replace(slots=props["total_slots"], context_tokens=context)
+            props = await self.client.json(f"/props?model={quote(model)}", is_slow=True)
+        # Without -np it clears idle slots, and only a request that names none gets one back.
+        self._slots = slots = props["total_slots"]
+        self.names_slots = slots not in (1, _DEFAULT_SLOTS)
+        return info._replace(
+            slots=slots, context_tokens=props["default_generation_settings"]["n_ctx"]
+        )
 
     def steer(self, call: Call, body: Json) -> Json:
-        return {"id_slot": call.slot if self.names_slots and call.slot is not None else -1} | body
+        # With a hybrid, an early build aborts at a prompt that is exactly what its slot holds.
+        if self._is_early_build and call.purpose == "warm_up" and not self.settings.prefill_url:
+            body = body | dict.fromkeys(body.keys() & _LIMITS, 2)
+        return body if call.slot is None else {"id_slot": call.slot} | body
 
     def cache_name(self, model: str) -> str:
         return model if self.unloads_models else ""  # a single model answers to any name
 
-    async def loaded_models(self) -> dict[str, LoadedModel] | None:
-        if not self.unloads_models:
-            return None
-        listed = (await self.client.json("/v1/models"))["data"]
-        return {m["id"]: LoadedModel() for m in listed if m["status"]["value"] != "unloaded"}
+    async def loaded_models(self) -> dict[str, LoadedModel]:
+        if self.unloads_models:
+            listed = (await self.client.json("/v1/models"))["data"]
+            gone = ("unloaded", "sleeping")
+            return {m["id"]: LoadedModel() for m in listed if m["status"]["value"] not in gone}
+        if (await self.client.json("/props")).get("is_sleeping"):  # /slots would wake it
+            return {}
+        tasks = None
+        with suppress(EngineError, *UNKNOWN_SHAPE):  # that route may be turned off
+            slots = await self.client.json("/slots")
+            tasks = " ".join(str(each["id_task"]) for each in slots if each.get("id_task", -1) >= 0)
+        return {"": LoadedModel(last_use=tasks)}
+
+    async def load(self, call: Call) -> None:
+        await self.client.json(f"/props?model={quote(call.model)}", is_slow=True)
+
+    async def abort(self, call: Call) -> None:
+        """It notices a hang-up late, and until then would give the next request a cold slot."""
+
+        async def running() -> list[Any]:
+            slots = await self.client.json(f"/slots?model={quote(call.model)}")
+            return [each["id_task"] for each in slots if each["is_processing"]]
+
+        if call.is_unsent and call.slot is None and self._slots > 1:
+            with suppress(*UNKNOWN_SHAPE, ValueError):
+                newest, loop = max(await running()), asyncio.get_running_loop()
+                deadline = loop.time() + 1.2  # it looks once a second, so a later one is not ours
+                while loop.time() < deadline and newest in await running():  # noqa: ASYNC110
+                    await asyncio.sleep(0.005)
+
+    async def count_tokens(self, model: str, *texts: str) -> list[int]:
+        bodies = ({"model": model, "content": each} for each in texts)
+        return [len((await self.client.json("/tokenize", each))["tokens"]) for each in bodies]
 
     async def render(self, call: Call) -> str:
         if isinstance(call.request, WireRequest):
@@ -50,7 +91,7 @@ class LlamaServer(Dialect):
             "/apply-template",
             chat,
             headers=call.headers_for(self.client),
-            loads_model=self.unloads_models,
+            is_slow=self.unloads_models,
         )
         return str(rendered["prompt"])
 
@@ -59,23 +100,10 @@ class LlamaServer(Dialect):
         steering = {name: sent[name] for name in ("id_slot", "lora") if name in sent}
         body = {"model": call.model, "prompt": call.prompt, "n_predict": 0}
         body = self.steer(call, self.extras | steering | body)
-        timings = (
-            await self.client.json("/completion", body, headers=call.headers_for(self.client))
-        )["timings"]
-        reused = timings["cache_n"]
-        return Finish("length", Usage(reused + timings["prompt_n"], reused))
-
-    def stream(self, call: Call) -> AsyncGenerator[Event]:
-        return self._warm_open_ended(call) if call.open_ended else super().stream(call)
-
-    async def _warm_open_ended(self, call: Call) -> AsyncGenerator[Event]:
-        """The chat route would compute the template's closing tokens again for every word."""
-        text = call.request.messages[-1].text
-        marked = replace(call, request=call.request.with_last_text(text + call.id))  # at its end
-        prompt = (await self.render(marked)).partition(call.id)[0]
-        yield await self.warm_prompt(
-            replace(call, prompt=prompt.rstrip() if text.strip() else prompt)
-        )
+        headers = call.headers_for(self.client)
+        answer = await self.client.json("/completion", body, headers=headers, is_slow=True)
+        reused, new, ms = (answer["timings"].get(n) for n in ("cache_n", "prompt_n", "prompt_ms"))
+        return Finish("length", Usage(reused + new, reused, prefill_ms=ms))
 
     async def save(self, model: str, slot: int, name: str) -> None:
         await self.client.json(f"/slots/{slot}?action=save", {"model": model, "filename": name})

@@ -3,66 +3,64 @@
 import asyncio
 import json
 import math
+import re
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
-from ...core import Event, Finish, Reasoning, Request, Text, Usage
-from ...settings import Settings, is_cloud_model
+from ...core import Event, Finish, Reasoning, Request, Text
+from ...settings import is_cloud_model
 from ...text import CLOSE, OPEN
 from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.events import lines
 from ...wire.interface import Json, ReportedError, WireRequest
-from ...wire.ollama import OLLAMA_CHAT
+from ...wire.ollama import OLLAMA_CHAT, usage_in
 from ...wire.parts import as_object, without
+from .cache import LoadedModel
 from .call import Call
-from .client import Client
-from .dialect import Dialect, EngineInfo, LoadedModel
-from .errors import EngineError
+from .dialect import Dialect, EngineInfo
+from .errors import UNKNOWN_SHAPE, EngineError
+from .profiles import Traits
 
 _TOP_LEVEL = ("format", "keep_alive", "think")  # other settings go under `options`
 _LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap")
-_LOADED_SECONDS = 5  # for this long, a model that was seen loaded is taken to be
+_LISTED_SECONDS = 5  # between two looks at the models on its disk
+_WIDE_WINDOW = 16_384  # few prompts are longer
+_LFM_START = "<|startoftext|>"
 
 
 class Ollama(Dialect):
-    unloads_models = shows_last_use = True
-
-    def __init__(self, client: Client, settings: Settings) -> None:
-        super().__init__(client, settings)
-        self._local: tuple[set[str], float] = set(), -math.inf  # the models on its disk, and when
-        self._loading: dict[str, asyncio.Task[Any]] = {}
-        self._seen_loaded = "", 0.0  # a model, and when
+    unloads_models = True
+    _local: tuple[set[str], float] = set(), -math.inf  # the models on its disk, and when
 
     async def inspect(self, model: str | None) -> EngineInfo:
-        models = await self._list()
-        model = "" if self.settings.serves_one_program else EngineInfo(models).chosen(model)
-        if not model or await self.is_hosted(model):
-            return EngineInfo(models)
-        await self._load(self._chat(model, [], {}))  # only then does Ollama tell its context
-        loaded = (await self.loaded_models()).get(_full_name(model), LoadedModel())
-        return EngineInfo(models, context_tokens=loaded.context)
+        """Ollama tells a model's context only while that is loaded."""
+        info = EngineInfo(await self._list())
+        loaded = (await self.loaded_models()).get(_full_name(info.chosen(model)), LoadedModel())
+        return info._replace(context_tokens=loaded.context)
+
+    async def traits(self, model: str) -> Traits:
+        about = (await self.client.json("/api/show", {"model": model})).get("model_info") or {}
+        window = min((n for key, n in about.items() if key.endswith(".sliding_window")), default=0)
+        is_hybrid = any(re.search(r"\.(ssm|shortconv|wkv|kda)\.", key) for key in about)
+        is_plain = about and not (is_hybrid or 0 < window < _WIDE_WINDOW)
+        if await self._runs_llama_server():
+            return Traits("free" if is_plain else "checkpoints", checkpoint_tokens=1024)
+        return Traits("free" if is_plain else "sparse" if is_hybrid else "none", 1664, False)
 
     async def is_hosted(self, model: str) -> bool:
         """A copy of a cloud model may have any name, so only one that Ollama lists is local."""
-        if time.monotonic() - self._local[1] > _LOADED_SECONDS:
+        if time.monotonic() - self._local[1] > _LISTED_SECONDS:
             self._local = self._local[0], time.monotonic()
-            with suppress(EngineError, AttributeError, LookupError, TypeError):
+            with suppress(EngineError, *UNKNOWN_SHAPE):
                 await self._list()
         return is_cloud_model(model) or _full_name(model) not in self._local[0]
 
-    async def prepare(self, call: Call) -> None:
-        """Ollama unloads an idle model, and a draft that is aborted would abort the loading too."""
-        model, (seen, seen_at) = call.model, self._seen_loaded
-        is_relayed = isinstance(call.request, WireRequest)
-        is_known = model == seen and time.monotonic() - seen_at <= _LOADED_SECONDS
-        if is_known or is_cloud_model(model) or (is_relayed and not call.is_unsent):
-            return
-        is_missing = model in self._loading or _full_name(model) not in await self.loaded_models()
-        if is_missing and not await self.is_hosted(model):
-            await self._load(self._setup(model, call.request) | {"messages": []})
-        self._seen_loaded = model, time.monotonic()
+    async def load(self, call: Call) -> None:
+        """A chat with no messages only loads the model."""
+        chat = self._setup(call.model, call.request) | {"messages": [], "stream": False}
+        await self.client.json("/api/chat", chat, is_slow=True)
 
     def cache_name(self, model: str) -> str:
         return _full_name(model)
@@ -72,15 +70,12 @@ class Ollama(Dialect):
         return {name: options[name] for name in _LOAD_OPTIONS if options.get(name) is not None}
 
     async def loaded_models(self) -> dict[str, LoadedModel]:
-        loaded = {
+        return {
             _full_name(each["name"]): LoadedModel(
                 each.get("context_length"), each.get("expires_at")
             )
             for each in (await self.client.json("/api/ps"))["models"]
         }
-        if _full_name(self._seen_loaded[0]) not in loaded:
-            self._seen_loaded = "", 0.0
-        return loaded
 
     async def unload(self, model: str) -> None:
         async with self.client.silence(self.client.seconds):
@@ -89,7 +84,6 @@ class Ollama(Dialect):
                 await asyncio.sleep(0.05)
 
     async def render(self, call: Call) -> str:
-        await self.prepare(call)
         if not isinstance(request := call.request, WireRequest):
             return await self._render(self._chat(call.model, call.messages, {}))
         if request.wire not in (CHAT_COMPLETIONS, OLLAMA_CHAT):  # its other routes can't render
@@ -101,14 +95,14 @@ class Ollama(Dialect):
     async def warm_prompt(self, call: Call) -> Finish:
         body = self._setup(call.model, call.request)
         body["options"] = body.get("options", {}) | {"num_predict": 1}
-        raw, headers = (
-            {"prompt": call.prompt, "raw": True, "stream": False},
-            call.headers_for(self.client),
-        )
-        answer = await self.client.json("/api/generate", body | raw, headers=headers)
-        nanoseconds = answer.get("prompt_eval_duration")
-        usage = Usage(answer.get("prompt_eval_count"), prefill_ms=nanoseconds and nanoseconds / 1e6)
-        return Finish("length", usage)
+        prompt = call.prompt
+        # It drops this first token from a chat's prompt, and not from a raw one, and adds its own.
+        if prompt.startswith(_LFM_START) and await self._runs_llama_server():
+            prompt = prompt.removeprefix(_LFM_START)
+        body |= {"prompt": prompt, "raw": True, "stream": False}
+        headers = call.headers_for(self.client)
+        answer = await self.client.json("/api/generate", body, headers=headers, is_slow=True)
+        return Finish("length", usage_in(answer))
 
     def is_limited(self, call: Call) -> bool:
         is_native = call.request.is_plain_text
@@ -133,15 +127,8 @@ class Ollama(Dialect):
                 if text := message.get("content") or event.get("response"):
                     yield Text(text)
                 if event.get("done"):
-                    nanoseconds = event.get("prompt_eval_duration")
-                    usage = Usage(
-                        prompt_tokens=event.get("prompt_eval_count"),  # the cached ones too
-                        output_tokens=event.get("eval_count"),
-                        prefill_ms=None if nanoseconds is None else nanoseconds / 1e6,
-                    )
-                    yield Finish(
-                        "length" if event.get("done_reason") == "length" else "stop", usage
-                    )
+                    is_cut = event.get("done_reason") == "length"
+                    yield Finish("length" if is_cut else "stop", usage_in(event))
 
     async def _continuing(self, chat: Json) -> Json:
         """Many templates close a last assistant message, so add it to the raw prompt."""
@@ -161,7 +148,8 @@ class Ollama(Dialect):
     async def _rendered(
         self, path: str, body: Json, headers: Mapping[str, str] | None = None
     ) -> str:
-        answer = await self.client.json(path, body | {"_debug_render_only": True}, headers=headers)
+        asked = body | {"_debug_render_only": True}
+        answer = await self.client.json(path, asked, headers=headers, is_slow=True)
         debug = answer.get("_debug_info")
         return str(debug["rendered_template"]) if debug else ""
 
@@ -172,14 +160,10 @@ class Ollama(Dialect):
         self._local = set() if is_itself_hosted else local, time.monotonic()
         return [each["name"] for each in listed]
 
-    async def _load(self, chat: Json) -> None:
-        """A chat with no messages only loads the model. It goes on if its caller is cancelled."""
-        if (model := chat["model"]) not in self._loading:
-            asking = self.client.json("/api/chat", chat | {"stream": False}, loads_model=True)
-            self._loading[model] = loading = asyncio.create_task(asking)
-            loading.add_done_callback(lambda _: self._loading.pop(model))
-            loading.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._loading[model])
+    async def _runs_llama_server(self) -> bool:
+        version = (await self.client.json("/api/version"))["version"]
+        numbers = tuple(map(int, re.findall(r"\d+", version)))
+        return not (0, 0, 0) < numbers < (0, 30)  # a build from source says 0.0.0
 
     def _setup(self, model: str, request: Request) -> Json:
         """Return the fields with which this request has its model loaded. Its /v1 takes none."""

@@ -8,8 +8,8 @@ from ...errors import EarlyfillError
 from ...text import parse_json
 from ...wire.interface import AnswerPiece
 from ..interface import Passed
+from .cache import Lease
 from .replica import Replica
-from .slots import Lease
 
 
 async def pass_on(replica: Replica, passed: Passed) -> AsyncGenerator[AnswerPiece]:
@@ -40,14 +40,12 @@ async def pass_on(replica: Replica, passed: Passed) -> AsyncGenerator[AnswerPiec
 @contextmanager
 def _taking_a_slot(replica: Replica, passed: Passed) -> Iterator[bool]:
     """Yield whether the answer's count of cached tokens could tell of someone's unsent text."""
-    slots, lease = replica.slots, Lease(lambda: None, lambda: None)
-    if not slots.room_for(lease):
-        slots.preempt_all()
-    slots.replying.add(lease)
+    cache, lease = replica.cache, Lease()
+    if cache.has_slots or not replica.room_for(lease):
+        replica.preempt_all()
+    cache.replying.add(lease)
     try:
-        is_counted = replica.shows_reuse and passed.path == "/v1/completions"
-        yield is_counted and slots.holds_others_text(lease, None)
+        yield replica.shows_reuse and passed.path != "/api/generate" and bool(cache.unsent)
     finally:
-        slots.replying.remove(lease)
-        if not replica.dialect.unloads_models:  # else it is noticed, and for the right model
-            slots.lose_cache()
+        cache.replying.remove(lease)
+        replica.note_passed()

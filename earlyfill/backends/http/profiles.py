@@ -1,6 +1,16 @@
 """A profile has what is known of an engine from its docs and its source, as plain data."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+
+class Traits(NamedTuple):
+    """These tell how an engine caches one model. The defaults are those that can do least harm."""
+
+    # From where a prompt that parts from the cached one is computed: from that very token; from
+    # a checkpoint near the end of an earlier request; from one of a few; or from its start.
+    rollback: Literal["free", "checkpoints", "sparse", "none"] = "checkpoints"
+    checkpoint_tokens: int = 512  # what a change near the end of a whole request may cost
+    keeps_displaced: bool = True  # in RAM, from where a later request may get it back
 
 
 class EngineProfile(NamedTuple):
@@ -13,6 +23,7 @@ class EngineProfile(NamedTuple):
     step_chars: int = 4  # the least new text for a warm-up at a word's end; 0 for every key
     may_end_early: bool = False  # a stream that just stops is a reply that was cut short
     shifts_context: bool = False  # it forgets the prompt to go on past a full context
+    piece_seconds: float = 0.3  # of a prefix's pieces, for which a stranger may have to wait
 
 
 PROFILES = {
@@ -20,7 +31,7 @@ PROFILES = {
         "Turn on its prefix cache. Hosted services cache only long prefixes.", bills=True, slots=256
     ),
     "llama-server": EngineProfile(
-        "Start llama-server without --no-cache-prompt, and with --swa-full for a sliding window.",
+        "Start llama-server without --no-cache-prompt.",
         cache_per_slot=True,
         shows_reuse=True,
         step_chars=0,  # a warm-up here computes nothing but the new text

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 import httpx
 
 from ...core import Finish, Verbatim
-from ...wire.interface import AnswerPiece, Json, ReportedError, WireRequest
+from ...wire.interface import LONGEST_WARM_UP, AnswerPiece, Json, ReportedError, WireRequest
 from ..interface import DraftState
 from .call import Call
 from .client import Client
@@ -65,7 +65,7 @@ async def relay(client: Client, request: WireRequest, body: Json, call: Call) ->
                 except ReportedError as error:
                     if not is_sent():
                         raise client.reported(error, body) from None
-                if call.purpose == "warm_up" and pieces > wire.longest_warm_up:
+                if call.purpose == "warm_up" and pieces > LONGEST_WARM_UP:
                     return Finish("length")  # the engine has been told no limit, or ignores it
     if not (reader.reply or is_sent()):
         raise EngineError("ended its answer early")

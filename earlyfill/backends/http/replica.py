@@ -1,34 +1,41 @@
-"""A replica is one running engine. It knows what that is, and whether it is well."""
+"""A replica is one running engine. It knows whether that is well, and what runs on it."""
 
 import asyncio
 import logging
 import math
-import secrets
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import httpx
 
-from ...core import Finish, Request, Text, Usage
+from ...core import Finish, Request
 from ...metrics import Metrics
 from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.interface import WireRequest
+from ..fingerprint import Fingerprint
+from ..interface import MOST_PARALLEL_DRAFTS
+from .cache import CHARS_PER_TOKEN, LONG_CHARS, SETTLE_SECONDS, EngineCache, Held, Lease, ModelCache
 from .call import Call
 from .dialect import Dialect, EngineInfo
-from .errors import EngineError, is_busy, is_near_rate_limit, retry_after
+from .errors import UNKNOWN_SHAPE, EngineError, is_busy, is_near_rate_limit, retry_after
 from .pieces import PieceSizer
-from .residence import Residence
-from .slots import SlotPool
-from .thinking import ThinkingProbe
+from .plan import SHORT_CHARS, Engine
+from .profiles import Traits
+from .template import Template
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _LONGEST_RETRY_AFTER = 600
-_UNMEASURED_SUFFIX = 32
 _RATE_LIMIT_SECONDS = 60  # most limits are for a minute
 _WARNING_SECONDS = 600  # between two warnings that the slots are the limit
-_CHECK_SECONDS = 1  # between two pings, however often /healthz is asked
+_FRESH_SECONDS = 1  # between two pings or two looks at the models, however often they are wanted
+_CONTESTED_SECONDS = 24 * 3600
+_TEXT_PIECE_SECONDS = 0.25  # a submit waits for the piece in flight, even if its text has gone
+_KINDS = {"raw": "a rendered prefix", "chat": "a prefix with a dummy turn", "text": "typed text"}
 
 
 class Backoff:
@@ -53,6 +60,15 @@ class Backoff:
             self._seconds = 0
 
 
+class Flight(NamedTuple):
+    """This is an early request that is running."""
+
+    held: Held
+    slot: int
+    is_lossy: bool  # a request that waited for it would gain nothing by that
+    preempt: Callable[[], None]
+
+
 def needs_model(info: EngineInfo) -> EngineError:
     return EngineError(
         "needs a --model", "setup", f"It has {', '.join(info.models[:9]) or 'none'}."
@@ -64,32 +80,27 @@ class Replica:
         self._settings = settings = dialect.settings
         self.dialect, self.profile, self.name = dialect, dialect.profile, dialect.client.name
         self.metrics, self.salt_key = metrics, salt_key
-        self.system, self.affinity_header = settings.system_prompt, settings.affinity_header
-        self.model = settings.model if "model" in settings.model_fields_set else ""
+        self.affinity_header = settings.affinity_header
+        self.model = settings.model or ""
         self.info: EngineInfo | None = None
-        self.system_prefix_tokens, self.turn_suffix_tokens = 0, _UNMEASURED_SUFFIX
-        slots = settings.backend_slots or self.profile.slots
-        self.slots = SlotPool(slots, self.profile.cache_per_slot)
-        self.residence = Residence(dialect, self.slots.lose_cache)
-        self.pieces = PieceSizer(is_unhurried=settings.serves_one_program)
-        # One person needs no cache of their own, and would lose it at each launch.
-        self.salts_cache = self.profile.salts_cache and not settings.serves_one_program
+        self.cache = EngineCache(
+            settings.backend_slots or self.profile.slots, self.profile.cache_per_slot
+        )
+        self.early: dict[asyncio.Task[Any], Flight] = {}  # the oldest first
+        self.template = Template(dialect)
         self.down = False  # from a failure until it answers again
         self.shows_reuse = self.profile.shows_reuse  # or a later version has been seen to
         self.backing_off = Backoff()
-        self.thinking = ThinkingProbe(dialect, self.system, settings.backend_timeout)
         self.has_safe_options = CHAT_COMPLETIONS.is_safe_early(settings.backend_options)
-        dialect.after_reply, dialect.client.on_answer = self.thinking.after_reply, self._note_answer
-        self._rate_limited_until = -math.inf
-        self._checked = self._warned = -math.inf
-        self._connecting: asyncio.Task[None] | None = None
+        dialect.after_reply, dialect.client.on_answer = self.template.after_reply, self._note_answer
+        self._pieces = PieceSizer(self.profile.piece_seconds), PieceSizer(_TEXT_PIECE_SECONDS)
+        self._rate_limited_until = self._checked = self._warned = -math.inf
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # those that all callers share
+        self._settling: asyncio.TimerHandle | None = None
 
     async def connect(self) -> None:
         """Inspect it at first, and after a failure, as it may have restarted as something else."""
-        if not self._connecting:
-            self._connecting = asyncio.create_task(self._inspect())
-            self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._connecting)
+        await self._once("connect", self._inspect)
 
     def model_for(self, request: Request) -> str:
         if isinstance(request, WireRequest):
@@ -99,13 +110,134 @@ class Replica:
     def cache_name(self, request: Request) -> str:
         return self.dialect.cache_name(self.model_for(request))
 
-    async def complete(self, call: Call) -> Finish:
-        with self.residence.using(call):
-            return await self.dialect.complete(call)
+    def is_ready_for(self, request: Request) -> bool:
+        """Our own chat has to know the template. An application's request needs nothing."""
+        learning = self._tasks.get("learn")
+        return isinstance(request, WireRequest) or bool(learning and learning.done())
+
+    async def get_ready_for_chat(self, request: Request, may_fail: bool = False) -> None:
+        """This loads the model and may probe it, so it waits until someone wants to chat."""
+        try:
+            await self._once("learn", lambda: self._learn(Call(self.model_for(request), request)))
+        except EngineError as error:
+            self._tasks.pop("learn", None)
+            if not may_fail:
+                raise
+            self.backing_off.extend(error.retry_after)
+
+    async def look_at(self, request: Request, must_be_fresh: bool = False) -> Engine:
+        """Return what is known of the request's model. Looking changes nothing in the engine."""
+        is_hosted = await self.dialect.is_hosted(name := self.model_for(request))
+        await self._look(0 if must_be_fresh else _FRESH_SECONDS)
+        model = self.cache.model(self.dialect.cache_name(name))
+        if not (model.traits or is_hosted):
+            with suppress(EngineError, *UNKNOWN_SHAPE):
+                model.traits = await self.dialect.traits(name)
+        blocks = self.info.block_tokens if self.info else 1
+        steps = self.profile.step_chars, blocks * CHARS_PER_TOKEN * (blocks > 1)
+        return Engine(self.cache, model, model.traits or Traits(), is_hosted, *self._pieces, *steps)
+
+    async def render(self, request: Request, ends_in_system: bool) -> str:
+        call = Call(self.model_for(request), request, is_unsent=True)
+        with suppress(EngineError, *UNKNOWN_SHAPE), self._using(call):
+            rendered = await self.template.render_prefix(call, ends_in_system)
+            if self.cache.is_unloaded(self.cache_name(request)):  # that has loaded it
+                await self._look(0)
+            return rendered
+        return ""  # the request that follows finds out whether the engine is unwell
+
+    def names_slot(self, request: Request, prompt: Fingerprint, slot: int) -> bool:
+        """Left to itself, an engine may find a prompt that we don't know it to have."""
+        model = self.cache.model(self.cache_name(request))
+        held = model.slots.get(slot)
+        is_placed = held and held.is_named and held.prompt.shared_chars(prompt) >= LONG_CHARS
+        is_safe = model.is_known or is_placed or prompt.chars < LONG_CHARS
+        return bool(self._settings.prefill_url or (self.dialect.names_slots and is_safe))
+
+    async def complete(self, call: Call, slot: int, held: Held) -> tuple[Finish, bool]:
+        """Send a request, and check what it has reused. Also tell whether it cut its slot back."""
+        with self._using(call) as model:
+            if call.is_unsent or not isinstance(call.request, WireRequest):
+                await self._load(call)
+            before = self.cache.held(model, slot, held.lease, time.monotonic())
+            is_alone, started = model.in_flight == 1, time.monotonic()
+            self.cache.hold(model, slot, held)
+            try:
+                finish = await self.dialect.complete(call)
+            except BaseException:
+                if not (call.control and call.control.tokens):
+                    self.cache.doubt(model, slot, held)
+                raise
+        usage, control = finish.usage, call.control
+        self.shows_reuse |= bool(usage.reused_tokens) and not self.profile.bills
+        usage = usage if self.shows_reuse else replace(usage, reused_tokens=None)  # or a false 0
+        held.tokens, seconds = usage.prompt_tokens or held.tokens, (usage.prefill_ms or 0) / 1000
+        held.at = time.monotonic()
+        if not seconds and call.purpose == "warm_up":
+            seconds = held.at - started
+        elif not seconds and control and len(control.written) > 1:
+            seconds = control.first_token_seconds * bool(control.written[0].text)
+        has_helped = model.check(before, held, usage, seconds * is_alone, started)
+        if before and not has_helped:
+            log.warning(
+                "Warm-ups of %s pause for %s at %s, since the next request computed it again. %s",
+                *(_KINDS[before.kind], call.model, self.name, self.profile.cache_advice),
+            )
+        held.tokens += usage.output_tokens or 0
+        return finish, bool(before and 2 * (usage.reused_tokens or 0) >= before.tokens)
+
+    def room_for(self, lease: Lease | None) -> int:
+        """Return how many early requests it may have in flight."""
+        taken = len(self.cache.replying) + len(self.early) - (lease.early if lease else 0)
+        free, most = self.cache.slots - taken, 1 if self.cache.has_slots else MOST_PARALLEL_DRAFTS
+        return max(0, min(free, 1), min(free - 1, most))  # a further draft leaves one slot free
+
+    def start_early(self, task: asyncio.Task[Any], flight: Flight) -> None:
+        self.early[task] = flight
+        flight.held.lease.early += 1
+        task.add_done_callback(self.end_early)
+
+    def end_early(self, task: asyncio.Task[Any]) -> None:
+        """The request has ended, or has become a reply."""
+        if flight := self.early.pop(task, None):
+            flight.held.lease.early -= 1
+
+    async def make_way(self, sent: Fingerprint, slot: int | None) -> None:
+        """End the early work that is in a sent request's way, and wait for any that it needs.
+
+        An engine skips a busy slot, so a request that didn't wait would land on a cold one.
+        """
+        if not self.cache.has_slots:
+            if self.early and len(self.cache.replying) + len(self.early) > self.cache.slots:
+                next(reversed(self.early.values())).preempt()
+            return
+        awaited = []
+        for task, (held, at, is_lossy, preempt) in list(self.early.items()):
+            shared, is_text = held.prompt.shared_chars(sent), held.kind == "text"
+            is_needed = not is_lossy and (held.prompt.chars_beyond(sent) < SHORT_CHARS or is_text)
+            is_in_slot = at == slot or slot is None
+            if not (is_needed and is_in_slot) and (is_in_slot or not is_text):
+                preempt()
+                if not is_text:
+                    self.cache.contested_until = time.monotonic() + _CONTESTED_SECONDS
+            if is_in_slot and (is_needed or (self.cache.slots > 1 and shared >= SHORT_CHARS)):
+                awaited.append(task)
+        if awaited:
+            await asyncio.wait(awaited)
+
+    def note_passed(self) -> None:
+        """A request that we couldn't read has run. It was our application's, and no stranger's."""
+        self.cache.forget()
+        for name in self.cache.loaded or ():
+            self.cache.model(name).used_at = time.monotonic()
+
+    def preempt_all(self) -> None:
+        for flight in list(self.early.values()):
+            flight.preempt()
 
     def takes_unsent_text(self, model: str, is_hosted: bool) -> bool:
         """A third party gets none until the operator sets a mode, and none that it would act on."""
-        is_allowed = not is_hosted or "mode" in self._settings.model_fields_set
+        is_allowed = not is_hosted or self._settings.mode is not None
         options = self._settings.backend_options | {"model": model}
         return is_allowed and CHAT_COMPLETIONS.is_safe_early(options)
 
@@ -124,7 +256,7 @@ class Replica:
 
     async def check(self) -> None:
         """Notice that the engine has gone, so that it takes no failed reply to find out."""
-        if not self.down and time.monotonic() - self._checked > _CHECK_SECONDS:
+        if not self.down and time.monotonic() - self._checked > _FRESH_SECONDS:
             self._checked = time.monotonic()
             try:
                 await self.dialect.client.ping()
@@ -141,16 +273,15 @@ class Replica:
     def make_room(self, retry_after: float) -> None:
         """The engine is too busy for a reply, so all speculation on it ends."""
         self.backing_off.extend(retry_after)
-        self.slots.preempt_all()
+        self.preempt_all()
 
     def fail(self, error: EngineError, detail: str = "") -> None:
         if not self.down:
             log.warning("The engine at %s %s %s", self.name, str(error), detail)
         self.down = True
-        self.slots.lose_cache()  # it may come back as a new process
+        self.cache.forget()  # it may come back as a new process
         self.backing_off.extend()
-        if self._connecting and self._connecting.done():
-            self._connecting = None
+        self._tasks = {name: task for name, task in self._tasks.items() if not task.done()}
 
     def warn_of_slots(self) -> None:
         if time.monotonic() - self._warned > _WARNING_SECONDS:
@@ -158,15 +289,64 @@ class Replica:
             log.warning(
                 "Speculation was refused, since all %d slots of %s are in use. "
                 "If the engine serves more requests at once, raise --backend-slots.",
-                self.slots.count,
+                self.cache.slots,
                 self.name,
             )
 
     async def close(self) -> None:
-        for task in filter(None, (self._connecting, self.thinking.running)):
-            task.cancel()
-        self.residence.close()
+        for each in filter(None, (*self._tasks.values(), self.template.probing, self._settling)):
+            each.cancel()
         await self.dialect.client.close()
+
+    def _once(self, name: str, work: Callable[[], Any]) -> asyncio.Future[None]:
+        """Start the work unless its task is there. It goes on if a caller is cancelled."""
+        if name not in self._tasks:
+            self._tasks[name] = task = asyncio.create_task(work())
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return asyncio.shield(self._tasks[name])
+
+    @contextmanager
+    def _using(self, call: Call) -> Iterator[ModelCache]:
+        """Mark a request of ours, so that what it changes isn't taken for another client's work."""
+        model = self.cache.model(self.dialect.cache_name(call.model))
+        model.in_flight += 1
+        model.own_options = self.dialect.load_options(call.request)
+        try:
+            yield model
+        finally:
+            model.in_flight, model.used_at = model.in_flight - 1, time.monotonic()
+            if self._settling:
+                self._settling.cancel()
+            if self.cache.has_slots and self._settings.chosen_mode != "off":
+                self._settling = asyncio.get_running_loop().call_later(
+                    SETTLE_SECONDS, self._look, 0
+                )
+
+    def _look(self, age: float) -> asyncio.Future[None]:
+        """Ask for the engine's models, unless the last look is no older than that."""
+
+        async def look() -> None:
+            started, loaded = time.monotonic(), None
+            with suppress(EngineError, *UNKNOWN_SHAPE):
+                loaded = await self.dialect.loaded_models()
+            self.cache.note_look(loaded, started)
+
+        is_due = time.monotonic() - self.cache.looked_at >= age
+        if is_due and "look" in self._tasks and self._tasks["look"].done():
+            del self._tasks["look"]
+        return self._once("look", look)
+
+    async def _load(self, call: Call) -> None:
+        """A request that is aborted would abort its model's loading too, so that goes first."""
+        if self.dialect.unloads_models and not await self.dialect.is_hosted(call.model):
+            await self._look(5 * _FRESH_SECONDS)
+            if self.cache.is_unloaded(name := self.dialect.cache_name(call.model)):
+                try:
+                    await self._once(f"load {name}", lambda: self.dialect.load(call))
+                finally:
+                    if (task := self._tasks.get(f"load {name}")) and task.done():
+                        del self._tasks[f"load {name}"]
+                await self._look(0)
 
     def _note_answer(self, answer: httpx.Response) -> None:
         """What is left of a service's rate limit is kept for real messages."""
@@ -177,75 +357,34 @@ class Replica:
 
     async def _inspect(self) -> None:
         try:
-            info = await self.dialect.inspect(self.model or None)
-            self.model = info.chosen(self.model)
-            if not (self.model or self._settings.api):  # whose requests name their own
-                raise needs_model(info)
-            if self.model and not self._settings.serves_one_program:  # a probe displaces a cache
-                await self._run_probes(info)
-        except (AttributeError, LookupError, TypeError, ValueError):
+            await self._read_info()
+            if self.model and not (self._settings.api or self.dialect.unloads_models):
+                await self.get_ready_for_chat(Request.asking("."))
+        except (*UNKNOWN_SHAPE, ValueError, EngineError) as cause:
             problem = f"doesn't answer as {self._settings.backend} does; check --backend"
-            self._fail_to_connect(EngineError(problem, "setup"))
-        except EngineError as error:
-            self._fail_to_connect(error)
-        else:
-            self.info, self.down = info, False
-            limits = self._settings.backend_slots, info.slots
-            self.slots.count = min(filter(None, limits), default=self.profile.slots)
+            error = cause if isinstance(cause, EngineError) else EngineError(problem, "setup")
+            del self._tasks["connect"]
+            self.fail(error, error.detail)  # a probe holds no user's text
+            raise error from None
+        self.down = False
 
-    async def _run_probes(self, info: EngineInfo) -> None:
+    async def _read_info(self) -> None:
+        info = await self.dialect.inspect(self.model or None)
+        self.model = info.chosen(self.model)
+        if not (self.model or self._settings.api):  # whose requests name their own
+            raise needs_model(info)
+        self.info, limits = info, (self._settings.backend_slots, info.slots)
+        self.cache.slots = min(filter(None, limits), default=self.profile.slots)
+        await self._look(0)
+
+    async def _learn(self, call: Call) -> None:
         # A service would bill a probe, or act on it.
-        is_free = self.has_safe_options and not await self.dialect.is_hosted(self.model)
-        if is_free and not self.info:
-            await self._measure_template()
-        if (info.slots or 0) > 1 and not self._settings.prefill_url:
-            await self._check_idle_slots()  # phase splitting has to name its slots
-        if is_free:
-            await self.thinking.at_connect(self.model)
-        if self._settings.uses_prefixes:
-            await self._check_for_echo()
-
-    def _fail_to_connect(self, error: EngineError) -> None:
-        self._connecting = None
-        self.fail(error, error.detail)  # a probe holds no user's text
-        raise error
-
-    def _probe(self, text: str, prefix: str = "") -> Call:
-        call = Call(self.model, Request.asking(text, self.system), slot=0).as_warm_up()
-        return replace(call, request=replace(call.request, reply_prefix=prefix))
-
-    async def _usage_of(self, probe: Call) -> Usage:
+        is_free = self.has_safe_options and not await self.dialect.is_hosted(call.model)
         try:
-            return (await self.dialect.complete(probe)).usage
-        except EngineError as error:
-            if error.kind in ("setup", "down"):
-                raise
-            return Usage()  # replies may work all the same
-
-    async def _check_for_echo(self) -> None:
-        """Some versions of llama-server send a reply's prefix back, and some don't."""
-        events = self.dialect.stream(self._probe("a", prefix="Zq7:"))
-        text = "".join([each.text async for each in events if isinstance(each, Text)])
-        self.dialect.echoes_prefix = text.startswith("Zq7:")
-
-    async def _check_idle_slots(self) -> None:
-        """With one cache for all slots, llama-server moves the idle ones out to its RAM cache.
-
-        Only a request that names no slot brings one back.
-        """
-        if not self.profile.cache_per_slot:
-            return
-        self.dialect.names_slots = True
-        usages = [await self._usage_of(replace(self._probe("a"), slot=each)) for each in (0, 1, 0)]
-        if usages[-1].reused_tokens == 0:
-            self.dialect.names_slots = False
-            log.warning("%s clears idle slots. Start it with -np, so that they stay.", self.name)
-
-    async def _measure_template(self) -> None:
-        """Cache the system prompt, and learn how many tokens the template puts around a text."""
-        first = await self._usage_of(self._probe("a"))
-        second = await self._usage_of(self._probe(f"~{secrets.token_hex(4)}"))
-        if first.prompt_tokens and second.reused_tokens:
-            # One less, in case someone else's message also began with that sign.
-            self.system_prefix_tokens = second.reused_tokens - 1
-            self.turn_suffix_tokens = first.prompt_tokens - 1 - self.system_prefix_tokens
+            with self._using(call):
+                await self._load(call)
+                if self.dialect.unloads_models:  # only now does it tell its context
+                    await self._read_info()
+                await self.template.learn(call.model, is_free)
+        except UNKNOWN_SHAPE:
+            raise EngineError("sent an answer of an unknown shape") from None

@@ -19,9 +19,9 @@ from ..interface import (
     Session,
     SessionState,
 )
-from .box_cache import WarmTarget
 from .errors import EngineError
 from .handover import hand_over
+from .plan import Target
 from .replica import Replica, needs_model
 from .warmer import Warmer
 
@@ -43,21 +43,22 @@ class HttpSession(Session):
     @property
     def state(self) -> SessionState:
         warmer = self._prefiller or self._home
-        slots = (self._home.replica if self._home else self._replicas[0]).slots
+        replica = self._home.replica if self._home else self._replicas[0]
         return SessionState(
             speculative_tokens=(warmer and warmer.usage.speculated) or 0,
-            parallel_drafts=max(1, slots.room_for(self._home.lease if self._home else None)),
+            parallel_drafts=max(1, replica.room_for(self._home.lease if self._home else None)),
+            refusal=warmer.refusal if warmer else "",
         )
 
     async def prefill(self, request: Request, until: PrefillUntil, pay: PayForWarmUp) -> None:
-        self._want(WarmTarget(request, until, pay))
+        self._want(Target(request, until, pay))
 
     async def warm(self, prefix: Prefix, pay: PayForWarmUp) -> None:
-        self._want(WarmTarget(prefix.request.with_last_text(""), "words", pay, prefix=prefix))
+        self._want(Target(prefix.request.with_last_text(""), "words", pay, prefix=prefix))
 
     async def generate(self, request: Request, control: Control) -> Finish:
         if control.is_held:
-            self._want(WarmTarget(request, "turn", lambda _: False, control))
+            self._want(Target(request, "turn", lambda _: False, control))
             await control.wait_for(control.submitted)
         if not control.sent_request:
             return Finish("cancelled")
@@ -66,14 +67,14 @@ class HttpSession(Session):
         try:
             await control.wait_for(answering)
         finally:
-            was_cut = answering.cancel()
-            if self._home and (control.tokens or was_cut):
-                self._home.cache.note_reply(self._home.call(request), control)
+            answering.cancel()
+            if self._home and control.tokens:
+                self._home.note_reply(request, control)
         finish = answering.result() if answering.done() else Finish("cancelled")
         usage = replace(finish.usage, **self._timings)
         if warmer := self._prefiller or self._home:
             usage = warmer.usage.close_turn(request, usage, control.early_tokens > 0)
-            warmer.start_over(sent=request)
+            warmer.start_over(was_sent=True)
         return Finish(finish.reason, usage)
 
     def forget_unsent(self) -> None:
@@ -82,9 +83,9 @@ class HttpSession(Session):
 
     def close(self, erase: bool) -> None:
         for warmer in filter(None, (self._home, self._prefiller)):
-            warmer.leave(erase)
+            warmer.leave()
 
-    def _want(self, target: WarmTarget) -> None:
+    def _want(self, target: Target) -> None:
         if self._prefillers:
             self._prefiller = self._settle(self._prefiller, self._prefillers)
             self._prefiller.want(target._replace(draft=None))
@@ -108,7 +109,7 @@ class HttpSession(Session):
     def _rank(self, replica: Replica) -> tuple[bool, bool, bytes]:
         """This is rendezvous hashing, so that every replica of earlyfill tends to pick the same."""
         digest = hashlib.sha256(f"{self._owner.conversation} {replica.name}".encode()).digest()
-        return replica.down, not replica.slots.room_for(None), digest
+        return replica.down, not replica.room_for(None), digest
 
     async def _answer(self, request: Request, control: Control) -> Finish:
         """While no text has gone out, try each replica, and then again after a pause."""
@@ -116,7 +117,7 @@ class HttpSession(Session):
         while True:
             if not (home and home.replica in untried and control in home.drafts):
                 self._home = home = self._settle(self._home, untried)
-            home.replica.slots.replying.add(home.lease)
+            home.replica.cache.replying.add(home.lease)
             try:
                 return await self._answer_on(home, request, control)
             except EngineError as error:
@@ -135,8 +136,7 @@ class HttpSession(Session):
                     await asyncio.sleep(pause)
                     untried, retries = list(self._replicas), retries + 1
             finally:
-                home.replica.slots.replying.discard(home.lease)
-                home.lease.renew()
+                home.replica.cache.replying.discard(home.lease)
 
     async def _answer_on(self, home: Warmer, request: Request, control: Control) -> Finish:
         replica, is_relayed = home.replica, isinstance(request, WireRequest)
@@ -144,27 +144,25 @@ class HttpSession(Session):
             # A draft that had no text yet was prefilled partly before the submit, and partly after.
             prefill_ms = 0.0 if control.early_tokens else None
             self._timings = {"adoption": "whole", "queue_ms": 0.0, "prefill_ms": prefill_ms}
-            replica.slots.end_early(draft)
+            replica.end_early(draft)
             await asyncio.wait([draft])
             if control.has_output or not isinstance(error := draft.exception(), EngineError):
                 return draft.result()
             if error.may_have_run or (error.kind == "busy" and not is_relayed):
                 raise error
             replica.metrics.extra_requests.labels("draft").inc()  # and it is asked again at once
-        if is_relayed:  # it goes out as it would without us: at once, and whatever it asks
-            await home.make_way_for(request)
-        else:
+        if not is_relayed:  # an application's request goes out whatever it asks
             if not replica.info:
                 await replica.connect()
             if replica.info and not replica.model_for(request):
                 raise needs_model(replica.info)
-            await home.finish_warm_up()
-        home.cache.claim(request, is_sent=True)
+            await replica.get_ready_for_chat(request)
+        held = await home.claim(request)
         if self._prefiller:
             await hand_over(self._prefiller, home, request)
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)
         self._timings = {"adoption": "none", "queue_ms": queue_ms}
         control.begin()
-        finish = await home.complete(home.call(request, control))
+        finish = await home.complete(home.call(request, held, control), held)
         replica.down = False
         return finish

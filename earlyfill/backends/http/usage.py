@@ -30,7 +30,8 @@ class UsageTracker:
         if hash(chat[:-2]) == self._last_turn[0]:
             return self._last_turn[1]
         system = chat[0].text if chat[0].role == "system" else None
-        return self._replica.system_prefix_tokens if system == self._replica.system else 0
+        template = self._replica.template
+        return template.tokens_before_text if system == template.system else 0
 
     def add_request(self, request: Request) -> None:
         """A service bills a prompt even if it is then aborted. An estimate stands until it ends."""
@@ -42,7 +43,9 @@ class UsageTracker:
         if self._is_billed and self.speculated is not None:
             self.speculated = max(0, self.speculated - round(request.estimated_tokens))
 
-    def add_speculation(self, request: Request, usage: Usage, is_open: bool) -> None:
+    def add_speculation(
+        self, request: Request, usage: Usage, is_open: bool, is_current: bool
+    ) -> None:
         chat, estimate = request.messages, round(request.estimated_tokens)
         reused = self._reuse(chat, usage)
         if self._is_billed and self.speculated is not None:
@@ -51,7 +54,7 @@ class UsageTracker:
             self.speculated = None
         else:
             self.speculated += usage.prompt_tokens - reused
-        if usage.prompt_tokens:
+        if usage.prompt_tokens and is_current:
             text = chat[-1].text
             self._warmed.append(_Prompt(hash(chat[:-1]), text, usage.prompt_tokens, is_open))
             while len(self._warmed) * len(text) > max(_CHARS_KEPT, len(text)):
@@ -93,5 +96,5 @@ class UsageTracker:
         if text == earlier.text:
             return earlier.tokens
         deleted = earlier.text[shared_length(earlier.text, text) :]
-        suffix = 0 if earlier.is_open else self._replica.turn_suffix_tokens
+        suffix = 0 if earlier.is_open else self._replica.template.tokens_after_text
         return earlier.tokens - suffix - len(deleted.encode()) - 1  # the last may be rewritten

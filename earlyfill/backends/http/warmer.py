@@ -1,280 +1,277 @@
-"""A warmer sends one box's early requests to one replica: warm-ups toward the text, and drafts."""
+"""A warmer carries out the plan for one box on one replica. It sends warm-ups and drafts."""
 
 import asyncio
 import hmac
 import time
 from dataclasses import replace
 
-from ...core import Finish, Progress, Request
+from ...core import Finish, Progress, Reasoning, Request
 from ...wire.interface import WireRequest
-from ..interface import Control, Owner, Prefix, Report
-from .box_cache import CHARS_PER_TOKEN, BoxCache, WarmTarget
+from ..fingerprint import Fingerprint
+from ..interface import Control, Owner, Report
+from .cache import ACTIVE_SECONDS, CHARS_PER_TOKEN, Held, Kind, Lease
 from .call import Call
-from .contents import fingerprints
 from .errors import EngineError
-from .prefix import SHORT_CHARS, RenderedPrefix
-from .replica import Backoff, Replica
-from .slots import Lease
+from .plan import NO_SLOT, Engine, Refuse, Render, Send, Target, Wait, Work, plan
+from .replica import Backoff, Flight, Replica
+from .unsent import UnsentText
 from .usage import UsageTracker
 
 _SLOW_SECONDS = 10
-_RETRY_SECONDS, _RETRIES = 0.5, 10  # for text that was refused, while the typist may yet send it
+_RETRY_SECONDS, _RETRIES = 0.25, 20  # for text that has to wait, while the typist may yet send it
+_FAULT = Wait("the engine was not answering")
 
 
 class Warmer:
     def __init__(self, replica: Replica, owner: Owner, report: Report) -> None:
         self.replica, self.usage = replica, UsageTracker(replica)
-        self.lease = Lease(self._preempt, self._forget_cache, owner.user)
-        self.cache = BoxCache(replica, self.lease)
+        self.lease, self.slot = Lease(owner.user * (owner.is_known and not owner.is_stored)), 0
         self.drafts: dict[Control, asyncio.Task[Finish]] = {}  # those sent, the oldest first
+        self.work: Work | None = None
+        self.refusal = ""
         self._owner, self._report, self._metrics = owner, report, replica.metrics
-        self._has_unsent = self._has_withdrawn = False  # text of these kinds may be in the cache
         salt = hmac.digest(replica.salt_key, owner.user.encode(), "sha256").hex()
-        self._salt = salt if replica.salts_cache else None
+        self._salt = salt if replica.profile.salts_cache else None
+        self._unsent = UnsentText() if self._salt else replica.cache.unsent
         self._backing_off = Backoff()
-        self._target: WarmTarget | None = None
+        self._target: Target | None = None
         self._warm_up: asyncio.Task[Finish] | None = None
-        self._warming: Prefix | None = None  # if that warm-up is for one
         self._working: asyncio.Task[None] | None = None
 
-    def call(self, request: Request, control: Control | None = None) -> Call:
-        replica, owner = self.replica, self._owner
-        return Call(
-            replica.model_for(request),
-            replica.within_context(request),
-            control=control,
-            slot=self.lease.slot,
-            salt=self._salt,
-            headers={name: owner.conversation for name in [replica.affinity_header] if name},
-        )
-
-    def want(self, target: WarmTarget) -> None:
+    def want(self, target: Target) -> None:
         if not target.prefix:
-            self.lease.renew()
+            self.lease.active_until = time.monotonic() + ACTIVE_SECONDS
         elif self._target and self._target.prefix == target.prefix:
             return
-        if target.prefix or self.lease.slot is None:
-            self.cache.rendered = None  # the cache may have changed since
-        waiting = self._target and self._target.draft
+        bare, waiting = target.request.with_last_text(""), self._target and self._target.draft
+        if not self.work or self.work.request != bare:
+            self._drop_target()
+            prefix = target.prefix.fingerprint() if target.prefix else Fingerprint.of(bare)
+            self.work = Work(bare, prefix, self.replica.dialect.load_options(bare))
+        self.work.reached, self.refusal = 0, ""
         if target.draft and self._sends_beside(target):
             if self._target and waiting:  # it is the likelier, and so is paid for first
-                self._send_draft(self._target.request, waiting)
+                self._send_draft(self._target.request, waiting, self.work)
                 self._target = None
-            self._send_draft(target.request, target.draft)
+            self._send_draft(target.request, target.draft, self.work)
             return
-        if target.draft or not (waiting and waiting.is_held):  # a draft warms its text too
-            self._drop_target()
+        if target.draft or not (waiting and waiting.is_held):
+            self._drop_target()  # else the draft warms its text too
             self._target = target
         if target.draft and self._warm_up and self.replica.profile.bills:
             self._warm_up.cancel()  # a service has no queue, so nothing has to wait for one
         if not self._working or self._working.done():
             self._working = asyncio.create_task(self._work())
 
-    async def finish_warm_up(self) -> None:
-        """A submit sent beside a warm-up would land on another slot, whose cache is cold."""
-        self._target = None
-        if self._warm_up and self.replica.profile.cache_per_slot:
-            await asyncio.wait([self._warm_up], timeout=_SLOW_SECONDS)
+    async def claim(self, sent: Request) -> Held:
+        """Get the engine ready for a sent request, and return what its slot will then hold."""
         self.stop()
+        cache, prompt = self.replica.cache, Fingerprint.of(sent)
+        model = cache.model(self.replica.cache_name(sent))
+        slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent")
+        await self.replica.make_way(prompt, slot)
+        self.slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent") or 0
+        return self._held(sent, prompt, "sent")
 
-    async def make_way_for(self, sent: Request) -> None:
-        """A terminal's message waits for its own prefix, as it would else get another slot."""
-        self._drop_target()
-        prefix = self._warming
-        is_slotted = prefix and prefix.is_for_terminal and self.replica.profile.cache_per_slot
-        if self._warm_up and prefix and is_slotted and prefix.starts(sent):
-            await asyncio.wait([self._warm_up])
-        self.stop()
+    def call(self, request: Request, held: Held, control: Control | None = None) -> Call:
+        replica, owner = self.replica, self._owner
+        return Call(
+            replica.model_for(request),
+            replica.within_context(request),
+            control=control,
+            slot=self.slot if held.is_named else None,
+            salt=self._salt,
+            headers={name: owner.conversation for name in [replica.affinity_header] if name},
+        )
 
-    async def complete(self, call: Call) -> Finish:
+    async def complete(self, call: Call, held: Held) -> Finish:
         """Send a request, so that no count of cached tokens in its answer tells of others' text.
 
         An application gets the engine's own bytes. So where someone else's unsent text may be in
         the cache, the request's whole prompt is warmed first, and all of it then counts as cached.
         """
-        replica, slots, request = self.replica, self.replica.slots, call.request
-        body = request.body if isinstance(request, WireRequest) else None
-        slot = call.slot if replica.dialect.names_slots and "id_slot" not in (body or ()) else None
-        if replica.profile.salts_cache:  # only this session's own text is in its cache
-            has_others = self._has_withdrawn and not self._owner.is_known
-        else:
-            has_others = slots.holds_others_text(self.lease, slot)
-            if call.is_unsent and not call.is_prefix:
-                slots.note_unsent(self.lease, slot)
-        if has_others and body and call.control and replica.shows_reuse:
+        replica, request, now = self.replica, call.request, time.monotonic()
+        is_private = bool(self._salt) and self._owner.is_known  # only this user's text is there
+        is_counted = call.control and isinstance(request, WireRequest) and replica.shows_reuse
+        must_hide = (
+            is_counted and not is_private and self._unsent.may_show(self.lease, request, now)
+        )
+        if held.kind == "text":
+            self._unsent.note(self.lease, request)
+        has_cut = False
+        if must_hide:
             self._metrics.extra_requests.labels("warm_up").inc()
             try:
-                await replica.complete(call.as_warm_up())
+                _, has_cut = await replica.complete(call.as_warm_up(), self.slot, replace(held))
             except EngineError as error:
                 if error.kind == "down":  # else the request itself gets the engine's answer
                     raise
-        finish = await replica.complete(call)
-        if finish.usage.prompt_tokens or finish.usage.reused_tokens is not None:  # so it has run
-            slots.note_overwritten(self.lease, slot)
-        replica.shows_reuse |= finish.usage.reused_tokens is not None and not replica.profile.bills
+        finish, has_cut_now = await replica.complete(call, self.slot, held)
+        if held.kind == "sent" and call.control and call.control.tokens:
+            self._unsent.note_sent(has_cut if must_hide else has_cut_now, now)
         return finish
 
+    def note_reply(self, sent: Request, control: Control) -> None:
+        """The slot now holds a sent request, and as much of its reply as the next one will have."""
+        cache, now = self.replica.cache, time.monotonic()
+        model, prompt = cache.model(self.replica.cache_name(sent)), Fingerprint.of(sent)
+        calls_tool = bool(control.written) and not control.written[-1].text
+        if calls_tool or not any(isinstance(each, Reasoning) for each in control.written):
+            prompt = prompt.then(("assistant", "".join(each.text for each in control.written)))
+        else:  # a template drops the thinking of all steps since the user's message
+            asked = [at for at, each in enumerate(sent.messages) if each.role == "user"] or [0]
+            prompt = Fingerprint.of(replace(sent, messages=sent.messages[: asked[-1] + 1]))
+        before = cache.held(model, self.slot, self.lease, now)
+        # A draft may have ended long ago, and its slot have gone to someone else.
+        if not (control.began_early and before and before.lease is not self.lease):
+            held = Held(prompt, "sent", self.lease, now, prompt.chars // CHARS_PER_TOKEN)
+            held.is_named, held.calls_tool = bool(before and before.is_named), calls_tool
+            cache.hold(model, self.slot, held)
+        self.lease.active_until = now + ACTIVE_SECONDS
+
     def stop(self) -> None:
+        """A warm-up in a slot runs on, since an engine ends it only after its batch anyway."""
         for control in self.drafts:
             control.give_up()
         self._drop_target()
-        if self._warm_up and not self._warm_up.cancelling():
-            self._warm_up.cancel()
+        if not self.replica.cache.has_slots:
+            self._abort_warm_up()
 
-    def start_over(self, sent: Request | None = None) -> None:
-        """The text that was warmed has been `sent`, or else withdrawn."""
+    def start_over(self, was_sent: bool = False) -> None:
+        """The text that was warmed has been sent, or else withdrawn."""
         self.stop()
-        self._has_withdrawn |= self._has_unsent and not sent
-        self.cache.warmed, self.cache.rendered, self._has_unsent = (), None, False
-        self.cache.answered = fingerprints(sent.messages) if sent else self.cache.answered
+        self.work = None
         self.drafts = {each: task for each, task in self.drafts.items() if not task.done()}
-        self.replica.slots.disown(self.lease, was_sent=bool(sent))
+        self._unsent.end_message(self.lease, was_sent)
 
     def forget_unsent(self) -> None:
         self.start_over()
-        self.lease.retire()
+        self.lease.active_until = 0
         self.usage.forget_unsent()
 
-    def leave(self, erase: bool = False) -> None:
-        self.start_over()
-        if erase:
-            self.replica.slots.erase(self.lease)
-        self.replica.slots.release(self.lease)
+    def leave(self) -> None:
+        self.forget_unsent()
+        self._abort_warm_up()
+        self.lease.user = ""
 
-    def _sends_beside(self, target: WarmTarget) -> bool:
+    def _sends_beside(self, target: Target) -> bool:
         """Tell whether a new draft goes out beside others. The oldest ends if there is no room."""
         running = [each for each, sent in self.drafts.items() if each.is_held and not sent.done()]
-        room = max(1, self.replica.slots.room_for(self.lease))
+        room = max(1, self.replica.room_for(self.lease))
         for control in running[: max(0, len(running) + 1 - room)]:
             control.give_up()
         has_others = running or (self._target and self._target.draft)
         is_allowed = self.replica.takes_unsent_text(self.replica.model_for(target.request), False)
-        return room > 1 and bool(has_others) and is_allowed and not self._refusal(target)
+        return room > 1 and bool(has_others) and is_allowed and not self._obstacle(target)
 
     def _drop_target(self) -> None:
         if self._target and self._target.draft:
             self._target.draft.give_up()
         self._target = None
 
-    def _preempt(self) -> None:
-        if self.lease.early:
-            self._metrics.dropped_speculation.labels("submit").inc()
-            self.stop()
-        self._forget_cache()  # a finished draft needs no slot, and stays
+    def _abort_warm_up(self) -> None:
+        if self._warm_up and not self._warm_up.cancelling():
+            self._warm_up.cancel()
 
-    def _forget_cache(self) -> None:
-        rendered = self.cache.rendered
-        if rendered and rendered.warmed_chars and not rendered.is_cached:
-            self._drop_target()  # or an engine that keeps nothing would get its pieces without end
-        self.cache.forget()
+    def _preempt(self) -> None:
+        self._metrics.dropped_speculation.labels("submit").inc()
+        self.stop()  # a finished draft needs no slot, and stays
+        self._abort_warm_up()
 
     async def _work(self) -> None:
         retries, replica = _RETRIES, self.replica
         while (target := self._target) and (not target.draft or target.draft.is_held):
-            is_hosted = await replica.dialect.is_hosted(model := replica.model_for(target.request))
-            may_load = not target.prefix or target.prefix.is_awaited
-            fits = is_hosted or await replica.residence.admits(model, target.request, may_load)
-            if target is not self._target:
+            is_unasked = bool(target.prefix and not target.prefix.is_awaited)
+            engine = await replica.look_at(target.request, must_be_fresh=is_unasked)
+            if target is not self._target or not (work := self.work):
                 continue
-            is_wanted = self.cache.is_worth_a_bill(target) if is_hosted else fits
-            if not (is_wanted and replica.takes_unsent_text(model, is_hosted)):
-                self._drop_target()
-            elif not (refusal := self._refusal(target)):
-                await self._step(target, is_hosted)
-            elif target.prefix:  # it is asked for again at the next sign
-                self._drop_target()
-            else:
-                self._metrics.dropped_speculation.labels(refusal).inc()
-                is_starting = not (replica.info or replica.down)  # or loading its model
-                if not is_starting and not (retries := retries - 1):
+            step = self._obstacle(target) or plan(
+                engine, self.lease, target, work, time.monotonic()
+            )
+            if not replica.takes_unsent_text(replica.model_for(target.request), engine.is_hosted):
+                step = Refuse("nothing may be sent early to this service")
+            match step:
+                case Send() | Render() if not replica.is_ready_for(target.request):
+                    await replica.get_ready_for_chat(target.request, may_fail=True)
+                case Render():
+                    ends_in_system = bool(target.prefix and target.prefix.ends_in_system)
+                    work.rendered = await replica.render(work.request, ends_in_system)
+                case Send():
+                    await self._carry_out(step, engine, target, work)
+                case Wait() if not target.prefix and retries:  # a prefix comes again at a sign
+                    self._metrics.dropped_speculation.labels(
+                        "fault" if step is _FAULT else "load"
+                    ).inc()
+                    if step is NO_SLOT:
+                        replica.warn_of_slots()
+                    retries -= bool(replica.info or replica.down)  # or it is still starting
+                    await asyncio.sleep(_RETRY_SECONDS)
+                case _:
+                    self.refusal = step.reason
                     self._drop_target()
-                await asyncio.sleep(_RETRY_SECONDS)
+            if target.prefix and not self._target:
+                self.work = None  # so that an idle box keeps no text
 
-    async def _step(self, target: WarmTarget, is_hosted: bool) -> None:
-        """Take one step toward the target: the prefix first, then a paste, and then the whole."""
-        request, rendered, pieces = target.request, self.cache.rendered, self.replica.pieces
-        text, known = request.last_text, len(request.last_text) - self.cache.new_chars(request)
-        has_slots = self.replica.profile.cache_per_slot and not is_hosted
-        if has_slots and not (rendered and rendered.is_for(request)):
-            rendered = await self.cache.render(target)
-            if self._target and (target.prefix or self.lease.slot is not None):
-                self.cache.rendered = rendered
-        elif has_slots and rendered and not rendered.is_cached:
-            await self._warm_prefix(target, rendered)
-        elif not is_hosted and (end := pieces.end_of_next(text, known)) < len(text):
-            piece = target._replace(request=request.with_last_text(text[:end]), until="words")
-            await self._warm(piece, chars=end - known)
-        else:
-            self._target = None
-            if target.draft and (sent := self._send_draft(request, target.draft)):
-                await asyncio.wait([sent])
-            elif not target.draft and self._is_due(target, is_hosted):
-                await self._warm(target, is_hosted=is_hosted)
-
-    def _is_due(self, target: WarmTarget, is_hosted: bool) -> bool:
-        """Tell whether a warm-up goes out. One that is billed is then paid for."""
-        if is_hosted:
-            return target.pay(self.cache.uncached_chars(target.request.messages))
-        return self.cache.gains_from(target)
-
-    def _refusal(self, target: WarmTarget) -> str | None:
+    def _obstacle(self, target: Target) -> Wait | None:
         replica = self.replica
         is_ready = replica.info and replica.model_for(target.request) and not replica.down
         if not is_ready or replica.backing_off or self._backing_off:
-            return "fault"
+            return _FAULT
         if replica.is_near_rate_limit:
-            return "load"
-        needs_slot = replica.profile.cache_per_slot and self.lease.slot is None
-        lacks_slot = needs_slot and self.cache.slot_for(target) is None
-        if replica.slots.room_for(self.lease) and not lacks_slot:
-            return None
-        if not target.prefix:
-            replica.warn_of_slots()
-        return "load"
+            return Wait("the service was near its rate limit")
+        return None if replica.room_for(self.lease) else NO_SLOT
 
-    async def _warm_prefix(self, target: WarmTarget, rendered: RenderedPrefix) -> None:
-        start = rendered.cached_chars
-        end = self.replica.pieces.end_of_next(rendered.prompt, start)
-        piece = target._replace(request=rendered.request, until="words")
-        sent = await self._warm(piece, end - start, prompt=rendered.prompt[:end])
-        if _has_succeeded(sent):
-            rendered.cached_chars, rendered.warmed_chars = end, rendered.warmed_chars + end - start
-            if rendered is self.cache.rendered:
-                self.cache.note_early(rendered.request)
-            if target.prefix and rendered.warmed_chars >= SHORT_CHARS:
-                self._report(Progress(rendered.warmed_chars // CHARS_PER_TOKEN))
-        elif not sent.cancelled():  # a whole request may work all the same
-            self.cache.rendered = RenderedPrefix(rendered.request)
-
-    async def _warm(
-        self, target: WarmTarget, chars: int = 0, prompt: str = "", is_hosted: bool = False
-    ) -> asyncio.Task[Finish]:
-        """Send a warm-up, and wait for its end. `chars` is its size, if it is a piece."""
+    async def _carry_out(self, step: Send, engine: Engine, target: Target, work: Work) -> None:
+        self.slot, started = step.slot, time.monotonic()
+        if step.is_draft and target.draft:
+            self._target = None
+            if sent := self._send_draft(target.request, target.draft, work):
+                await asyncio.wait([sent])
+            return
+        if engine.is_hosted and not target.pay(step.chars):
+            self.refusal, self._target = "the cap on requests was reached", None
+            return
         self._metrics.extra_requests.labels("warm_up").inc()
-        request, started = target.request, time.monotonic()
-        self.cache.claim(request, target.prefix)
-        may_be_open = target.until != "turn" and type(request) is Request and request.is_plain_text
-        call = replace(
-            self.call(request).as_warm_up(),
-            open_ended=bool(prompt) or (may_be_open and self.replica.dialect.warms_open_ended),
-            prompt=prompt,
-            is_prefix=bool(target.prefix),
-            pay_again=lambda: not is_hosted or target.pay(len(request.last_text)),
-        )
-        self._warm_up = sent = self._send(call)
-        self._warming = target.prefix
-        await asyncio.wait([sent])
-        self._warm_up, self._warming, seconds = None, None, time.monotonic() - started
-        if seconds > _SLOW_SECONDS:
-            self.replica.backing_off.extend()
-        if chars and _has_succeeded(sent):
-            # A request's overhead is spent outside the slot, where it keeps nobody waiting.
-            self.replica.pieces.record(
-                chars, (sent.result().usage.prefill_ms or 0) / 1000 or seconds
+        request = target.request
+        if step.text != request.last_text:
+            request = request.with_last_text(step.text)
+        held = self._held(request, work.prefix.then(("user", step.text)), step.kind)
+        if step.kind == "text":
+            work.text, work.is_closed = step.text, not step.prompt
+            work.text_requests += 1
+        else:
+            work.reached = len(step.prompt) or work.prefix.chars + 1
+        if step.kind == "raw" and len(step.prompt) < len((work.rendered or "").rstrip()):
+            share = len(step.prompt) / len(work.rendered or "")
+            held.prompt, held.piece_end = (
+                held.prompt.up_to(int(share * held.prompt.chars)),
+                len(step.prompt),
             )
-        return sent
+        call = replace(
+            self.call(request, held).as_warm_up(),
+            prompt=step.prompt,
+            pay_again=lambda: not engine.is_hosted or target.pay(len(step.text)),
+        )
+        self._warm_up = sent = self._send(call, held, is_lossy=step.is_lossy)
+        await asyncio.wait([sent])
+        self._warm_up, seconds = None, time.monotonic() - started
+        if sent.cancelled() or sent.exception():
+            return
+        usage = sent.result().usage
+        if step.kind == "text" and seconds > _SLOW_SECONDS:
+            self.replica.backing_off.extend()
+        if step.is_piece:  # a request's overhead is spent outside the slot, where nobody waits
+            in_slot = (usage.prefill_ms or 0) / 1000 or seconds
+            if step.kind == "text":
+                engine.text_pieces.record(step.chars, in_slot)
+            else:
+                engine.prefix_pieces.record(step.chars, in_slot, seconds - in_slot)
+        if target.prefix:
+            self._report(Progress(held.tokens))
 
-    def _send_draft(self, request: Request, control: Control) -> asyncio.Task[Finish] | None:
+    def _send_draft(
+        self, request: Request, control: Control, work: Work
+    ) -> asyncio.Task[Finish] | None:
         def abort(_: object) -> None:
             sent.cancel()
             self.drafts.pop(control, None)
@@ -283,51 +280,53 @@ class Warmer:
             control.give_up()
             return None
         control.begin()
-        self.cache.claim(request)
-        call = replace(self.call(request, control), purpose="draft", pay_again=control.pay)
-        self.drafts[control] = sent = self._send(call)
-        self.cache.warmed, self.cache.is_closed = request.messages, True  # even if it is aborted
+        held = self._held(request, work.prefix.then(("user", request.last_text)), "text")
+        call = replace(self.call(request, held, control), purpose="draft", pay_again=control.pay)
+        self.drafts[control] = sent = self._send(call, held, is_lossy=True)
+        work.text, work.is_closed = request.last_text, True  # even if it is aborted
         control.cancelled.add_done_callback(abort)
         return sent
 
-    def _send(self, call: Call) -> asyncio.Task[Finish]:
-        if not call.is_prefix:
-            self._has_unsent = True
-        call = replace(call, is_unsent=True)
-        self.cache.note_early(call.request)
-        sent = asyncio.create_task(self._complete_early(call))
-        self.replica.slots.start_early(self.lease, sent)
-        sent.add_done_callback(_has_succeeded)  # or asyncio would log an error that may quote it
+    def _held(self, request: Request, prompt: Fingerprint, kind: Kind) -> Held:
+        held = Held(prompt, kind, self.lease, time.monotonic(), prompt.chars // CHARS_PER_TOKEN)
+        held.is_named = self.replica.names_slot(request, prompt, self.slot)
+        return held
+
+    def _send(self, call: Call, held: Held, is_lossy: bool) -> asyncio.Task[Finish]:
+        sent = asyncio.create_task(self._complete_early(replace(call, is_unsent=True), held))
+        self.replica.start_early(sent, Flight(held, self.slot, is_lossy, self._preempt))
+        # Or asyncio would log an error that may quote the text.
+        sent.add_done_callback(lambda task: task.cancelled() or task.exception())
         return sent
 
-    async def _complete_early(self, call: Call) -> Finish:
-        chat, draft = call.request.messages, call.control
+    async def _complete_early(self, call: Call, held: Held) -> Finish:
+        chat, draft, work = call.request.messages, call.control, self.work
         self.usage.add_request(call.request)
+        is_for_prefix = bool(self._target and self._target.prefix)
         try:
-            finish = await self.complete(call)
+            finish = await self.complete(call, held)
         except EngineError as error:
             # What one conversation's request may have caused is no reason to pause the others.
             if error.kind in ("busy", "down"):
                 self.replica.backing_off.extend(error.retry_after)
-            elif error.kind != "too_long" and not (call.is_prefix and error.kind == "setup"):
+            elif call.prompt and work:  # a whole request may work all the same
+                work.rendered, work.reached = "", 0
+                raise
+            elif error.kind != "too_long" and not (is_for_prefix and error.kind == "setup"):
                 self._backing_off.extend()
             if draft:
                 draft.give_up()
-                self.cache.warmed = ()
+            self.refusal = f"the engine {error}"
             self._drop_target()
             raise
         self.replica.backing_off.reset()
         self._backing_off.reset()
         if not draft or (draft.early_tokens and not draft.cancelled.done()):
-            self.cache.warmed, self.cache.is_closed = chat, not call.open_ended
-            self.usage.add_speculation(call.request, finish.usage, call.open_ended)
+            is_current = work is self.work  # else its text has been sent or withdrawn
+            self.usage.add_speculation(call.request, finish.usage, bool(call.prompt), is_current)
             early = (finish.usage.prompt_tokens or 0) - self.usage.without_speculation(chat)
-            if not (call.is_prefix and call.prompt):
+            if is_current and not is_for_prefix:
                 self._report(Progress(max(0, early), len(chat[-1].text)))
         elif not (draft.is_held or draft.cancelled.done()):  # adopted before its first token
             self.usage.remove_request(call.request)
         return finish
-
-
-def _has_succeeded(sent: asyncio.Task[Finish]) -> bool:
-    return not (sent.cancelled() or sent.exception())

@@ -34,7 +34,9 @@ class Chat:
     ) -> None:
         self._registry, self._send = registry, send
         self._settings = settings = registry.services.settings
-        self._mode = mode = min(hello.mode or settings.mode, settings.mode, key=MODES.index)
+        self._mode = mode = min(
+            hello.mode or settings.chosen_mode, settings.chosen_mode, key=MODES.index
+        )
         self._check_hello(hello, user)
         sampling = settings.sampling((hello.options or wire.Options()).as_sampling())
         wants_drafts = bool(hello.drafts) and settings.send_drafts and mode == "draft"
@@ -54,7 +56,7 @@ class Chat:
         self._debounce_ms = 0
         is_out = not trial and is_held_out(conversation.history.id.encode(), self._settings.holdout)
         self.client.mode = "off" if is_out else self._mode
-        is_usual = not trial and self._mode == self._settings.mode
+        is_usual = not trial and self._mode == self._settings.chosen_mode
         self.client.is_held_out = is_out if is_usual else None
         if trial:
             await self._set_up(trial)

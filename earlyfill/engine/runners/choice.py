@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from ...errors import SetupError, explained
-from ...settings import Settings
+from ...settings import DEFAULT_KV_BYTES, Settings
 from .interface import Chunk, Logits, Runner
 from .kernel_runner import KernelRunner
 from .kernels.packing import why_unsupported
@@ -37,7 +37,7 @@ def load_runner(settings: Settings, config: Any, threads: int) -> tuple[Runner[A
 
     obstacle = why_unsupported(config) if device.type == "cpu" else f"it runs on {device}"
     if not obstacle:
-        model = _load(settings.model, settings.dtype, device)
+        model = _load(settings.embedded_model, settings.dtype, device)
         log.info("Preparing the CPU kernels for %d threads; a first start compiles them", threads)
         try:
             check = _Check(model, in_float32=True)
@@ -49,9 +49,11 @@ def load_runner(settings: Settings, config: Any, threads: int) -> tuple[Runner[A
         except Exception as failure:  # whatever went wrong, there is another way to run
             obstacle = f"the kernels failed with {failure!r:.200}"
 
-    log.warning("Running %s through transformers, since %s", settings.model, obstacle)
-    model = _load(settings.model, torch_dtype(settings.dtype, config.dtype, device), device)
-    return _through_transformers(settings.model, model), model.generation_config
+    log.warning("Running %s through transformers, since %s", settings.embedded_model, obstacle)
+    model = _load(
+        settings.embedded_model, torch_dtype(settings.dtype, config.dtype, device), device
+    )
+    return _through_transformers(settings.embedded_model, model), model.generation_config
 
 
 def _through_transformers(name: str, model: Any) -> Runner[Any]:
@@ -88,11 +90,10 @@ def torch_dtype(asked: str, checkpoint: torch.dtype | None, device: torch.device
 
 def cache_memory(settings: Settings) -> int:
     """Return the cap on caches. Call this when the weights are loaded."""
-    if (
-        "kv_memory" in settings.model_fields_set
-        or (device := _device(settings.device)).type != "cuda"
-    ):
+    if settings.kv_memory is not None:
         return settings.kv_memory
+    if (device := _device(settings.device)).type != "cuda":
+        return DEFAULT_KV_BYTES
     torch.cuda.empty_cache()
     free: int = torch.cuda.mem_get_info(device)[0]
     return free // _CACHE_COPIES

@@ -58,7 +58,7 @@ class SlowLoading:
 async def test_neither_an_edit_nor_the_timeout_aborts_the_loading_of_a_model(
     service, was_loaded, monkeypatch
 ):
-    monkeypatch.setattr("earlyfill.backends.http.ollama._LOADED_SECONDS", 0)
+    monkeypatch.setattr("earlyfill.backends.http.replica._FRESH_SECONDS", 0)
     ollama = SlowLoading(service)
     ollama.is_loaded = was_loaded
     async with service.serve("ollama", backend_timeout=0.5) as server, server.connect() as chat:
@@ -103,7 +103,7 @@ async def test_llama_server_as_a_router(gguf):
 
 async def test_two_typists_keep_their_prefill_on_a_llama_server_that_clears_idle_slots(gguf):
     texts = ["Count the apples and the pears. " * 5, "Name some rivers and some lakes. " * 5]
-    with start_llama_server(gguf, "-t", "1", ram_cache=True) as llama:
+    with start_llama_server(gguf, "-t", "1") as llama:
         async with (
             in_front_of(llama, "llama-server", max_tokens=1) as server,
             server.connect(mode="prefill") as first,
@@ -129,7 +129,7 @@ async def test_a_focus_warms_what_the_real_request_then_reuses(ollama, llama, ba
         await eventually(lambda: replica.info and not replica.backing_off)
         await app.complete(body)
         await eventually(lambda: app.metric("extra_requests_total", kind="warm_up"))
-        await eventually(lambda: not replica.slots.early)
+        await eventually(lambda: not replica.early)
         if backend == "ollama":
             await asyncio.to_thread(ollama.unload, "smol")
         else:

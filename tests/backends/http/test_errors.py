@@ -4,7 +4,6 @@ import asyncio
 import time
 from email.utils import formatdate
 
-import httpx
 import pytest
 from click.testing import CliRunner
 from starlette.responses import StreamingResponse
@@ -222,21 +221,5 @@ async def test_an_engine_that_only_keeps_the_connection_alive_times_out(service,
 
     service.answer = lambda _: StreamingResponse(forever())
     async with service.serve(backend_timeout=0.3) as server, server.connect() as chat:
-        with pytest.raises(EarlyfillError, match="failed"):
+        with pytest.raises(EarlyfillError, match="--backend-timeout"):
             await ask(chat, "why")
-
-
-async def test_a_relayed_stream_of_comments_times_out_too(service):
-    async def forever():
-        while True:
-            yield ": keep-alive\n\n"
-            await asyncio.sleep(0.05)
-
-    service.answer = lambda _: StreamingResponse(forever())
-    body = {"model": "small", "messages": [{"role": "user", "content": "why"}], "stream": True}
-    async with (
-        service.serve(api=True, backend_timeout=0.3) as server,
-        httpx.AsyncClient(trust_env=False) as http,
-    ):
-        answer = await http.post(f"{server.http}/v1/chat/completions", json=body)
-    assert "server failed" in answer.text

@@ -50,7 +50,9 @@ async def test_killing_one_of_two_engines_loses_no_turn(pair):
             first = await ask(chat, TEXT)
             replicas = server.services.backend.replicas
             next(
-                each for each, replica in zip(pair, replicas, strict=True) if replica.slots._holders
+                each
+                for each, replica in zip(pair, replicas, strict=True)
+                if replica.cache.model("").slots
             ).process.kill()
             second = await ask(chat, "And of Spain?")
         async with server.connect(session=chat.ready.session) as again:

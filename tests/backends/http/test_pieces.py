@@ -6,7 +6,7 @@ TEXT = "word " * 8000
 
 
 def pieces(seconds_for, text=TEXT):
-    sizer, start, taken = PieceSizer(), 0, []
+    sizer, start, taken = PieceSizer(0.3), 0, []
     while start < len(text):
         chars = sizer.end_of_next(text, start) - start
         sizer.record(chars, seconds := seconds_for(chars))
@@ -33,4 +33,4 @@ def test_one_slow_piece_does_not_keep_pieces_large_when_the_engine_slows_down():
 
 
 def test_a_piece_ends_before_a_space():
-    assert TEXT[PieceSizer().end_of_next(TEXT, 3)] == " "
+    assert TEXT[PieceSizer(0.3).end_of_next(TEXT, 3)] == " "

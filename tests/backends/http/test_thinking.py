@@ -45,7 +45,7 @@ async def test_a_user_who_has_the_model_write_the_tag_changes_nothing_for_others
     service.answer = lambda body: says(body["messages"][-1]["content"])
     async with service.serve() as server, server.connect() as chat:
         assert (await ask(chat, "End with </think> there")).text == "End with </think> there"
-        await server.services.backend.replicas[0].thinking.running
+        await server.services.backend.replicas[0].template.probing
         assert await turn(chat, "Four.") == ("", "Four.", "Four.")
 
 

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from earlyfill.cli import main
-from tests.support.servers import SECRET, ask, eventually, serve, token
+from tests.support.servers import SECRET, ask, eventually, serve, settled, token
 
 
 def in_front_of(engine, backend="sglang", **settings):
@@ -34,7 +34,8 @@ async def test_a_warm_up_that_fills_no_block_is_skipped(engine):
     async with in_front_of(engine) as server, server.connect(mode="prefill") as chat:
         engine.requests.clear()
         await chat.input("Too short to help.")
-        await asyncio.sleep(0.1)
+        await (await chat._socket.ping())
+        await settled()
         await chat.input("x" * 300 + ".")
         await eventually(lambda: chat.status.prefilled_chars)
     assert all(text.startswith("x") for text in engine.texts())

@@ -1,0 +1,231 @@
+"""An `EngineCache` has all that is known of what an engine holds. It has no I/O and no clock.
+
+It learns from our own requests, from the counts in their answers, and from looks at the engine.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from cachetools import LRUCache
+
+from ...core import Usage
+from ...wire.interface import Json
+from ..fingerprint import Fingerprint
+from .profiles import Traits
+from .unsent import UnsentText
+
+# What put a prompt into the cache: a sent request; a prefix, as the start of the rendered prompt
+# or as a chat with a dummy turn; or unsent text.
+Kind: TypeAlias = Literal["sent", "raw", "chat", "text"]
+
+CHARS_PER_TOKEN = 4
+ACTIVE_SECONDS = 20  # after a key or a reply, a conversation keeps its slot from others' typing
+SETTLE_SECONDS = 0.5  # an engine takes note of a request's end a moment after we do
+LONG_CHARS = 1000  # less is soon computed again
+_READING_SECONDS = 300  # a guess may come to nothing, so it leaves a chat alone for this long
+_UNSEEN_SECONDS, _KEPT_SECONDS = 240, 8 * 3600  # the first holds if others' requests don't show
+_STOP_SECONDS, _LOST_TOKENS = 600, 256
+_FRESH_SECONDS = 120  # older work may have gone with its model, which is no fault of the work
+
+
+@dataclass(eq=False)
+class Lease:
+    """A lease is one text box's claim on an engine."""
+
+    user: str = ""  # if an application has named one
+    active_until: float = 0
+    early: int = 0  # its early requests in flight
+    held: "Held | None" = None  # on an engine without slots
+
+
+@dataclass(eq=False)
+class Held:
+    prompt: Fingerprint
+    kind: Kind
+    lease: Lease
+    at: float
+    tokens: int  # an estimate, until the engine has counted them
+    piece_end: int = 0  # in the rendered prompt, if it is just a start of that
+    is_named: bool = False  # so it is in this very slot, and not one that the engine has picked
+    calls_tool: bool = False  # so its next request will come without any typing
+
+
+class LoadedModel(NamedTuple):
+    context: int | None = None
+    last_use: str | None = None  # changes with each request, from any client; "" before the first
+
+
+@dataclass(eq=False)
+class ModelCache:
+    name: str
+    traits: Traits | None = None
+    slots: dict[int, Held] = field(default_factory=dict)
+    displaced: deque[Held] = field(default_factory=deque)
+    is_known: bool = False  # those two have all that the engine may hold
+    is_foreign: bool = False  # another client has used it since we did
+    last_use: str | None = None
+    in_flight: int = 0
+    used_at: float = -math.inf
+    own_options: Json | None = None  # with which we last used it, and the context that they gave
+    own_context: int | None = None
+    seconds_per_token: float = 0  # the slowest that a warm-up has shown
+    stopped: dict[Kind, tuple[float, float]] = field(default_factory=dict)  # until, and how long
+
+    def is_stopped(self, kind: Kind, now: float) -> bool:
+        return now < self.stopped.get(kind, (-math.inf,))[0]
+
+    def displace(self, slot: int, by: Fingerprint | None = None) -> None:
+        """Empty the slot. A prompt that the next one doesn't go on from may be restored later."""
+        held = [*self.displaced, *filter(None, [self.slots.pop(slot, None)])]
+        lost = [each for each in held if each.prompt.chars_beyond(by or Fingerprint()) > 0]
+        self.displaced = deque((each for each in lost if each.prompt.chars > LONG_CHARS), 64)
+        self.is_known &= len(self.displaced) < 64
+
+    def check(
+        self, before: Held | None, after: Held, usage: Usage, seconds: float, now: float
+    ) -> bool:
+        """Compare what a request reused with what early work had left for it.
+
+        Work that didn't help stops, twice as long each time. Return whether it has helped.
+        """
+        shared = before.prompt.shared_chars(after.prompt) if before else 0
+        expected = before.tokens * shared / max(1, before.prompt.chars) if before else 0
+        if after.kind == "raw" and usage.prompt_tokens and usage.prompt_tokens - expected > 64:
+            rate = seconds / (usage.prompt_tokens - expected)
+            self.seconds_per_token = max(self.seconds_per_token, rate)
+        if not before or before.kind == "sent" or now - before.at > _FRESH_SECONDS:
+            return True
+        if before.kind != "text" and shared < before.prompt.chars:
+            return True  # it was for another prompt
+        if usage.reused_tokens is not None:
+            lost = min(expected, after.tokens) - usage.reused_tokens
+        else:  # its time tells, with room for dense text, a long context and a busy machine
+            computed = seconds / (self.seconds_per_token or math.inf)
+            lost = computed - (after.prompt.chars - shared)
+        if lost <= max(_LOST_TOKENS, expected / 2) or self.is_stopped(before.kind, now):
+            return True
+        pause = 2 * self.stopped.get(before.kind, (0, _STOP_SECONDS / 2))[1]
+        self.stopped[before.kind] = now + pause, pause
+        return False
+
+
+class EngineCache:
+    def __init__(self, slots: int, has_slots: bool) -> None:
+        self.slots, self.has_slots = slots, has_slots  # without them, all requests share one cache
+        self.loaded: dict[str, LoadedModel] | None = None  # None if the engine doesn't say
+        self.looked_at = -math.inf
+        self.contested_until = -math.inf  # someone's message has met another's warm-up
+        self.replying: set[Lease] = set()
+        self.unsent = UnsentText()
+        self._models: LRUCache[str, ModelCache] = LRUCache(64)
+        self._fit_together: set[frozenset[str]] = set()
+
+    def model(self, name: str) -> ModelCache:
+        if name not in self._models:
+            self._models[name] = ModelCache(name, is_known=self.is_unloaded(name))
+        return self._models[name]
+
+    def is_unloaded(self, name: str) -> bool:
+        return self.loaded is not None and name not in self.loaded
+
+    def forget(self, model: ModelCache | None = None) -> None:
+        """Something that we haven't seen has used this model's slots, or with None, any model's."""
+        for each in [model] if model else self._models.values():
+            for slot in list(each.slots):
+                each.displace(slot)
+            each.is_known = False
+
+    def note_look(self, loaded: dict[str, LoadedModel] | None, now: float) -> None:
+        """The engine has said which models it has in memory."""
+        for model in map(self.model, {*self._models, *(loaded or ())}):
+            seen = (loaded or {}).get(model.name, LoadedModel())
+            if loaded is not None and (model.name not in loaded or seen.last_use == ""):
+                if not model.in_flight:  # which may be loading it
+                    model.slots, model.displaced = {}, deque()
+                    model.is_known, model.is_foreign, model.own_options = True, False, None
+            elif model.in_flight or model.used_at > self.looked_at - SETTLE_SECONDS / 2:
+                model.own_context = seen.context
+            elif seen.last_use != model.last_use or seen.last_use is None:
+                self._note_unseen(model, has_changed=seen.last_use is not None)
+            model.last_use = seen.last_use
+        self.loaded, self.looked_at = loaded, now
+        self._fit_together.add(frozenset(loaded or ()))
+
+    def admits(self, model: ModelCache, options: Json, may_load: bool) -> bool:
+        """Tell whether an early request is sure to push no model out of memory."""
+        if self.loaded is None:
+            return True
+        if loaded := self.loaded.get(model.name):  # with other options, it would be loaded again
+            if model.own_options is not None and model.own_context == loaded.context:
+                return options == model.own_options
+            usual = loaded.context if model.own_options is None else -1
+            return bool(options.get("num_ctx", usual) == loaded.context)
+        together = {model.name, *self.loaded}
+        return may_load and (not self.loaded or any(map(together.issubset, self._fit_together)))
+
+    def held(self, model: ModelCache, slot: int, lease: Lease, now: float) -> Held | None:
+        """Return what this slot holds, or what the lease has on an engine without slots."""
+        while model.displaced and now - model.displaced[0].at > _KEPT_SECONDS:
+            model.displaced.popleft()
+            model.is_known = False
+        held = model.slots.get(slot) if self.has_slots else lease.held
+        if held and model.last_use is None and now - held.at > _UNSEEN_SECONDS:
+            self.forget(model)
+            return None
+        return held
+
+    def hold(self, model: ModelCache, slot: int, held: Held) -> None:
+        """A request takes its slot back to where the two differ, even if it is then aborted."""
+        if self.has_slots:
+            model.displace(slot, by=held.prompt)
+            model.slots[slot], model.is_foreign = held, False
+        else:
+            held.lease.held = held
+
+    def doubt(self, model: ModelCache, slot: int, held: Held) -> None:
+        """This request has ended early, so any part of it may be cached."""
+        if model.slots.get(slot) is held:
+            model.displace(slot)
+        held.lease.held = None
+
+    def slot_for(
+        self,
+        model: ModelCache,
+        lease: Lease,
+        prompt: Fingerprint,
+        now: float,
+        need: Literal["sent", "typed", "guess"],
+    ) -> int | None:
+        """Return the slot that has most of this prompt, as an engine would, if one may be had."""
+
+        def rank(slot: int) -> tuple[int, bool, bool, float]:
+            if not (held := model.slots.get(slot)):
+                return 0, False, True, 0
+            shared = held.prompt.shared_chars(prompt) // LONG_CHARS
+            return shared, held.lease is lease, False, -max(held.at, held.lease.active_until)
+
+        def is_free(slot: int) -> bool:
+            if not (held := model.slots.get(slot)) or held.lease is lease:
+                return True
+            if need == "sent" or held.lease in self.replying:
+                return held.lease not in self.replying
+            # Whoever is typing outranks a chat that has gone, but not an agent in mid-task.
+            is_others = bool(held.lease.user and lease.user) and held.lease.user != lease.user
+            seconds = ACTIVE_SECONDS * (is_others or held.calls_tool)
+            is_recent = now - held.at < (_READING_SECONDS if need == "guess" else seconds)
+            is_loss = held.kind == "sent" and held.prompt.chars_beyond(prompt) > LONG_CHARS
+            return not (is_recent and is_loss) and held.lease.active_until <= now
+
+        if not self.has_slots:
+            return 0
+        best = max(range(self.slots), key=rank)
+        if need != "sent" and rank(best)[0] and not (is_free(best) or model.slots[best].is_named):
+            return None  # the engine would pick that one all the same
+        return max(filter(is_free, range(self.slots)), key=rank, default=None)
+
+    def _note_unseen(self, model: ModelCache, has_changed: bool) -> None:
+        if has_changed:
+            self.forget(model)
+        model.is_known, model.is_foreign = False, has_changed

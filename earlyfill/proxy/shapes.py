@@ -1,0 +1,95 @@
+"""No field tells a chat's request from one for a title, or names its conversation. Shapes do."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from ..wire.interface import WireRequest
+
+_TITLE = re.compile(r"\b(titles?|summar\w+|name (this|the))\b", re.IGNORECASE)
+_QUOTED_CHARS = 8, 80  # a shorter text would be found in other people's messages
+_SEARCHED_CHARS = 2**15
+_OPENING_CHARS, _SMALL_CHARS = 300, 1500
+LONG_START_CHARS = 1000
+
+
+class Shape(NamedTuple):
+    """A start is the system prompt and the tools."""
+
+    caller: bytes
+    opening: int  # a hash of how the start begins, since it may end in a clock
+    system_chars: int
+    has_tools: bool
+    is_streamed: bool
+    asked: str  # the beginning of the user's message
+
+    @classmethod
+    def of(cls, request: WireRequest) -> Self:
+        system, tools = "".join(system_texts(request)), dict(request.key.fields).get("tools")
+        asked = next((each.text for each in reversed(request.messages) if each.role == "user"), "")
+        opening = hash((system[:_OPENING_CHARS], tools)) if system or request.tools else 0
+        quote = asked[: 2 * _QUOTED_CHARS[1]].strip()[: _QUOTED_CHARS[1]]
+        return cls(
+            request.key.caller,
+            opening,
+            len(system),
+            bool(request.tools),
+            request.is_streamed,
+            quote,
+        )
+
+
+def is_side(request: WireRequest, chats: Sequence[Shape]) -> bool:
+    """Tell whether no later request will go on from this one, judging by the recent chats."""
+    shape = Shape.of(request)
+    if not request.wire.turns(request.body):  # it only loads the model
+        return True
+    if shape.has_tools or any(shape.opening and shape.opening == c.opening for c in chats):
+        return False
+    if not chats:
+        return not has_history(request) and bool(_TITLE.search(_opening(request)))
+    last = chats[-1]
+    if shape.caller and last.caller and all(each.caller != shape.caller for each in chats):
+        return False
+    is_unwatched = last.is_streamed and not shape.is_streamed
+    if has_history(request):
+        return is_unwatched and _quotes(request, chats)
+    # A subagent has instructions of its own, and a first message must not lose much by a mistake.
+    is_bare = last.has_tools or shape.system_chars < LONG_START_CHARS
+    has_less = last.has_tools or last.system_chars >= max(LONG_START_CHARS, 2 * shape.system_chars)
+    is_small = sum(len(each.text) for each in request.messages) <= _SMALL_CHARS
+    if has_less and (is_small or names_title(request) or (is_bare and not shape.is_streamed)):
+        return True
+    return is_bare and (is_unwatched or _quotes(request, chats, but_not=shape.asked))
+
+
+def names_title(request: WireRequest) -> bool:
+    texts = (_opening(request), request.last_text[:_OPENING_CHARS])
+    return any(map(_TITLE.search, texts[:1] if request.tools else texts))
+
+
+def has_history(request: WireRequest) -> bool:
+    return any(each.role in ("assistant", "tool") for each in request.messages)
+
+
+def conversation_of(request: WireRequest) -> bytes:
+    """A conversation is known by its caller and its first message."""
+    first = next((each.text for each in request.messages if each.role == "user"), "")
+    return request.key.caller + first.strip()[:LONG_START_CHARS].encode()
+
+
+def system_texts(request: WireRequest) -> list[str]:
+    """Return the text of the messages that instruct the model, at the request's start."""
+    roles = [each.role in ("system", "developer") for each in request.messages[:-1]]
+    return [each.text for each in request.messages[: [*roles, False].index(False)]]
+
+
+def _opening(request: WireRequest) -> str:
+    return next(iter(system_texts(request)), "")[:_OPENING_CHARS]
+
+
+def _quotes(request: WireRequest, chats: Sequence[Shape], but_not: str = "") -> bool:
+    """A first message that equals another is no quote: two people have asked the same."""
+    asked = (each.asked for each in chats if len(each.asked) >= _QUOTED_CHARS[0])
+    texts = [each.text[:_SEARCHED_CHARS] for each in request.messages[-4:]]
+    return any(quote in text for quote in asked if not but_not.startswith(quote) for text in texts)
