@@ -25,10 +25,10 @@ from earlyfill.core import Message, Messages
 from earlyfill.predictors.features import Context, features, state_of, words_in
 from earlyfill.predictors.fitted import ENDINGS
 from earlyfill.predictors.marks import closing_mark
+from earlyfill.settings import DEFAULT_MODEL
 
 from .dataset import split, turns_of
 from .distil import Labelled, write_like
-from .run import DEFAULT_MODEL
 
 _CREDIT = (
     "Fitted on HALIE (Lee et al., arXiv:2212.09746), with words, embeddings and labels from "

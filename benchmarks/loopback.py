@@ -31,8 +31,8 @@ def running(
     command: Sequence[str | Path], ready_url: str, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run a command for the length of the block, which starts once `ready_url` reports success."""
-    quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-    with subprocess.Popen(command, **(quiet | options)) as process:
+    options = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL) | options
+    with subprocess.Popen(command, **options) as process:
         try:
             while not _answers(ready_url):
                 if process.poll() is not None:

@@ -48,6 +48,7 @@ class Ollama:
         return self.folder / "log"
 
     def add(self, name: str, gguf: Path) -> None:
+        self.unload(name)  # one that has been replaced can't be unloaded by its name
         (self.folder / "Modelfile").write_text(f"FROM {gguf}\n")
         command = [self.program, "create", name]
         subprocess.run(

@@ -158,7 +158,7 @@ class EngineCache:
         if self.loaded is None:
             return True
         if loaded := self.loaded.get(model.name):  # with other options, it would be loaded again
-            if model.own_options is not None and model.own_context == loaded.context:
+            if model.own_options is not None and model.own_context in (None, loaded.context):
                 return options == model.own_options
             usual = loaded.context if model.own_options is None else -1
             return bool(options.get("num_ctx", usual) == loaded.context)

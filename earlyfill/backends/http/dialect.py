@@ -185,9 +185,9 @@ class Dialect:
             request = request.with_last_text(".")  # many engines refuse an empty message
         wire, body = request.wire, request.current_body() if call.is_unsent else request.body
         body = self.extras | body if wire.takes_backend_options else body
-        if (
-            self.settings.chosen_mode != "off"
-        ):  # else the engine gets just what it would get directly
+        if call.purpose == "warm_up":
+            body = wire.warm_up(body, self.profile.bills)
+        if self.settings.chosen_mode != "off":  # else the engine gets what it would get directly
             body = self.steer(call, body)
         if wire.may_be_stored:
             body = self._as_accepted(body, call, without(["store"] * call.is_unsent, request.body))

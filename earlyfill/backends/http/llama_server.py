@@ -20,6 +20,7 @@ _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_token
 class LlamaServer(Dialect):
     abort_seconds = 30
     _slots, _is_early_build = 1, False
+    _sent: tuple[int, ...] = ()  # hashes of the last raw prompts
 
     async def inspect(self, model: str | None) -> EngineInfo:
         props = await self.client.json("/props")
@@ -38,9 +39,12 @@ class LlamaServer(Dialect):
         )
 
     def steer(self, call: Call, body: Json) -> Json:
-        # With a hybrid, an early build aborts at a prompt that is exactly what its slot holds.
         if self._is_early_build and call.purpose == "warm_up" and not self.settings.prefill_url:
-            body = body | dict.fromkeys(body.keys() & _LIMITS, 2)
+            # With a hybrid, such a build aborts at a prompt that is exactly what its slot holds.
+            # A second token of output rules that out, so only new text goes without one.
+            is_new = call.prompt and call.request.last_text and hash(call.prompt) not in self._sent
+            self._sent = (*self._sent[-255:], hash(call.prompt))
+            body = body if is_new else body | dict.fromkeys(body.keys() & _LIMITS, 2)
         return body if call.slot is None else {"id_slot": call.slot} | body
 
     def cache_name(self, model: str) -> str:

@@ -38,7 +38,10 @@ class Ollama(Dialect):
         """Ollama tells a model's context only while that is loaded."""
         info = EngineInfo(await self._list())
         loaded = (await self.loaded_models()).get(_full_name(info.chosen(model)), LoadedModel())
-        return info._replace(context_tokens=loaded.context)
+        asked = self.load_options(Request.asking("")).get("num_ctx")
+        return info._replace(
+            context_tokens=min(filter(None, (asked, loaded.context)), default=None)
+        )
 
     async def traits(self, model: str) -> Traits:
         about = (await self.client.json("/api/show", {"model": model})).get("model_info") or {}

@@ -259,7 +259,9 @@ def _is_due(
         is_pause = until != "words" and work.text_requests < _AT_PAUSES
         return new_chars >= (1 if is_pause else _STEP_CHARS)
     if until != "words" or not engine.step_chars:
-        return bool(new_chars) or text != work.text or (until == "turn" and not work.is_closed)
+        return bool(text[warmed:].strip() or work.text[warmed:].strip()) or (
+            until == "turn" and not work.is_closed
+        )
     return new_chars >= (engine.step_chars if text[-1].isspace() else _STEP_CHARS)
 
 

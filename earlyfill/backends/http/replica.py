@@ -310,7 +310,7 @@ class Replica:
         """Mark a request of ours, so that what it changes isn't taken for another client's work."""
         model = self.cache.model(self.dialect.cache_name(call.model))
         model.in_flight += 1
-        model.own_options = self.dialect.load_options(call.request)
+        model.own_options, model.own_context = self.dialect.load_options(call.request), None
         try:
             yield model
         finally:

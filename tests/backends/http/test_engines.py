@@ -4,13 +4,14 @@ import asyncio
 import json
 import random
 
+import httpx
 import pytest
 from starlette.responses import StreamingResponse
 
 from benchmarks.llama_server import start_llama_server
 from earlyfill.text import filler
 from tests.support.application import application
-from tests.support.servers import ask, eventually, serve
+from tests.support.servers import ask, eventually, serve, settled
 from tests.support.visitor import visitor
 
 QUESTION = "What is the capital of France?"
@@ -74,14 +75,25 @@ async def test_neither_an_edit_nor_the_timeout_aborts_the_loading_of_a_model(
     assert not any("shift" in each for each in ollama.chats)
 
 
-async def test_text_that_is_typed_during_a_slow_start_is_warmed_after_it(service, monkeypatch):
-    monkeypatch.setattr("earlyfill.backends.http.warmer._RETRY_SECONDS", 0.001)
+async def test_text_that_is_typed_during_a_slow_start_is_warmed_after_it(service):
     ollama = SlowLoading(service)
     async with service.serve("ollama") as server, server.connect(mode="prefill") as chat:
         await chat.input("why?")
-        await eventually(lambda: server.metric("shed_total", reason="fault") > 20)
+        await eventually(lambda: ollama.loads)
         ollama.may_load.set()
         await eventually(lambda: "why?" in json.dumps(ollama.chats))
+
+
+async def test_starting_leaves_a_pinned_model_as_it_is(ollama):
+    pinned = {"model": "smol", "messages": [], "keep_alive": -1, "options": {"num_ctx": 1024}}
+    async with httpx.AsyncClient(base_url=ollama.url, trust_env=False, timeout=None) as http:
+        await http.post("/api/chat", json=pinned)
+        before = (await http.get("/api/ps")).json()
+        async with in_front_of(ollama, "ollama", api=True) as server:
+            await eventually(lambda: server.services.backend.replicas[0].info)
+            await settled()
+        assert (await http.get("/api/ps")).json() == before
+    await asyncio.to_thread(ollama.unload, "smol")
 
 
 async def test_llama_server_as_a_router(gguf):
@@ -128,8 +140,7 @@ async def test_a_focus_warms_what_the_real_request_then_reuses(ollama, llama, ba
         (replica,) = app.server.services.backend.replicas
         await eventually(lambda: replica.info and not replica.backing_off)
         await app.complete(body)
-        await eventually(lambda: app.metric("extra_requests_total", kind="warm_up"))
-        await eventually(lambda: not replica.early)
+        await settled()
         if backend == "ollama":
             await asyncio.to_thread(ollama.unload, "smol")
         else:

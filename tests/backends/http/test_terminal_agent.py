@@ -36,7 +36,11 @@ class Tap:
         )
 
     def has_computed_the_instructions(self):
-        sent = (asked for asked, _ in self.seen if "_debug_render_only" not in asked)
+        sent = (
+            asked
+            for asked, _ in self.seen
+            if not re.search("_debug_render_only|apply-template", asked)
+        )
         return any(INSTRUCTIONS in each and "Today is" in each for each in sent)
 
 
