@@ -40,7 +40,6 @@ def headline(page: str) -> str:
     rows = [
         ["opencode and Ollama", task, first, launches, ""],
         ["Open WebUI and Ollama", "cold: a new chat", paint, *cold("open-webui", "A first")],
-        ["", "cold: a follow-up after a title", paint, *cold("open-webui", "A follow-up")],
         ["Ollama, with a long system prompt", "cold: a new chat", paint, *cold("cold", "A new")],
         ["", "cold: a reopened chat", paint, *cold("cold", "A reopened chat")],
         ["A 600 ms service, 80 ms away", enter, first, *hinted("chat")],

@@ -14,7 +14,7 @@ from earlyfill import Options
 from earlyfill.bench.replay import Contender
 from earlyfill.bench.target import Target, start_server
 
-from .llama_server import start_llama_server, widen
+from .llama_server import start_llama_server
 from .ollama import start_ollama
 from .page import number, table, wait
 from .run import SMALL_MODEL, Kind, Run
@@ -30,27 +30,25 @@ _CALLS = 50
 class _Engine(NamedTuple):
     name: str
     backend: str
-    url: str
+    urls: tuple[str, str]  # for each mode, so that neither finds the other's message in RAM
 
     @contextmanager
     def modes(self) -> Iterator[list[Contender]]:
-        flags = [f"--backend={self.backend}", f"--backend-url={self.url}", f"--model={_MODEL}"]
-        with start_server(flags) as server:
-            yield [Contender("off", "off", server), Contender("draft", "draft", server)]
+        flags = [f"--backend={self.backend}", f"--model={_MODEL}"]
+        off, draft = (start_server([*flags, f"--backend-url={each}"]) for each in self.urls)
+        with off as baseline, draft as server:
+            yield [Contender("off", "off", baseline), Contender("draft", "draft", server)]
 
 
 def measure(run: Run) -> str:
-    with start_ollama() as ollama:
-        ollama.create(_MODEL, SMALL_MODEL, "float16")
-        engine = _Engine("Ollama, float16", "ollama", ollama.url)
+    with start_ollama() as ollama, start_ollama() as second:
+        for each in (ollama, second):
+            each.create(_MODEL, SMALL_MODEL, "float16")
+        engine = _Engine("Ollama", "ollama", (ollama.url, second.url))
         rows, crowd = [_alone(run, engine)], _four_typists(run, engine)
-        narrow = ollama.gguf(_MODEL)
-        files = {"float16": narrow, "float32": widen(narrow, ollama.folder / "wide.gguf")}
-        for dtype, gguf in files.items():
-            with start_llama_server(gguf) as llama:
-                rows.append(
-                    _alone(run, _Engine(f"llama-server, {dtype}", "llama-server", llama.url))
-                )
+        gguf = ollama.gguf(_MODEL)
+        with start_llama_server(gguf) as one, start_llama_server(gguf) as other:
+            rows.append(_alone(run, _Engine("llama-server", "llama-server", (one.url, other.url))))
     kinds = [f"{run.capped(count)} of {kind}" for kind, count in _TRACES.items()]
     return f"{table(['engine', *kinds, 'what `off` adds to a direct call'], rows)}\n\n{crowd}"
 
@@ -60,7 +58,7 @@ def _alone(run: Run, engine: _Engine) -> list[str]:
     with engine.modes() as contenders:
         for kind, count in _TRACES.items():
             report = compare(contenders, run.traces(kind, count), _A_LINE)
-            run.save(f"{engine.name.lower().replace(', ', '-')}-{kind}", report)
+            run.save(f"{engine.backend}-{kind}", report)
             off, draft = (each.first_text_ms.p50 for each in report.modes.values())
             cells.append(f"{number(off)} → {number(draft)} ({number(off / draft)}×)")
         added = asyncio.run(_overhead_ms(engine, contenders[0].target, run.capped(_CALLS)))
@@ -84,7 +82,7 @@ async def _overhead_ms(engine: _Engine, server: Target, calls: int) -> float:
 
     async def directly(http: httpx.AsyncClient) -> float:
         started, times = time.perf_counter(), []
-        async with http.stream("POST", engine.url + path, json=body) as answer:
+        async with http.stream("POST", engine.urls[0] + path, json=body) as answer:
             async for line in answer.raise_for_status().aiter_lines():
                 event = json.loads(line[line.index("{") :]) if "{" in line else {}
                 piece = event.get("message") or (event.get("choices") or [{}])[0].get("delta", {})

@@ -210,7 +210,7 @@ class _Api(BaseModel):
     hints_per_second: int = Field(50, ge=1, description="The most for one channel.")
     max_channels: int = Field(1024, ge=1, description="The most text boxes with a hint, at once.")
     chat_memory: ByteSize = Field(
-        cast(ByteSize, "128MiB"), description="The cap on memory for chats that a page may reopen."
+        cast(ByteSize, "128MiB"), description="The cap on memory for all that is kept of chats."
     )
     chat_memory_hours: float = Field(
         24, gt=0, le=8760, description="How long a chat stays in that memory after its last reply."

@@ -85,7 +85,7 @@ class Launch(Watcher):
         if self._due:
             self._due.cancel()
         self._due, self._pause = None, _SHORTEST_PAUSE
-        self._asked.append(request.last_text[:1000])
+        self._asked.append(Shape.of(request).asked)
         if not first or first.gives_way_to(request):
             self._first = _FirstMessage(completion, self._warming(request), [*self._asked])
         elif has_history(request):
@@ -156,7 +156,8 @@ class Launch(Watcher):
 
     def _instructions(self, first: _FirstMessage) -> Json:
         request = first.completion.request
-        said = [each.text for each in request.messages[len(leading_texts(request)) :]]
+        later = request.messages[len(leading_texts(request)) :]
+        said = [each.text for each in later if each.role == "user"]
         tasks = (each for each in tasks_in(self._file.command) if each != request.body.get("model"))
         # A file of version 1 may hold a task, so its text doesn't count as known instructions.
         known = self._saved.body if self._saved and self._saved.version > 1 else {}

@@ -10,7 +10,7 @@ from playwright.async_api import expect
 from benchmarks import service
 from benchmarks.loopback import free_port
 from tests.support.application import asking, in_front_of_a_service
-from tests.support.servers import eventually
+from tests.support.servers import eventually, settled
 from tests.support.widget import ROOT
 
 FIRST = "Who built this place?"
@@ -150,12 +150,14 @@ async def test_a_reopened_chat_is_proved_by_its_screen_and_a_hidden_one_is_not(
     await host.page.evaluate("html => { log.hidden = true; log.setHTMLUnsafe(html) }", html)
     await host.box.fill("Hidden?")
     await eventually(lambda: "Hidden?" in host.shared())
+    assert not host.app.metric("typing_sockets", state="tied")
     await host.box.clear()
     await host.page.evaluate("log.hidden = false")
     await host.box.fill("Shown?")
-    await host.app.drafted("Shown?")
-    assert host.app.service.requests[-1]["user"] == "ann"
-    assert "Hidden?" not in host.app.drafts()
+    await eventually(lambda: host.app.metric("typing_sockets", state="tied"))
+    await eventually(lambda: "Shown?" in host.shared())
+    await settled()
+    assert len(host.app.service.requests) == 1  # this page hasn't written in that chat
     assert "café" not in json.dumps(host.frames, ensure_ascii=False)
 
 

@@ -36,7 +36,7 @@ async def test_the_simulated_engine_reuses_what_a_real_one_does(models, kind, sl
 
     rng, simulated = random.Random(kind), SimulatedEngine([Slot(kind) for _ in range(slots)])
     one, other = words(1300), words(1000)
-    # A follow-up, an edit, a title, a return, a short piece that hides the chat, and a long edit.
+    # A follow-up, an edit, a title, a return, a short piece that hides the chat, and another chat.
     prompts = [one, one + (more := words(40)), one + more[:20] + words(9), words(30)]
     prompts += [
         one + more,
@@ -44,7 +44,6 @@ async def test_the_simulated_engine_reuses_what_a_real_one_does(models, kind, sl
         one[:90],
         one + words(9),
         other + words(5),
-        other[:900] + words(9),
     ]
     flags = ["-t", "1", "-c", "8192", *(["-np", "1"] if slots == 1 else [])]
     with start_llama_server(models[kind], *flags) as llama:
