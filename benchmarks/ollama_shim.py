@@ -70,7 +70,9 @@ class OllamaShim:
         limit = body.get("max_tokens") or body.get("options", {}).get("num_predict", -1)
         events = self._complete(self._runner, prompt, limit)
         if path == "/v1/chat/completions":
-            return self._as_chunks(events) if body.get("stream") else await self._as_whole(events)
+            if body.get("stream"):
+                return self._as_chunks(events, has_usage="stream_options" in body)
+            return await self._as_whole(events)
         return [each async for each in events][-1]
 
     async def _complete(
@@ -92,10 +94,14 @@ class OllamaShim:
                     "prompt_eval_duration": int(timings["prompt_ms"] * 1e6),
                 } | (cached if self.version >= "0.30" else {})
 
-    async def _as_chunks(self, events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+    async def _as_chunks(
+        self, events: AsyncIterator[Json], has_usage: bool
+    ) -> AsyncIterator[bytes]:
         async for each in events:
             delta = {"delta": {"content": each.get("response", "")}}
             yield as_event({"choices": [delta | {"finish_reason": each.get("done") and "length"}]})
+        if has_usage:
+            yield as_event({"choices": [], "usage": {"prompt_tokens": each["prompt_eval_count"]}})
         yield END_OF_STREAM
 
     async def _as_whole(self, events: AsyncIterator[Json]) -> Json:

@@ -1,5 +1,6 @@
 """This module picks the proxy, if any, through which earlyfill reaches another server."""
 
+import os
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -25,3 +26,10 @@ def transport_to(url: str, **options: Any) -> httpx.AsyncHTTPTransport:
     scheme = {"": "http", "socks": "socks5"}.get(scheme, scheme)  # GNOME writes socks://
     with explained("Can't use the proxy that HTTPS_PROXY or ALL_PROXY names"):
         return httpx.AsyncHTTPTransport(proxy=f"{scheme}://{place}", **options)
+
+
+def respell_socks_proxies() -> None:
+    """Libraries that use httpx read the variables themselves."""
+    for name, value in os.environ.items():
+        if name.lower().endswith("_proxy") and value.startswith("socks://"):
+            os.environ[name] = value.replace("socks", "socks5", 1)

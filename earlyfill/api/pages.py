@@ -45,7 +45,8 @@ def greeting_route(page: Route, backend: Backend) -> Route:
     """Ollama's clients look for its greeting at `/`. Only a browser asks for HTML."""
 
     async def endpoint(request: Request) -> Response:
-        if "text/html" in request.headers.get("accept", ""):
+        is_java = request.headers.get("user-agent", "").startswith("Java")  # it asks for HTML too
+        if "text/html" in request.headers.get("accept", "") and not is_java:
             response: Response = await page.endpoint(request)
         elif await backend.is_ready():
             response = PlainTextResponse("Ollama is running", headers=HEADERS)

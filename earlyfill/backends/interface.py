@@ -27,6 +27,7 @@ PayForWarmUp: TypeAlias = Callable[[int], bool]
 
 UNSTATED_CONTEXT = 128_000  # tokens
 MOST_PARALLEL_DRAFTS = 3
+KEPT_SECONDS = 8 * 3600  # after that, an engine is taken to have lost a prompt that nobody has used
 
 
 class BackendInfo(NamedTuple):

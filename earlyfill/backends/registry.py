@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from ..errors import SetupError
 from ..metrics import Metrics
+from ..outbound import respell_socks_proxies
 from ..settings import Settings
 from .function.backend import FunctionBackend
 from .http.backend import HttpBackend
@@ -25,6 +26,7 @@ def start_backend(
             "The embedded engine isn't part of earlyfill-slim. Install earlyfill in its place, "
             "or name another engine with --backend and --backend-url."
         )
+    respell_socks_proxies()  # for the model's download
     from .embedded.backend import load_backend  # brings in torch, which takes seconds
 
     return load_backend(settings, metrics)

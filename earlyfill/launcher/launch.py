@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from ..backends.fingerprint import Fingerprint
-from ..backends.interface import LastSession, Prefix
+from ..backends.interface import KEPT_SECONDS, LastSession, Prefix
 from ..errors import EarlyfillError
 from ..proxy.proxy import Proxy
 from ..proxy.shapes import Shape, conversation_of, has_history, is_side
@@ -28,7 +28,6 @@ _ENTER_SECONDS = 0.3  # a key may be the Enter, whose message mustn't meet a war
 # keep displacing each other.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 30
 _APPROVAL_SECONDS = 60  # so soon after a tool call, a key most likely approves it
-_SESSION_SECONDS = 8 * 3600  # after that, an engine is taken to have lost the last session
 
 
 @dataclass(eq=False)
@@ -61,7 +60,7 @@ class Launch(Watcher):
         self._asked_at = self._tool_called_at = -math.inf
         self._due: asyncio.TimerHandle | None = None
         self._last_session: LastSession | None = None
-        self._save_error = ""
+        self._save_error, self._has_lost_track = "", False
 
     def warm(self) -> None:
         """Warm the chat's next turn, or before any message, the prefix that was saved."""
@@ -71,7 +70,7 @@ class Launch(Watcher):
             return
         if self._chat:
             self._box = self._tracker.warm_next_turn(self._chat, is_awaited=True)
-        elif self._start:
+        elif self._start and not self._has_lost_track:
             self._box = self._tracker.warm(self._start)
 
     def note_key(self) -> None:
@@ -109,6 +108,10 @@ class Launch(Watcher):
             first.waited = completion.box.first_token_at - completion.arrived_at
             if completion.request.tools:  # else it may yet prove to be for a title
                 self.save()
+
+    def lose_track(self) -> None:
+        self._chat, self._has_lost_track = None, True
+        self._last_session = LastSession(2**31, None, time.time())
 
     async def note_exit(self) -> None:
         """Find out what the engine has of this session, which the next launch must not cut back."""
@@ -174,7 +177,7 @@ class Launch(Watcher):
                     Shape.of(request)._replace(is_streamed=saved.is_streamed)
                 )
                 self._tracker.gate.waits_for_title = saved.waits_for_title
-                last = last if last and time.time() - last.ended_at < _SESSION_SECONDS else None
+                last = last if last and time.time() - last.ended_at < KEPT_SECONDS else None
                 return saved, Prefix(request, is_awaited=True, is_guess=True, last_session=last)
         return None, None
 

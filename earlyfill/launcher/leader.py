@@ -14,6 +14,11 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 CANNOT_RUN, NOT_FOUND = 126, 127  # the statuses that a shell gives
+# The program may be a wrapper, such as npx, so its descendants go too.
+_GUARD = """
+end() { for child in $(pgrep -P "$1"); do end "$child"; done; kill -KILL "$1"; }
+program=$0; while read -r id; do program=$id; done; end "$program"
+"""
 
 
 def signals_to_forward(*names: str) -> list[signal.Signals]:
@@ -39,10 +44,13 @@ def status_for(error: OSError) -> int:
 
 
 @contextmanager
-def guarding(program: int, lifeline: int) -> Iterator[None]:
-    """Kill the program if the pipe's other end closes, as when SIGKILL ends its owner."""
+def guarding(lifeline: int, program: int | None = None) -> Iterator[None]:
+    """Kill the program if the pipe's other end closes, as when SIGKILL ends its owner.
+
+    A program that starts later writes its id to that pipe.
+    """
     guard = subprocess.Popen(
-        ["/bin/sh", "-c", 'read _; kill -KILL "$0"', str(program)],
+        ["/bin/sh", "-c", _GUARD, str(program or "")],
         stdin=lifeline,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -74,7 +82,7 @@ def _lead(lifeline: int, command: list[str]) -> int:
 
     for each in signals_to_forward(*FORWARDED):
         signal.signal(each, forward)
-    with guarding(program, lifeline):
+    with guarding(lifeline, program):
         while os.WIFSTOPPED(status := os.waitpid(program, os.WUNTRACED)[1]):
             signal.raise_signal(signal.SIGSTOP)
             os.killpg(program, signal.SIGCONT)

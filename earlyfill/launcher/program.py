@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from .leader import FORWARDED, guarding, signals_to_forward, status_for
 
@@ -29,23 +30,32 @@ def run_program(
 
 def _run_directly(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """The program shares our job, so it stops with us, and gets the terminal's signals itself."""
-    try:
-        path = shutil.which(command[0])  # Windows wouldn't find an npm program's .cmd
-        process = subprocess.Popen(command, executable=path, env=environment, close_fds=False)
-    except OSError as error:
-        print(f"earlyfill: can't run {command[0]}: {error.strerror}", file=sys.stderr)
-        return status_for(error)
+    with ExitStack() as stack:
+        announce = None
+        if sys.platform != "win32":
+            lifeline, ours = os.pipe()  # our end stays open until we end
+            stack.enter_context(guarding(lifeline))
+            announce = partial(_write_id, ours)
+        try:
+            path = shutil.which(command[0])  # Windows wouldn't find an npm program's .cmd
+            process = subprocess.Popen(
+                command, executable=path, env=environment, close_fds=False, preexec_fn=announce
+            )
+        except OSError as error:
+            print(f"earlyfill: can't run {command[0]}: {error.strerror}", file=sys.stderr)
+            return status_for(error)
 
-    def forward(number: int, _: object) -> None:
-        if signal.Signals(number).name not in ("SIGINT", "SIGQUIT") or not _gets_keys():
-            process.send_signal(number)
+        def forward(number: int, _: object) -> None:
+            if signal.Signals(number).name not in ("SIGINT", "SIGQUIT") or not _gets_keys():
+                process.send_signal(number)
 
-    for each in signals_to_forward(*set(FORWARDED) - {"SIGTSTP"}):
-        signal.signal(each, forward)
-    if sys.platform == "win32":
+        for each in signals_to_forward(*set(FORWARDED) - {"SIGTSTP"}):
+            signal.signal(each, forward)
         return process.wait()
-    with guarding(process.pid, lifeline=os.pipe()[0]):  # the other end stays open until we end
-        return process.wait()
+
+
+def _write_id(pipe: int) -> None:
+    os.write(pipe, b"%d\n" % os.getpid())
 
 
 def _gets_keys() -> bool:

@@ -1,18 +1,21 @@
 """Instructions may quote what a person has written. This module finds where."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 
-_OPENING_CHARS, _RARE_CHARS = 32, 12
-_TASK_FLAG = re.compile(r"-p|--(print|prompt|task|message|query)")
-_RESUMING = ("--continue", "--resume", "--session", "resume")
-_BETWEEN_WORDS = r"(?:\\[nrt]|\W)+"  # a quote may be wrapped, or escaped as JSON
+_OPENING_CHARS, _ORDINARY_CHARS, _RARE_CHARS = 32, 24, 12
+_TASK_FLAG = re.compile(r"-p|--(print|prompt|task|goal|message|query)")
+_RESUMING = ("--continue", "--resume", "--session", "-r", "resume")
+_BETWEEN_WORDS = r"(?:\\[nrt]|\\u\w{4}|&#?\w+;|\W)+"  # a quote may be wrapped, or escaped
 
 
 def resumes(command: Sequence[str]) -> bool:
-    return any(each.partition("=")[0] in _RESUMING for each in command[1:])
+    """With a value, `-c` is a script or a setting."""
+    pairs = pairwise([*command[1:], "-"])
+    return any(a.partition("=")[0] in _RESUMING or (a == "-c" and b[:1] == "-") for a, b in pairs)
 
 
 def tasks_in(command: Sequence[str]) -> Iterator[str]:
@@ -21,7 +24,7 @@ def tasks_in(command: Sequence[str]) -> Iterator[str]:
         if argument.startswith("-"):
             before, _, argument = argument.partition("=")
         is_option = before.startswith("-") and before != "--" and not _TASK_FLAG.fullmatch(before)
-        is_rare = len(argument.encode()) >= _RARE_CHARS and not is_option
+        is_rare = not argument.isascii() or (len(argument) >= _RARE_CHARS and not is_option)
         if (len(argument.split()) > 1 or is_rare) and not os.path.exists(argument):  # noqa: PTH110
             yield argument
     for is_flag, run in groupby(command[1:], lambda each: each.startswith("-")):
@@ -33,13 +36,14 @@ def tasks_in(command: Sequence[str]) -> Iterator[str]:
 def quoting(messages: Iterable[str], tasks: Iterable[str]) -> list[re.Pattern[str]]:
     """Return patterns that find the openings of these texts.
 
-    Any instructions may have a message such as "continue". So a word or two count as a quote only
-    where they are set off at the end of a line.
+    Any instructions may have a message such as "run the tests". So a few short words count as a
+    quote only where they are set off, and end their line.
     """
     patterns = [_opening(each) for each in tasks]
     for text in map(str.strip, messages):
         opening = _opening(text)
-        if opening and re.fullmatch(r"[^\W\d_]{1,11}( [^\W\d_]{1,11})?\W*", text, re.ASCII):
+        is_short = len(text) < _ORDINARY_CHARS and text.isascii()
+        if opening and is_short and max(map(len, text.split())) < _RARE_CHARS:
             opening = rf"(?:(?<=: )|(?<=[>\n])|(?<=: \W)){opening}\W{{0,2}}(?:$|</)"
         patterns.append(opening)
     return [re.compile(each, re.IGNORECASE | re.MULTILINE) for each in patterns if each]
@@ -48,4 +52,8 @@ def quoting(messages: Iterable[str], tasks: Iterable[str]) -> list[re.Pattern[st
 def _opening(text: str) -> str:
     start = re.search(r"\w", text)
     words = re.findall(r"\w+", text[start.start() :][:_OPENING_CHARS]) if start else []
-    return _BETWEEN_WORDS.join(words)
+    return re.sub(r"[^\0-\x7f]", _or_escaped, _BETWEEN_WORDS.join(words))
+
+
+def _or_escaped(letter: re.Match[str]) -> str:
+    return rf"(?:{letter[0]}|\\*{re.escape(json.dumps(letter[0])[1:-1])})"

@@ -56,7 +56,7 @@ def api_routes(proxy: Proxy, replies: Replies) -> tuple[list[BaseRoute], Route]:
         allow_origin_regex=".*",  # only allowed origins get this far
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["x-earlyfill"],
+        expose_headers=["x-earlyfill", "*"],
     )
     app = OriginMiddleware(api, proxy.settings, refusal=_refuse_origin)
     starts = {wire.path.split("/")[1] for wire in WIRES}

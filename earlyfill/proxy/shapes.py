@@ -64,8 +64,12 @@ def is_side(request: WireRequest, chats: Sequence[Shape]) -> bool:
 
 
 def names_title(request: WireRequest) -> bool:
-    texts = (_opening(request), request.last_text[:_OPENING_CHARS])
-    return any(map(_TITLE.search, texts[:1] if request.tools else texts))
+    """A chat's own instructions or message may mention one too, but seldom without tools."""
+    if _TITLE.search(_opening(request)):
+        return True
+    system = "".join(system_texts(request))
+    texts = request.last_text[:_OPENING_CHARS], system * (len(system) < 3 * LONG_START_CHARS)
+    return not request.tools and any("title" in each.lower() for each in texts)
 
 
 def has_history(request: WireRequest) -> bool:

@@ -43,6 +43,8 @@ class TitleGate:
             await asyncio.wait(
                 [race.is_over, hang_up], timeout=_TURN_SECONDS, return_when="FIRST_COMPLETED"
             )
+        elif hang_up.done():
+            return
         elif is_long or not is_title:
             self.waits_for_title = True
         else:

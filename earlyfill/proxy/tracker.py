@@ -58,6 +58,9 @@ class Watcher:
     def end(self, completion: Completion) -> None:
         """Its answer has ended."""
 
+    def lose_track(self) -> None:
+        """A chat's request has passed unread, so warming an earlier one would cut it back."""
+
 
 class ChatTracker:
     def __init__(self, speculator: Speculator, channels: Channels, read: Read) -> None:
@@ -172,6 +175,7 @@ class ChatTracker:
         self._count_running(1)
         if may_be_chat:
             self._newest = self._before = None
+            self.watcher.lose_track()
         try:
             yield
         finally:

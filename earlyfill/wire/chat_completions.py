@@ -128,8 +128,9 @@ class ChunkReader(AnswerReader):
         given = usage | as_object(usage.get("prompt_tokens_details")) | timings
         counts: Json = {n: value for n, value in given.items() if type(value) in (int, float)}
         cached = counts.get("cached_tokens", counts.get("prompt_cache_hit_tokens"))
+        timed = counts["prompt_n"] + counts.get("cache_n", 0) if "prompt_n" in counts else None
         return Usage(
-            prompt_tokens=counts.get("prompt_tokens"),
+            prompt_tokens=counts.get("prompt_tokens", timed),
             reused_tokens=counts.get("cache_n", cached),
             output_tokens=counts.get("completion_tokens"),
             prefill_ms=counts.get("prompt_ms"),

@@ -1,6 +1,7 @@
 """One launch saves a program's prefix, and the next warms it. Nothing else reaches the disk."""
 
 import asyncio
+import html
 import json
 import random
 import stat
@@ -23,7 +24,7 @@ from earlyfill.proxy import titles, tracker
 from earlyfill.text import filler
 from earlyfill.wire import MESSAGES, RESPONSES, WIRES
 from tests.support.application import application, asking, said
-from tests.support.one_slot import OneSlot
+from tests.support.one_slot import OneSlot, render
 from tests.support.servers import eventually, serve, settled, site
 
 SYSTEM, OTHER = (filler(900, random.Random(seed)) for seed in range(2))
@@ -235,6 +236,7 @@ async def test_a_key_warms_what_was_lost_and_nothing_else(machine, loss, has_cha
         (f"Write a title for this: {TASK}", "Go."),
         (f"Schreib eine Überschrift dafür: {TASK}", "Los."),
         (f"You write titles. {SYSTEM} The task: {TASK}", "Go."),
+        (f"{SYSTEM[:1200]} The task: {TASK} Reply with its title.", "Go."),
         (f"{TASK} {SYSTEM}", "Give the text above a title."),
     ],
 )
@@ -251,7 +253,8 @@ async def test_a_lone_request_for_a_title_leaves_no_text(machine, texts, stream)
         (["exec", *TASK.split()], TASK),
         (["-p", 'Count\nthe "otters"'], json.dumps('Count\nthe "otters"')),
         (["--", "otters-holding-hands"], "otters-holding-hands"),
-        (["水獭为什么otters"], "水獭为什么otters"),
+        (["--yolo", "水獭为什么otters"], "水獭为什么otters"),
+        (["Füttere Bob's otters"], json.dumps(html.escape("Füttere Bob's otters"))),
     ],
 )
 async def test_a_task_from_the_command_line_is_not_saved(machine, arguments, quote):
@@ -275,7 +278,7 @@ async def test_a_resumed_conversation_adds_nothing(machine, was_saved, history):
     assert bodies() == before
 
 
-@pytest.mark.parametrize("first", [TASK, "continue", "git status"])
+@pytest.mark.parametrize("first", [TASK, "continue", "git status", "run the tests", "1"])
 async def test_ordinary_words_cut_nothing(machine, first):
     system = f"You continue to work in /home/ann/project. Please run the tests. {SYSTEM}"
     tools = [{"type": "function", "function": {"name": "sh", "description": "As in git status."}}]
@@ -294,6 +297,18 @@ async def test_ordinary_words_cut_nothing(machine, first):
 async def test_a_short_message_that_is_set_off_is_a_quote(machine):
     await machine.send(chat("feed otters", system=f"{SYSTEM}\nThe task: feed otters\nBe brief."))
     assert (SYSTEM in on_disk(), "otters" in on_disk()) == (True, False)
+
+
+async def test_a_key_after_a_request_that_could_not_be_read_cuts_nothing_back(machine):
+    await machine.send(chat(TASK))
+    async with machine.launch() as app:
+        body = chat(TASK, said(await app.complete(chat(TASK))), OTHER)
+        machine.engine.run("small", render(body))
+        await app.http.post("/v1/chat/completions", content=json.dumps(body).encode("utf-16"))
+        before = len(machine.engine.work)
+        app.launch.note_key()
+        await settled()
+    assert machine.engine.work[before:] == []
 
 
 async def test_a_failed_save_leaves_no_file(machine):

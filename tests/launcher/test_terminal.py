@@ -139,7 +139,7 @@ def test_a_program_that_cannot_run_gives_a_shells_status(name, status):
 @pytest.mark.parametrize("has_terminal", [False, True])
 def test_killing_earlyfill_kills_the_program(tmp_path, has_terminal):
     os.mkfifo(fifo := tmp_path / "fifo")
-    command = [*RUN, "sh", "-c", f"trap '' HUP; read _; exec sleep 400 >{fifo}"]
+    command = [*RUN, "sh", "-c", f"trap '' HUP; read _; sleep 400 >{fifo} & wait"]
     ours, theirs = os.openpty() if has_terminal else os.pipe()[::-1]
     os.write(ours, b"\n")
     output = theirs if has_terminal else subprocess.DEVNULL

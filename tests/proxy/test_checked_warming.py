@@ -133,7 +133,7 @@ async def test_an_engine_that_reuses_nothing_soon_gets_no_warm_ups(engine, caplo
     async with stage.through(is_launch=True) as front:
         await session.ask(front, chat := session.chat(), session.question())
         requests = []
-        for _ in range(4):
+        for _ in range(6):
             await session.ask(front, [], "Write a title.", stream=False)
             before = len(stage.engine.requests)
             await session.say(front, chat)
@@ -196,5 +196,71 @@ async def test_a_new_chat_is_warmed_where_the_last_one_left_no_checkpoint(engine
     async with stage.through() as front:
         start = session.chat()
         await session.ask(front, start[:], session.text(1800))
-        await session.type(front, start, "", 10)
         assert await computed_after_typing(stage, session, front, start) < LITTLE
+
+
+@pytest.mark.parametrize("opened", ["a new chat", "an edit"])
+@pytest.mark.parametrize("kind", ["plain", "hybrid", "window"])
+@pytest.mark.parametrize("engine", ENGINES)
+@simulated
+async def test_a_box_that_is_opened_and_left_costs_the_chat_nothing(engine, kind, opened):
+    async def last_turn(way):
+        session = Session(way, random.Random(0), 2)
+        async with way() as front:
+            chat = session.chat()
+            for text in (session.question(), session.question(), session.text(1200)):
+                await session.ask(front, chat, text)
+            await session.type(
+                front,
+                *((chat[:3], chat[3]["content"]) if opened == "an edit" else (chat[:1], "")),
+                3,
+            )
+            return await session.ask(front, chat, session.question())
+
+    alone, through = [
+        await last_turn(getattr(Stage(engine, kind), way)) for way in ("directly", "through")
+    ]
+    assert through <= alone + 0.1
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@simulated
+async def test_a_clock_at_the_start_of_the_system_prompt_soon_stops_the_warm_ups(engine):
+    session, computed = session_on(stage := Stage(engine, "plain")), []
+    text = session.text(2000)
+    async with stage.through() as front:
+        for minute in range(4):
+            hinted, sent = (
+                [{"role": "system", "content": f"12:0{minute}:{s} {text}"}] for s in (10, 20)
+            )
+            before = stage.engine.computed
+            await session.type(front, hinted, question := session.question(), 10)
+            await session.ask(front, sent, question)
+            withdraw(stage)
+            computed.append(stage.engine.computed - before)
+    assert computed[0] > 4000 > 2100 > computed[-1]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@simulated
+async def test_a_restart_in_front_of_a_warm_engine_pauses_nothing(engine, caplog):
+    session = session_on(stage := Stage(engine, "plain"))
+    chat = session.chat()
+    for _ in range(3):
+        async with stage.through() as front:
+            for _ in range(3):
+                await session.say(front, chat)
+    assert (max(session.waits) < 0.3, caplog.text) == (True, "")
+
+
+@simulated
+async def test_an_answer_of_an_unknown_shape_is_not_asked_for_without_end():
+    async def answer(path, body):
+        return {"timings": {}} if path == "/completion" else await usual(path, body)
+
+    session = session_on(stage := Stage("llama-server", "plain"))
+    usual, stage.engine.answer = stage.engine.answer, answer
+    async with stage.through() as front:
+        await session.type(front, [], session.text(400), 1)
+        await asyncio.sleep(45)
+    assert 0 < stage.paths.count("/completion") < 3

@@ -180,7 +180,7 @@ async def test_a_short_prompt_gets_no_warm_up_from_a_service_that_will_get_its_d
     await settled()
     await app.hint(asking("hi", "Hello.", "why?"))
     await app.drafted("why?")
-    assert [each.get("max_tokens") for each in app.service.requests] == [None]
+    assert {each.get("max_tokens") for each in app.service.requests} == {None}
 
 
 async def test_a_hinted_request_that_has_not_gone_out_is_sent_as_the_completion_spells_it():

@@ -213,3 +213,18 @@ async def test_each_chat_that_names_nobody_has_a_salt_of_its_own(backend):
             await app.complete(asking(*turns, max_tokens=2))
     salts = [each["cache_salt"] for each in engine.requests]
     assert (len(set(salts)), salts[2]) == (3, salts[3])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_guess_that_earlyfill_cannot_read_tells_nothing_either(encoding):
+    seen = []
+    for guess in ("my pin is 1234 0", "my pin is 9999 0"):
+        async with stand_in() as engine:
+            remote = {"backend": "llama-server", "backend_url": [engine.url], "mode": "prefill"}
+            async with application(serve(None, api=True, **remote)) as app:
+                await app.hint(asking(*HISTORY, SECRETS[0][0]))
+                await settled()
+                data = json.dumps(asking(*HISTORY, guess, max_tokens=2, **USAGE)).encode(encoding)
+                answer = await app.http.post("/v1/chat/completions", content=data)
+        seen.append(chunks_of(answer)[-1]["usage"])
+    assert seen[0] == seen[1]

@@ -55,7 +55,7 @@ class HttpBackend(Backend):
 
         engines, depth = self.replicas + self.prefillers, metrics.queue_depth.labels
         depth("reply").set_function(lambda: sum(len(each.cache.replying) for each in engines))
-        depth("typing").set_function(lambda: sum(len(each.early) for each in engines))
+        depth("typing").set_function(lambda: sum(len(each.flights.running) for each in engines))
 
     @property
     def info(self) -> BackendInfo:

@@ -6,50 +6,24 @@ It learns from our own requests, from the counts in their answers, and from look
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from cachetools import LRUCache
 
-from ...core import Usage
 from ...wire.interface import Json
 from ..fingerprint import Fingerprint
+from ..interface import KEPT_SECONDS
+from .effect import Effect
+from .held import Held, Lease
 from .profiles import Traits
 from .unsent import UnsentText
-
-# What put a prompt into the cache: a sent request; a prefix, as the start of the rendered prompt
-# or as a chat with a dummy turn; or unsent text.
-Kind: TypeAlias = Literal["sent", "raw", "chat", "text"]
 
 CHARS_PER_TOKEN = 4
 ACTIVE_SECONDS = 20  # after a key or a reply, a conversation keeps its slot from others' typing
 SETTLE_SECONDS = 0.5  # an engine takes note of a request's end a moment after we do
 LONG_CHARS = 1000  # less is soon computed again
 _READING_SECONDS = 300  # a guess may come to nothing, so it leaves a chat alone for this long
-_UNSEEN_SECONDS, _KEPT_SECONDS = 240, 8 * 3600  # the first holds if others' requests don't show
-_STOP_SECONDS, _LOST_TOKENS = 600, 256
-_FRESH_SECONDS = 120  # older work may have gone with its model, which is no fault of the work
-
-
-@dataclass(eq=False)
-class Lease:
-    """A lease is one text box's claim on an engine."""
-
-    user: str = ""  # if an application has named one
-    active_until: float = 0
-    early: int = 0  # its early requests in flight
-    held: "Held | None" = None  # on an engine without slots
-
-
-@dataclass(eq=False)
-class Held:
-    prompt: Fingerprint
-    kind: Kind
-    lease: Lease
-    at: float
-    tokens: int  # an estimate, until the engine has counted them
-    piece_end: int = 0  # in the rendered prompt, if it is just a start of that
-    is_named: bool = False  # so it is in this very slot, and not one that the engine has picked
-    calls_tool: bool = False  # so its next request will come without any typing
+_UNSEEN_SECONDS = 240  # for which a slot is believed, where others' requests don't show
 
 
 class LoadedModel(NamedTuple):
@@ -70,11 +44,8 @@ class ModelCache:
     used_at: float = -math.inf
     own_options: Json | None = None  # with which we last used it, and the context that they gave
     own_context: int | None = None
-    seconds_per_token: float = 0  # the slowest that a warm-up has shown
-    stopped: dict[Kind, tuple[float, float]] = field(default_factory=dict)  # until, and how long
-
-    def is_stopped(self, kind: Kind, now: float) -> bool:
-        return now < self.stopped.get(kind, (-math.inf,))[0]
+    is_hosted: bool = False  # so the engine never has it loaded
+    effect: Effect = field(default_factory=Effect)
 
     def displace(self, slot: int, by: Fingerprint | None = None) -> None:
         """Empty the slot. A prompt that the next one doesn't go on from may be restored later."""
@@ -82,33 +53,6 @@ class ModelCache:
         lost = [each for each in held if each.prompt.chars_beyond(by or Fingerprint()) > 0]
         self.displaced = deque((each for each in lost if each.prompt.chars > LONG_CHARS), 64)
         self.is_known &= len(self.displaced) < 64
-
-    def check(
-        self, before: Held | None, after: Held, usage: Usage, seconds: float, now: float
-    ) -> bool:
-        """Compare what a request reused with what early work had left for it.
-
-        Work that didn't help stops, twice as long each time. Return whether it has helped.
-        """
-        shared = before.prompt.shared_chars(after.prompt) if before else 0
-        expected = before.tokens * shared / max(1, before.prompt.chars) if before else 0
-        if after.kind == "raw" and usage.prompt_tokens and usage.prompt_tokens - expected > 64:
-            rate = seconds / (usage.prompt_tokens - expected)
-            self.seconds_per_token = max(self.seconds_per_token, rate)
-        if not before or before.kind == "sent" or now - before.at > _FRESH_SECONDS:
-            return True
-        if before.kind != "text" and shared < before.prompt.chars:
-            return True  # it was for another prompt
-        if usage.reused_tokens is not None:
-            lost = min(expected, after.tokens) - usage.reused_tokens
-        else:  # its time tells, with room for dense text, a long context and a busy machine
-            computed = seconds / (self.seconds_per_token or math.inf)
-            lost = computed - (after.prompt.chars - shared)
-        if lost <= max(_LOST_TOKENS, expected / 2) or self.is_stopped(before.kind, now):
-            return True
-        pause = 2 * self.stopped.get(before.kind, (0, _STOP_SECONDS / 2))[1]
-        self.stopped[before.kind] = now + pause, pause
-        return False
 
 
 class EngineCache:
@@ -142,13 +86,15 @@ class EngineCache:
         for model in map(self.model, {*self._models, *(loaded or ())}):
             seen = (loaded or {}).get(model.name, LoadedModel())
             if loaded is not None and (model.name not in loaded or seen.last_use == ""):
-                if not model.in_flight:  # which may be loading it
+                if not (model.in_flight or model.is_hosted):  # a request may be loading it
                     model.slots, model.displaced = {}, deque()
                     model.is_known, model.is_foreign, model.own_options = True, False, None
             elif model.in_flight or model.used_at > self.looked_at - SETTLE_SECONDS / 2:
                 model.own_context = seen.context
             elif seen.last_use != model.last_use or seen.last_use is None:
-                self._note_unseen(model, has_changed=seen.last_use is not None)
+                model.is_known, model.is_foreign = False, seen.last_use is not None
+                if model.is_foreign:
+                    self.forget(model)
             model.last_use = seen.last_use
         self.loaded, self.looked_at = loaded, now
         self._fit_together.add(frozenset(loaded or ()))
@@ -167,7 +113,7 @@ class EngineCache:
 
     def held(self, model: ModelCache, slot: int, lease: Lease, now: float) -> Held | None:
         """Return what this slot holds, or what the lease has on an engine without slots."""
-        while model.displaced and now - model.displaced[0].at > _KEPT_SECONDS:
+        while model.displaced and now - model.displaced[0].at > KEPT_SECONDS:
             model.displaced.popleft()
             model.is_known = False
         held = model.slots.get(slot) if self.has_slots else lease.held
@@ -224,8 +170,3 @@ class EngineCache:
         if need != "sent" and rank(best)[0] and not (is_free(best) or model.slots[best].is_named):
             return None  # the engine would pick that one all the same
         return max(filter(is_free, range(self.slots)), key=rank, default=None)
-
-    def _note_unseen(self, model: ModelCache, has_changed: bool) -> None:
-        if has_changed:
-            self.forget(model)
-        model.is_known, model.is_foreign = False, has_changed

@@ -178,7 +178,8 @@ class Client:
             raise self.reported(error, sent) from None
 
     def redacted(self, data: bytes) -> bytes:
-        return data.replace(self._key.encode(), b"[key]") if self._key else data
+        """A short key is a placeholder, and would be found in any text."""
+        return data.replace(self._key.encode(), b"[key]") if len(self._key) >= 8 else data
 
     async def ping(self) -> None:
         """Raise only if nothing is listening. A busy engine may answer late, or with an error."""

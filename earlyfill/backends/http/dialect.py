@@ -127,6 +127,8 @@ class Dialect:
                 if has_begun or not (simpler := _simplified(call, error)) or not call.pay_again():
                     raise
                 call = simpler
+            except UNKNOWN_SHAPE:
+                raise EngineError("sent an answer of an unknown shape") from None
             except asyncio.CancelledError:
                 with suppress(EngineError, TimeoutError):
                     await asyncio.wait_for(self.abort(call), self.abort_seconds)
@@ -157,21 +159,18 @@ class Dialect:
         echo = defused(call.prefix) if self.echoes_prefix else ""
         limit = None if self.is_limited(call) else call.request.sampling.max_tokens
         reader, finish = ReplyReader(call, echo, self.opens_reasoning, limit), None
-        try:
-            async with (
-                self.client.silence(self.client.seconds) as heard,
-                aclosing(self.stream(call)) as events,
-            ):
-                async for event in events:
-                    heard()
-                    if isinstance(event, Finish):
-                        finish = event
-                    else:
-                        reader.push(event)
-                    if reader.ending:
-                        break
-        except UNKNOWN_SHAPE:
-            raise EngineError("sent an answer of an unknown shape") from None
+        async with (
+            self.client.silence(self.client.seconds) as heard,
+            aclosing(self.stream(call)) as events,
+        ):
+            async for event in events:
+                heard()
+                if isinstance(event, Finish):
+                    finish = event
+                else:
+                    reader.push(event)
+                if reader.ending:
+                    break
         if not (finish := reader.finish(finish, self.profile.may_end_early)):
             raise EngineError("ended its answer early")
         if reader.written:

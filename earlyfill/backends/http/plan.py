@@ -14,11 +14,13 @@ from ...text import shared_length
 from ...wire.interface import Json, WireRequest
 from ..fingerprint import Fingerprint
 from ..interface import Control, PayForWarmUp, PrefillUntil, Prefix
-from .cache import CHARS_PER_TOKEN, LONG_CHARS, EngineCache, Held, Kind, Lease, ModelCache
+from .cache import CHARS_PER_TOKEN, LONG_CHARS, EngineCache, ModelCache
 from .call import defused
+from .held import Held, Kind, Lease
 from .pieces import PieceSizer, end_at_checkpoint
 from .profiles import Traits
 
+_MOST_GROWTH = 8  # of a piece, against one that is paced
 SHORT_CHARS = 256  # less takes no longer to compute than to warm
 # A warm-up that is billed must add a paste, or a history long enough for a service to cache.
 _BILLED_TEXT_CHARS, _BILLED_HISTORY_CHARS = 256, 3500
@@ -54,7 +56,6 @@ class Engine(NamedTuple):
     cache: EngineCache
     model: ModelCache
     traits: Traits
-    is_hosted: bool
     prefix_pieces: PieceSizer
     text_pieces: PieceSizer
     step_chars: int  # the least new text for a warm-up at a word's end
@@ -94,15 +95,17 @@ _UNHELPFUL = Refuse("such warm-ups had not helped on this model")
 def plan(engine: Engine, lease: Lease, target: Target, work: Work, now: float) -> Step:
     cache, model, prefix = engine.cache, engine.model, target.prefix
     may_load = not prefix or prefix.is_awaited
-    if not (engine.is_hosted or cache.admits(model, work.load_options, may_load)):
+    if not (model.is_hosted or cache.admits(model, work.load_options, may_load)):
         return Refuse("that could have unloaded or reloaded a model")
     is_guess = bool(prefix and prefix.is_guess)
     slot = cache.slot_for(model, lease, work.prefix, now, "guess" if is_guess else "typed")
     if slot is None:
         return NO_SLOT
     held = cache.held(model, slot, lease, now)
-    if engine.is_hosted:
+    if model.is_hosted:
         return _billed(target, work, held, lease)
+    if held and _would_cut_history(target, work, held):
+        return Refuse("the edit may be cancelled, and the later turns are cached")
     if step := _for_prefix(engine, target, work, held, slot, now):
         return step
     return Refuse() if prefix else _for_text(engine, target, work, held, lease, slot, now)
@@ -125,6 +128,17 @@ def _billed(target: Target, work: Work, held: Held | None, lease: Lease) -> Step
     return Send("text" if text else "chat", 0, text, chars=chars)
 
 
+def _would_cut_history(target: Target, work: Work, held: Held) -> bool:
+    """Tell whether an earlier message is being edited, and has too little new text to matter."""
+    prefix, text = work.prefix, target.request.last_text
+    if held.kind != "sent" or prefix.chars_beyond(held.prompt):
+        return False
+    shared = _shared_text(held.prompt, work, text)
+    is_edit = shared > 0 or prefix.chars > prefix.start_chars
+    later_chars = held.prompt.chars - prefix.chars - shared
+    return is_edit and later_chars > LONG_CHARS and len(text) - shared < 2 * SHORT_CHARS
+
+
 def _for_prefix(
     engine: Engine, target: Target, work: Work, held: Held | None, slot: int, now: float
 ) -> Step | None:
@@ -134,14 +148,14 @@ def _for_prefix(
     shared = wanted.shared_chars(holds)
     # The slot goes on with another chat, and such a model may have no state from where they part.
     is_lost = traits.rollback in ("checkpoints", "none") and holds.chars - shared > SHORT_CHARS
-    is_lost &= shared >= LONG_CHARS and not (work.text or (prefix and prefix.is_guess))
+    is_lost &= shared >= LONG_CHARS and has_text and not work.text
     if is_lost and _shared_text(holds, work, target.request.last_text) <= 0:
         shared = 0
     if (missing := wanted.chars - shared) < SHORT_CHARS and not (held and held.piece_end):
         loads = cache.is_unloaded(model.name) and not (has_text or held or work.reached)
         return Send("chat", slot) if loads else None
     if not cache.has_slots:  # nothing is displaced there, and the text brings its prefix along
-        is_due = not has_text and not model.is_stopped("chat", now)
+        is_due = not has_text and not model.effect.is_paused("chat", now)
         return Send("chat", slot, chars=missing) if is_due else None
     may_restore = traits.keeps_displaced or cache.slots > 1
     others = model.displaced if may_restore or not held else ()
@@ -153,13 +167,14 @@ def _for_prefix(
         return Refuse("the engine still had it, with a chat that may go on")
     if work.rendered is None:
         return Render()
-    raw = "" if model.is_stopped("raw", now) else work.rendered.rstrip()
+    raw = "" if model.effect.is_paused("raw", now) else work.rendered.rstrip()
     start = _start_of_pieces(raw, wanted, holds, held, traits)
     if raw and start is not None and is_known and not (better or is_lost):
         is_sparse = traits.rollback == "sparse"
         # Each piece costs a request, so they grow while nobody else is likely to be kept waiting.
         is_sure = not (prefix and (prefix.is_guess or not prefix.is_awaited))
-        least = 2 * (held.piece_end if held else 0) * (is_sure and now > cache.contested_until)
+        grown = min(2 * held.piece_end, _MOST_GROWTH * engine.prefix_pieces.chars) if held else 0
+        least = grown * (is_sure and now > cache.contested_until)
         paced = engine.prefix_pieces.end_of_next(raw, start, least)
         end = end_at_checkpoint(raw, start) if is_sparse else paced
         if end <= start:
@@ -171,8 +186,10 @@ def _for_prefix(
         is_lossy = traits.rollback == "sparse" or (not raw and traits.rollback != "free")
         if is_lossy and missing < 2 * traits.checkpoint_tokens * CHARS_PER_TOKEN:
             return None if has_text else _NO_ROLLBACK
-        if not raw and (traits.rollback == "none" or model.is_stopped("chat", now)):
-            return None if has_text else _UNHELPFUL
+        if not raw and model.effect.is_paused("chat", now):
+            return _UNHELPFUL
+        if not raw and traits.rollback == "none":
+            return None if has_text else _NO_ROLLBACK
         step = Send("raw" if raw else "chat", slot, prompt=raw, chars=missing, is_lossy=is_lossy)
     is_new = (len(step.prompt) or wanted.chars) > work.reached
     return step if is_new else Refuse("the engine kept nothing of it")
@@ -217,12 +234,12 @@ def _for_text(
     text, rollback = target.request.last_text, engine.traits.rollback
     # Such a model may compute the whole prefix again if the text is changed.
     is_fragile = rollback != "free" and work.prefix.chars >= LONG_CHARS
-    is_stopped = engine.model.is_stopped("text", now)
-    if is_stopped or rollback in ("sparse", "none"):
+    is_paused = engine.model.effect.is_paused("text", now)
+    if is_paused or rollback in ("sparse", "none"):
         is_cheap = rollback == "free" or work.prefix.chars + len(text) < LONG_CHARS
         if target.draft and is_cheap:
             return Send("text", slot, text, is_draft=True)
-        return _UNHELPFUL if is_stopped else _NO_ROLLBACK
+        return _UNHELPFUL if is_paused else _NO_ROLLBACK
     left = _TEXT_REQUESTS - work.text_requests if is_fragile else math.inf
     start = warmed = _warmed_chars(text, work, held, lease)
     if held and len(text) > SHORT_CHARS:
@@ -238,7 +255,7 @@ def _for_text(
     # A chat request would end in the tokens that close the turn, which the next key rolls back.
     is_open = is_piece or is_fragile or target.until != "turn"
     spelt = text[:end] if isinstance(target.request, WireRequest) else defused(text[:end])
-    is_raw = is_open and work.rendered and not engine.model.is_stopped("raw", now)
+    is_raw = is_open and work.rendered and not engine.model.effect.is_paused("raw", now)
     prompt = f"{work.rendered}{spelt}".rstrip() if is_raw and not text[0].isspace() else ""
     return Send("text", slot, text[:end], prompt, end - start, is_piece)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 
@@ -16,13 +16,14 @@ from ...metrics import Metrics
 from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.interface import WireRequest
 from ..fingerprint import Fingerprint
-from ..interface import MOST_PARALLEL_DRAFTS
-from .cache import CHARS_PER_TOKEN, LONG_CHARS, SETTLE_SECONDS, EngineCache, Held, Lease, ModelCache
+from .cache import CHARS_PER_TOKEN, LONG_CHARS, SETTLE_SECONDS, EngineCache, ModelCache
 from .call import Call
 from .dialect import Dialect, EngineInfo
 from .errors import UNKNOWN_SHAPE, EngineError, is_busy, is_near_rate_limit, retry_after
+from .flights import Flights
+from .held import Held
 from .pieces import PieceSizer
-from .plan import SHORT_CHARS, Engine
+from .plan import Engine
 from .profiles import Traits
 from .template import Template
 
@@ -33,7 +34,7 @@ _LONGEST_RETRY_AFTER = 600
 _RATE_LIMIT_SECONDS = 60  # most limits are for a minute
 _WARNING_SECONDS = 600  # between two warnings that the slots are the limit
 _FRESH_SECONDS = 1  # between two pings or two looks at the models, however often they are wanted
-_CONTESTED_SECONDS = 24 * 3600
+_PAUSE = "Warm-ups of %s pause for %s at %s, since the next request computed it again. %s"
 _TEXT_PIECE_SECONDS = 0.25  # a submit waits for the piece in flight, even if its text has gone
 _KINDS = {"raw": "a rendered prefix", "chat": "a prefix with a dummy turn", "text": "typed text"}
 
@@ -60,15 +61,6 @@ class Backoff:
             self._seconds = 0
 
 
-class Flight(NamedTuple):
-    """This is an early request that is running."""
-
-    held: Held
-    slot: int
-    is_lossy: bool  # a request that waited for it would gain nothing by that
-    preempt: Callable[[], None]
-
-
 def needs_model(info: EngineInfo) -> EngineError:
     return EngineError(
         "needs a --model", "setup", f"It has {', '.join(info.models[:9]) or 'none'}."
@@ -86,8 +78,7 @@ class Replica:
         self.cache = EngineCache(
             settings.backend_slots or self.profile.slots, self.profile.cache_per_slot
         )
-        self.early: dict[asyncio.Task[Any], Flight] = {}  # the oldest first
-        self.template = Template(dialect)
+        self.flights, self.template = Flights(self.cache), Template(dialect)
         self.down = False  # from a failure until it answers again
         self.shows_reuse = self.profile.shows_reuse  # or a later version has been seen to
         self.backing_off = Backoff()
@@ -130,12 +121,13 @@ class Replica:
         is_hosted = await self.dialect.is_hosted(name := self.model_for(request))
         await self._look(0 if must_be_fresh else _FRESH_SECONDS)
         model = self.cache.model(self.dialect.cache_name(name))
+        model.is_hosted = is_hosted
         if not (model.traits or is_hosted):
             with suppress(EngineError, *UNKNOWN_SHAPE):
                 model.traits = await self.dialect.traits(name)
         blocks = self.info.block_tokens if self.info else 1
         steps = self.profile.step_chars, blocks * CHARS_PER_TOKEN * (blocks > 1)
-        return Engine(self.cache, model, model.traits or Traits(), is_hosted, *self._pieces, *steps)
+        return Engine(self.cache, model, model.traits or Traits(), *self._pieces, *steps)
 
     async def render(self, request: Request, ends_in_system: bool) -> str:
         call = Call(self.model_for(request), request, is_unsent=True)
@@ -155,85 +147,44 @@ class Replica:
         return bool(self._settings.prefill_url or (self.dialect.names_slots and is_safe))
 
     async def complete(self, call: Call, slot: int, held: Held) -> tuple[Finish, bool]:
-        """Send a request, and check what it has reused. Also tell whether it cut its slot back."""
+        """Send a request, and check what it reused. Also tell whether it cut unsent text off."""
         with self._using(call) as model:
             if call.is_unsent or not isinstance(call.request, WireRequest):
                 await self._load(call)
             before = self.cache.held(model, slot, held.lease, time.monotonic())
-            is_alone, started = model.in_flight == 1, time.monotonic()
+            is_alone, started, control = model.in_flight == 1, time.monotonic(), call.control
+            latest = max(model.slots.values(), key=lambda each: each.at, default=None)
+            if not before and latest and not latest.prompt.shared_chars(held.prompt):
+                before = latest  # it may have been warmed for this request, and in vain
             self.cache.hold(model, slot, held)
+            has_run, held.tokens = False, before.tokens_in(held.prompt) if before else 0
             try:
-                finish = await self.dialect.complete(call)
-            except BaseException:
-                if not (call.control and call.control.tokens):
+                finish, has_run = await self.dialect.complete(call), not control
+            finally:
+                if not (has_run or (control and control.tokens)):
                     self.cache.doubt(model, slot, held)
-                raise
-        usage, control = finish.usage, call.control
+        usage, held.at = finish.usage, time.monotonic()
         self.shows_reuse |= bool(usage.reused_tokens) and not self.profile.bills
         usage = usage if self.shows_reuse else replace(usage, reused_tokens=None)  # or a false 0
-        held.tokens, seconds = usage.prompt_tokens or held.tokens, (usage.prefill_ms or 0) / 1000
-        held.at = time.monotonic()
-        if not seconds and call.purpose == "warm_up":
+        held.tokens, held.is_counted = usage.prompt_tokens or held.tokens, bool(usage.prompt_tokens)
+        seconds = (usage.prefill_ms or 0) / 1000
+        if not (seconds or control):
             seconds = held.at - started
         elif not seconds and control and len(control.written) > 1:
             seconds = control.first_token_seconds * bool(control.written[0].text)
-        has_helped = model.check(before, held, usage, seconds * is_alone, started)
-        if before and not has_helped:
-            log.warning(
-                "Warm-ups of %s pause for %s at %s, since the next request computed it again. %s",
-                *(_KINDS[before.kind], call.model, self.name, self.profile.cache_advice),
-            )
-        held.tokens += usage.output_tokens or 0
-        return finish, bool(before and 2 * (usage.reused_tokens or 0) >= before.tokens)
-
-    def room_for(self, lease: Lease | None) -> int:
-        """Return how many early requests it may have in flight."""
-        taken = len(self.cache.replying) + len(self.early) - (lease.early if lease else 0)
-        free, most = self.cache.slots - taken, 1 if self.cache.has_slots else MOST_PARALLEL_DRAFTS
-        return max(0, min(free, 1), min(free - 1, most))  # a further draft leaves one slot free
-
-    def start_early(self, task: asyncio.Task[Any], flight: Flight) -> None:
-        self.early[task] = flight
-        flight.held.lease.early += 1
-        task.add_done_callback(self.end_early)
-
-    def end_early(self, task: asyncio.Task[Any]) -> None:
-        """The request has ended, or has become a reply."""
-        if flight := self.early.pop(task, None):
-            flight.held.lease.early -= 1
-
-    async def make_way(self, sent: Fingerprint, slot: int | None) -> None:
-        """End the early work that is in a sent request's way, and wait for any that it needs.
-
-        An engine skips a busy slot, so a request that didn't wait would land on a cold one.
-        """
-        if not self.cache.has_slots:
-            if self.early and len(self.cache.replying) + len(self.early) > self.cache.slots:
-                next(reversed(self.early.values())).preempt()
-            return
-        awaited = []
-        for task, (held, at, is_lossy, preempt) in list(self.early.items()):
-            shared, is_text = held.prompt.shared_chars(sent), held.kind == "text"
-            is_needed = not is_lossy and (held.prompt.chars_beyond(sent) < SHORT_CHARS or is_text)
-            is_in_slot = at == slot or slot is None
-            if not (is_needed and is_in_slot) and (is_in_slot or not is_text):
-                preempt()
-                if not is_text:
-                    self.cache.contested_until = time.monotonic() + _CONTESTED_SECONDS
-            if is_in_slot and (is_needed or (self.cache.slots > 1 and shared >= SHORT_CHARS)):
-                awaited.append(task)
-        if awaited:
-            await asyncio.wait(awaited)
+        if not (model.is_hosted or self.profile.bills):
+            for kind in model.effect.check(before, held, usage, seconds * is_alone):
+                log.warning(_PAUSE, _KINDS[kind], call.model, self.name, self.profile.cache_advice)
+        is_after_text = before and before.kind == "text" and before.is_counted
+        return finish, bool(
+            before and is_after_text and 2 * (usage.reused_tokens or 0) >= before.tokens
+        )
 
     def note_passed(self) -> None:
         """A request that we couldn't read has run. It was our application's, and no stranger's."""
         self.cache.forget()
         for name in self.cache.loaded or ():
             self.cache.model(name).used_at = time.monotonic()
-
-    def preempt_all(self) -> None:
-        for flight in list(self.early.values()):
-            flight.preempt()
 
     def takes_unsent_text(self, model: str, is_hosted: bool) -> bool:
         """A third party gets none until the operator sets a mode, and none that it would act on."""
@@ -273,7 +224,7 @@ class Replica:
     def make_room(self, retry_after: float) -> None:
         """The engine is too busy for a reply, so all speculation on it ends."""
         self.backing_off.extend(retry_after)
-        self.preempt_all()
+        self.flights.preempt_all()
 
     def fail(self, error: EngineError, detail: str = "") -> None:
         if not self.down:
@@ -296,6 +247,10 @@ class Replica:
     async def close(self) -> None:
         for each in filter(None, (*self._tasks.values(), self.template.probing, self._settling)):
             each.cancel()
+        for _ in range(2):  # the second cuts short what an abort waits for
+            for task in self.flights.running:
+                task.cancel()
+            await asyncio.sleep(0)
         await self.dialect.client.close()
 
     def _once(self, name: str, work: Callable[[], Any]) -> asyncio.Future[None]:
@@ -341,11 +296,9 @@ class Replica:
         if self.dialect.unloads_models and not await self.dialect.is_hosted(call.model):
             await self._look(5 * _FRESH_SECONDS)
             if self.cache.is_unloaded(name := self.dialect.cache_name(call.model)):
-                try:
-                    await self._once(f"load {name}", lambda: self.dialect.load(call))
-                finally:
-                    if (task := self._tasks.get(f"load {name}")) and task.done():
-                        del self._tasks[f"load {name}"]
+                if (last := self._tasks.get(key := f"load {name}")) and last.done():
+                    del self._tasks[key]
+                await self._once(key, lambda: self.dialect.load(call))
                 await self._look(0)
 
     def _note_answer(self, answer: httpx.Response) -> None:

@@ -46,7 +46,9 @@ class HttpSession(Session):
         replica = self._home.replica if self._home else self._replicas[0]
         return SessionState(
             speculative_tokens=(warmer and warmer.usage.speculated) or 0,
-            parallel_drafts=max(1, replica.room_for(self._home.lease if self._home else None)),
+            parallel_drafts=max(
+                1, replica.flights.room_for(self._home.lease if self._home else None)
+            ),
             refusal=warmer.refusal if warmer else "",
         )
 
@@ -109,7 +111,7 @@ class HttpSession(Session):
     def _rank(self, replica: Replica) -> tuple[bool, bool, bytes]:
         """This is rendezvous hashing, so that every replica of earlyfill tends to pick the same."""
         digest = hashlib.sha256(f"{self._owner.conversation} {replica.name}".encode()).digest()
-        return replica.down, not replica.room_for(None), digest
+        return replica.down, not replica.flights.room_for(None), digest
 
     async def _answer(self, request: Request, control: Control) -> Finish:
         """While no text has gone out, try each replica, and then again after a pause."""
@@ -144,7 +146,7 @@ class HttpSession(Session):
             # A draft that had no text yet was prefilled partly before the submit, and partly after.
             prefill_ms = 0.0 if control.early_tokens else None
             self._timings = {"adoption": "whole", "queue_ms": 0.0, "prefill_ms": prefill_ms}
-            replica.end_early(draft)
+            replica.flights.end(draft)
             await asyncio.wait([draft])
             if control.has_output or not isinstance(error := draft.exception(), EngineError):
                 return draft.result()

@@ -14,8 +14,8 @@ from .errors import EngineError
 class _SharedCache(Dialect):
     def steer(self, call: Call, body: Json) -> Json:
         going_on = {"continue_final_message": True, "add_generation_prompt": False}
-        salt = {"cache_salt": call.salt} if call.salt else {}
-        return salt | body | (going_on if call.prefix else {})
+        salt = {"cache_salt": call.salt} if call.salt and not body.get("cache_salt") else {}
+        return body | salt | (going_on if call.prefix else {})
 
     async def optional(self, path: str) -> str:
         """A router in front of the engine may not pass its other routes on."""

@@ -35,8 +35,8 @@ class UnsentText:
         turns = enumerate(request.messages if self._restorable else ())
         return any((at, each.text.lstrip()[:1]) in self._restorable for at, each in turns)
 
-    def note_sent(self, has_cut_latest: bool, now: float) -> None:
-        """A sent request has run. Withdrawn text that it hasn't cut off may have gone to RAM."""
+    def note_hidden(self, has_cut_latest: bool, now: float) -> None:
+        """A prompt has been warmed to hide it. Withdrawn text that wasn't cut off may be in RAM."""
         withdrawn = self._starts.pop(None, set()) - {self._latest if has_cut_latest else None}
         self._latest = None
         if len(self._restorable) + len(withdrawn) <= _MOST_STARTS:

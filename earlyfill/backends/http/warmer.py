@@ -9,15 +9,17 @@ from ...core import Finish, Progress, Reasoning, Request
 from ...wire.interface import WireRequest
 from ..fingerprint import Fingerprint
 from ..interface import Control, Owner, Report
-from .cache import ACTIVE_SECONDS, CHARS_PER_TOKEN, Held, Kind, Lease
+from .cache import ACTIVE_SECONDS, CHARS_PER_TOKEN
 from .call import Call
 from .errors import EngineError
+from .flights import Flight
+from .held import Held, Kind, Lease
 from .plan import NO_SLOT, Engine, Refuse, Render, Send, Target, Wait, Work, plan
-from .replica import Backoff, Flight, Replica
+from .replica import Backoff, Replica
 from .unsent import UnsentText
 from .usage import UsageTracker
 
-_SLOW_SECONDS = 10
+_SLOW_SECONDS, _QUEUED_SECONDS = 10, 0.5
 _RETRY_SECONDS, _RETRIES = 0.25, 20  # for text that has to wait, while the typist may yet send it
 _FAULT = Wait("the engine was not answering")
 
@@ -69,7 +71,7 @@ class Warmer:
         cache, prompt = self.replica.cache, Fingerprint.of(sent)
         model = cache.model(self.replica.cache_name(sent))
         slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent")
-        await self.replica.make_way(prompt, slot)
+        await self.replica.flights.make_way(prompt, slot)
         self.slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent") or 0
         return self._held(sent, prompt, "sent")
 
@@ -93,23 +95,17 @@ class Warmer:
         replica, request, now = self.replica, call.request, time.monotonic()
         is_private = bool(self._salt) and self._owner.is_known  # only this user's text is there
         is_counted = call.control and isinstance(request, WireRequest) and replica.shows_reuse
-        must_hide = (
-            is_counted and not is_private and self._unsent.may_show(self.lease, request, now)
-        )
-        if held.kind == "text":
-            self._unsent.note(self.lease, request)
-        has_cut = False
-        if must_hide:
+        if is_counted and not is_private and self._unsent.may_show(self.lease, request, now):
             self._metrics.extra_requests.labels("warm_up").inc()
             try:
                 _, has_cut = await replica.complete(call.as_warm_up(), self.slot, replace(held))
+                self._unsent.note_hidden(has_cut, now)
             except EngineError as error:
                 if error.kind == "down":  # else the request itself gets the engine's answer
                     raise
-        finish, has_cut_now = await replica.complete(call, self.slot, held)
-        if held.kind == "sent" and call.control and call.control.tokens:
-            self._unsent.note_sent(has_cut if must_hide else has_cut_now, now)
-        return finish
+        if held.kind == "text":
+            self._unsent.note(self.lease, request)
+        return (await replica.complete(call, self.slot, held))[0]
 
     def note_reply(self, sent: Request, control: Control) -> None:
         """The slot now holds a sent request, and as much of its reply as the next one will have."""
@@ -124,9 +120,10 @@ class Warmer:
         before = cache.held(model, self.slot, self.lease, now)
         # A draft may have ended long ago, and its slot have gone to someone else.
         if not (control.began_early and before and before.lease is not self.lease):
-            held = Held(prompt, "sent", self.lease, now, prompt.chars // CHARS_PER_TOKEN)
-            held.is_named, held.calls_tool = bool(before and before.is_named), calls_tool
-            cache.hold(model, self.slot, held)
+            is_named = bool(before and before.is_named)
+            cache.hold(
+                model, self.slot, Held(prompt, "sent", self.lease, now, is_named, calls_tool)
+            )
         self.lease.active_until = now + ACTIVE_SECONDS
 
     def stop(self) -> None:
@@ -157,7 +154,7 @@ class Warmer:
     def _sends_beside(self, target: Target) -> bool:
         """Tell whether a new draft goes out beside others. The oldest ends if there is no room."""
         running = [each for each, sent in self.drafts.items() if each.is_held and not sent.done()]
-        room = max(1, self.replica.room_for(self.lease))
+        room = max(1, self.replica.flights.room_for(self.lease))
         for control in running[: max(0, len(running) + 1 - room)]:
             control.give_up()
         has_others = running or (self._target and self._target.draft)
@@ -188,7 +185,9 @@ class Warmer:
             step = self._obstacle(target) or plan(
                 engine, self.lease, target, work, time.monotonic()
             )
-            if not replica.takes_unsent_text(replica.model_for(target.request), engine.is_hosted):
+            if not replica.takes_unsent_text(
+                replica.model_for(target.request), engine.model.is_hosted
+            ):
                 step = Refuse("nothing may be sent early to this service")
             match step:
                 case Send() | Render() if not replica.is_ready_for(target.request):
@@ -219,7 +218,7 @@ class Warmer:
             return _FAULT
         if replica.is_near_rate_limit:
             return Wait("the service was near its rate limit")
-        return None if replica.room_for(self.lease) else NO_SLOT
+        return None if replica.flights.room_for(self.lease) else NO_SLOT
 
     async def _carry_out(self, step: Send, engine: Engine, target: Target, work: Work) -> None:
         self.slot, started = step.slot, time.monotonic()
@@ -228,7 +227,7 @@ class Warmer:
             if sent := self._send_draft(target.request, target.draft, work):
                 await asyncio.wait([sent])
             return
-        if engine.is_hosted and not target.pay(step.chars):
+        if engine.model.is_hosted and not target.pay(step.chars):
             self.refusal, self._target = "the cap on requests was reached", None
             return
         self._metrics.extra_requests.labels("warm_up").inc()
@@ -241,21 +240,24 @@ class Warmer:
             work.text_requests += 1
         else:
             work.reached = len(step.prompt) or work.prefix.chars + 1
-        if step.kind == "raw" and len(step.prompt) < len((work.rendered or "").rstrip()):
-            share = len(step.prompt) / len(work.rendered or "")
-            held.prompt, held.piece_end = (
-                held.prompt.up_to(int(share * held.prompt.chars)),
-                len(step.prompt),
-            )
+        held.is_raw, share = (
+            bool(step.prompt),
+            len(step.prompt) / len((work.rendered or ".").rstrip()),
+        )
+        if step.kind == "raw" and share < 1:
+            held.prompt = held.prompt.up_to(int(share * held.prompt.chars))
+            held.piece_end = len(step.prompt)
         call = replace(
             self.call(request, held).as_warm_up(),
             prompt=step.prompt,
-            pay_again=lambda: not engine.is_hosted or target.pay(len(step.text)),
+            pay_again=lambda: not engine.model.is_hosted or target.pay(len(step.text)),
         )
         self._warm_up = sent = self._send(call, held, is_lossy=step.is_lossy)
         await asyncio.wait([sent])
         self._warm_up, seconds = None, time.monotonic() - started
-        if sent.cancelled() or sent.exception():
+        if sent.cancelled() or (error := sent.exception()):
+            if not (sent.cancelled() or isinstance(error, EngineError)):
+                self._backing_off.extend()  # or the same request would go again at once
             return
         usage = sent.result().usage
         if step.kind == "text" and seconds > _SLOW_SECONDS:
@@ -266,8 +268,15 @@ class Warmer:
                 engine.text_pieces.record(step.chars, in_slot)
             else:
                 engine.prefix_pieces.record(step.chars, in_slot, seconds - in_slot)
+            if (
+                target.prefix
+                and not target.prefix.is_awaited
+                and seconds - in_slot > _QUEUED_SECONDS
+            ):
+                self.replica.cache.forget(engine.model)  # it has waited for another client
+                engine.model.is_foreign = True
         if target.prefix:
-            self._report(Progress(held.tokens))
+            self._report(Progress(usage.prompt_tokens or held.prompt.chars // CHARS_PER_TOKEN))
 
     def _send_draft(
         self, request: Request, control: Control, work: Work
@@ -288,13 +297,12 @@ class Warmer:
         return sent
 
     def _held(self, request: Request, prompt: Fingerprint, kind: Kind) -> Held:
-        held = Held(prompt, kind, self.lease, time.monotonic(), prompt.chars // CHARS_PER_TOKEN)
-        held.is_named = self.replica.names_slot(request, prompt, self.slot)
-        return held
+        is_named = self.replica.names_slot(request, prompt, self.slot)
+        return Held(prompt, kind, self.lease, time.monotonic(), is_named)
 
     def _send(self, call: Call, held: Held, is_lossy: bool) -> asyncio.Task[Finish]:
         sent = asyncio.create_task(self._complete_early(replace(call, is_unsent=True), held))
-        self.replica.start_early(sent, Flight(held, self.slot, is_lossy, self._preempt))
+        self.replica.flights.start(sent, Flight(held, self.slot, is_lossy, self._preempt))
         # Or asyncio would log an error that may quote the text.
         sent.add_done_callback(lambda task: task.cancelled() or task.exception())
         return sent
