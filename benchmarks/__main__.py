@@ -1,6 +1,6 @@
 """Measures the sections of docs/benchmarks.md, and writes the page with this machine's figures.
 
-Name some sections, or none for all of them, which takes about five hours.
+Name some sections, or none for all of them, which takes about six hours.
 """
 
 import time

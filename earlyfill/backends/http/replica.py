@@ -23,7 +23,7 @@ from .errors import UNKNOWN_SHAPE, EngineError, is_busy, is_near_rate_limit, ret
 from .flights import Flights
 from .held import Held
 from .pieces import PieceSizer
-from .plan import Engine
+from .plan import SHORT_CHARS, Engine
 from .profiles import Traits
 from .template import Template
 
@@ -157,11 +157,17 @@ class Replica:
             if not before and latest and not latest.prompt.shared_chars(held.prompt):
                 before = latest  # it may have been warmed for this request, and in vain
             self.cache.hold(model, slot, held)
-            has_run, held.tokens = False, before.tokens_in(held.prompt) if before else 0
+            is_held, held.tokens = False, before.tokens_in(held.prompt) if before else 0
             try:
-                finish, has_run = await self.dialect.complete(call), not control
+                finish, is_held = await self.dialect.complete(call), not control
+            except asyncio.CancelledError:
+                # Only its new text is in doubt. To start again would cut off what has been warmed.
+                if before and held.kind == "text" and self.cache.has_slots:
+                    new_chars = held.prompt.chars_beyond(before.prompt)
+                    is_held = new_chars < len(call.request.last_text) + SHORT_CHARS
+                raise
             finally:
-                if not (has_run or (control and control.tokens)):
+                if not (is_held or (control and control.tokens)):
                     self.cache.doubt(model, slot, held)
         usage, held.at = finish.usage, time.monotonic()
         self.shows_reuse |= bool(usage.reused_tokens) and not self.profile.bills
