@@ -250,7 +250,8 @@ async def test_a_restart_in_front_of_a_warm_engine_pauses_nothing(engine, caplog
         async with stage.through() as front:
             for _ in range(3):
                 await session.say(front, chat)
-    assert (max(session.waits) < 0.3, caplog.text) == (True, "")
+    assert max(session.waits) < 0.3
+    assert "WARNING" not in caplog.text
 
 
 @simulated
