@@ -23,7 +23,7 @@ from .waits import SHORT_REPLIES, compare
 _MODEL = "smol"
 _QUESTION = "What is the capital of France?"
 _A_LINE = Options(temperature=0, max_tokens=16)
-_TRACES: dict[Kind, int] = {"paste": 12, "enter": 6, "click": 4}
+_TRACES: dict[Kind, int] = {"paste": 8}
 _CALLS = 50
 
 

@@ -72,5 +72,6 @@ async def test_a_session_computes_little_more_than_on_the_engine_alone(
     case = engine, kind, models[kind], logging_ollama, name
     _, alone = await run_session(*case, "directly", "-t", "1", typing_seconds=0.01, **habits)
     _, through = await run_session(*case, "through", "-t", "1", typing_seconds=2, **habits)
-    deleted = 650 * (name == "a long deletion")
+    # The text itself. On older builds, each of its 12 warm-ups also goes back up to 64 tokens.
+    deleted = (650 + 12 * 64) * (name == "a long deletion")
     assert 2000 < through <= 1.1 * alone + deleted
