@@ -13,6 +13,7 @@ from benchmarks.sessions import SESSIONS, Session, cold_start
 from tests.support.simulation import ENGINES, Stage, on_a_fake_clock
 
 SEEDS = int(os.environ.get("SEEDS", 2))
+HARD_SEEDS = {"a long deletion": (7, 19)}  # a draft comes after the last allowed piece
 
 
 @pytest.mark.parametrize(("engine", "kind"), [*itertools.product(ENGINES, FAMILIES)])
@@ -24,7 +25,7 @@ def test_earlyfill_is_never_slower_than_the_engine_alone(engine, kind, name, tmp
         await SESSIONS[name](session)
         return session.waits, stage.engine.computed
 
-    for seed in range(SEEDS):
+    for seed in {*range(SEEDS), *HARD_SEEDS.get(name, ())}:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / str(seed)))
         rng = random.Random(f"{engine} {kind} {name} {seed}")
         seconds_per_token = rng.choice([0.0005, 0.002, 0.005])
