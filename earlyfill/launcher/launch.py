@@ -40,10 +40,14 @@ class _FirstMessage:
     waited: float = math.inf
     is_continued: bool = False  # so it is certainly no side request
 
+    @property
+    def was_refused(self) -> bool:
+        return 400 <= self.completion.status < 500
+
     def gives_way_to(self, request: WireRequest) -> bool:
         ours = self.completion.request
         is_lesser = is_side(ours, [Shape.of(request)]) and not is_side(request, [Shape.of(ours)])
-        return 400 <= self.completion.status < 500 or (is_lesser and not self.is_continued)
+        return self.was_refused or (is_lesser and not self.is_continued)
 
 
 class Launch(Watcher):
@@ -80,17 +84,15 @@ class Launch(Watcher):
         self._warm_soon()
 
     def begin(self, completion: Completion) -> None:
-        request, first = completion.request, self._first
+        request, first, shape = completion.request, self._first, Shape.of(completion.request)
         if self._due:
             self._due.cancel()
         self._due, self._pause = None, _SHORTEST_PAUSE
-        self._asked.append(Shape.of(request).asked)
+        self._asked.append(shape.asked)
         if not first or first.gives_way_to(request):
             self._first = _FirstMessage(completion, self._warming(request), [*self._asked])
         elif has_history(request):
-            first.is_continued |= (
-                Shape.of(request).opening == Shape.of(first.completion.request).opening
-            )
+            first.is_continued |= shape.opening == Shape.of(first.completion.request).opening
         if not completion.is_side:
             if self._key_at >= self._asked_at or not self._typed:
                 self._typed.append(conversation_of(request))
@@ -123,7 +125,7 @@ class Launch(Watcher):
             self._last_session = self._last_session._replace(last_use=last_use)
 
     def save(self) -> None:
-        if not (first := self._first) or 400 <= first.completion.status < 500:
+        if not (first := self._first) or first.was_refused:
             return
         request, prefix = first.completion.request, self._saved
         is_doubtful = may_be_for_title(request) and not first.is_continued

@@ -244,11 +244,11 @@ def _for_text(
     start = warmed = _warmed_chars(text, work, held, lease)
     if held and len(text) > SHORT_CHARS:
         start = max(start, _shared_text(held.prompt, work, text))
-    end = engine.text_pieces.end_of_next(text, start, int((len(text) - start) / max(1, left)))
+    # The rest is spread over the requests that are left. With none, a long rest gets no draft.
+    least = int((len(text) - start) / left) if left > 0 else 0
+    end = engine.text_pieces.end_of_next(text, start, least)
     is_piece = end < len(text)
-    # With no pieces left, a draft of a long rest could keep a changed message waiting.
-    is_near = left > 0 or engine.text_pieces.end_of_next(text, start) == len(text)
-    if target.draft and is_near and not is_piece:
+    if target.draft and not is_piece:
         return Send("text", slot, text, is_draft=True)
     if left <= 0 or not (is_piece or _is_due(engine, target, work, held, warmed, is_fragile)):
         return Refuse()

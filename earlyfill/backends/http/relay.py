@@ -11,7 +11,7 @@ from ...wire.interface import LONGEST_WARM_UP, AnswerPiece, Json, ReportedError,
 from ..interface import DraftState
 from .call import Call
 from .client import Client
-from .errors import EngineError, is_busy
+from .errors import UNKNOWN_SHAPE, EngineError, is_busy
 
 _UNREAD_BYTES = 2**20  # past this, the engine has to wait for a slow client
 
@@ -56,7 +56,7 @@ async def relay(client: Client, request: WireRequest, body: Json, call: Call) ->
         async with aclosing(wire.events(body, kind, pass_on(answer, head))) as events:
             async for data in events:
                 try:
-                    with suppress(ValueError, AttributeError, LookupError, TypeError):
+                    with suppress(ValueError, *UNKNOWN_SHAPE):
                         pieces += bool(output := reader.push(data))
                         if output and control:
                             control.count_token(*output)

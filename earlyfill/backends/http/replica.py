@@ -259,9 +259,11 @@ class Replica:
             await asyncio.sleep(0)
         await self.dialect.client.close()
 
-    def _once(self, name: str, work: Callable[[], Any]) -> asyncio.Future[None]:
-        """Start the work unless its task is there. It goes on if a caller is cancelled."""
-        if name not in self._tasks:
+    def _once(
+        self, name: str, work: Callable[[], Any], again: bool = False
+    ) -> asyncio.Future[None]:
+        """Start the work, or `again` if it has ended. It goes on if a caller is cancelled."""
+        if name not in self._tasks or (again and self._tasks[name].done()):
             self._tasks[name] = task = asyncio.create_task(work())
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return asyncio.shield(self._tasks[name])
@@ -292,19 +294,14 @@ class Replica:
                 loaded = await self.dialect.loaded_models()
             self.cache.note_look(loaded, started)
 
-        is_due = time.monotonic() - self.cache.looked_at >= age
-        if is_due and "look" in self._tasks and self._tasks["look"].done():
-            del self._tasks["look"]
-        return self._once("look", look)
+        return self._once("look", look, again=time.monotonic() - self.cache.looked_at >= age)
 
     async def _load(self, call: Call) -> None:
         """A request that is aborted would abort its model's loading too, so that goes first."""
         if self.dialect.unloads_models and not await self.dialect.is_hosted(call.model):
             await self._look(5 * _FRESH_SECONDS)
             if self.cache.is_unloaded(name := self.dialect.cache_name(call.model)):
-                if (last := self._tasks.get(key := f"load {name}")) and last.done():
-                    del self._tasks[key]
-                await self._once(key, lambda: self.dialect.load(call))
+                await self._once(f"load {name}", lambda: self.dialect.load(call), again=True)
                 await self._look(0)
 
     def _note_answer(self, answer: httpx.Response) -> None:

@@ -110,10 +110,11 @@ class Warmer:
     def note_reply(self, sent: Request, control: Control) -> None:
         """The slot now holds a sent request, and as much of its reply as the next one will have."""
         cache, now = self.replica.cache, time.monotonic()
-        model, prompt = cache.model(self.replica.cache_name(sent)), Fingerprint.of(sent)
+        model = cache.model(self.replica.cache_name(sent))
         calls_tool = bool(control.written) and not control.written[-1].text
         if calls_tool or not any(isinstance(each, Reasoning) for each in control.written):
-            prompt = prompt.then(("assistant", "".join(each.text for each in control.written)))
+            reply = "".join(each.text for each in control.written)
+            prompt = Fingerprint.of(sent).then(("assistant", reply))
         else:  # a template drops the thinking of all steps since the user's message
             asked = [at for at, each in enumerate(sent.messages) if each.role == "user"] or [0]
             prompt = Fingerprint.of(replace(sent, messages=sent.messages[: asked[-1] + 1]))
