@@ -6,11 +6,12 @@ import time
 from collections.abc import AsyncGenerator
 
 from earlyfill import Options, Request, Settings, Speculator, create_app
-from earlyfill.api.listener import create_server, listen
+from earlyfill.api.listener import create_server
 from earlyfill.bench.replay import Contender, replay, warm_up
 from earlyfill.bench.summary import Percentiles, summarise
 from earlyfill.bench.target import Target
 from earlyfill.bench.traces import Trace
+from earlyfill.listening import listen
 
 from .loopback import free_port, running
 from .page import table, wait

@@ -17,11 +17,16 @@ FAMILIES = {"plain": "llama", "hybrid": "lfm2", "window": "gemma3"}
 WINDOW_TOKENS, _HEAD = 512, 64
 
 
-def write_model(kind: str, folder: Path, layers: int = 30, heads: int = 9) -> Path:
-    """The defaults give the size of SmolLM2-135M. Two in three of a hybrid's layers convolve."""
+def write_model(kind: str, folder: Path, layers: int = 30, heads: int = 9, seed: int = 0) -> Path:
+    """The defaults give the size of SmolLM2-135M. Two in three of a hybrid's layers convolve.
+
+    With a seed, it writes other words, which depend on its weights and on the whole prompt.
+    """
     width, kv_heads = heads * _HEAD, max(1, heads // 3)
     hidden = width * 8 // 3 // _HEAD * _HEAD
-    writer = gguf.GGUFWriter(path := folder / f"{kind}-{layers}-{heads}.gguf", FAMILIES[kind])
+    writer = gguf.GGUFWriter(
+        path := folder / f"{kind}-{layers}-{heads}-{seed}.gguf", FAMILIES[kind]
+    )
     attends = [kind != "hybrid" or layer % 3 == 2 for layer in range(layers)]
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(layers)
@@ -56,15 +61,15 @@ def write_model(kind: str, folder: Path, layers: int = 30, heads: int = 9) -> Pa
     if kind == "window":
         writer.add_sliding_window(WINDOW_TOKENS)
         each |= dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (width,))
-    words, rng = _add_tokenizer(writer), np.random.default_rng(0)
+    words, rng = _add_tokenizer(writer), np.random.default_rng(seed)
     shapes: dict[str, tuple[int, ...]] = {"token_embd": (len(words), width)}
     shapes["token_embd_norm" if kind == "hybrid" else "output_norm"] = (width,)
     for layer, has_attention in enumerate(attends):
         parts = {**each, **(attention if has_attention else convolution)}
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
     for name, shape in shapes.items():
-        weights = rng.standard_normal(shape, np.float32) / 100 + (len(shape) == 1)
-        if name == "token_embd":  # all point the same way, and that word the furthest
+        weights = rng.standard_normal(shape, np.float32) / (10 if seed else 100) + (len(shape) == 1)
+        if name == "token_embd" and not seed:  # all point the same way, and that word the furthest
             weights[:, -1] = 8 + 8 * (np.arange(len(words)) == words.index("Ġthe"))
         is_matrix = len(shape) == 2 and shape[1] >= _HEAD
         writer.add_tensor(f"{name}.weight", weights.astype(np.float16 if is_matrix else np.float32))

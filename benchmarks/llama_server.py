@@ -8,6 +8,18 @@ from typing import NamedTuple
 
 from .loopback import find_program, free_port, running
 
+# This is ChatML with the tools after the system prompt. SmolLM2's own template takes no tools.
+TOOLS_TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content or "" }}{% for call in message.tool_calls or [] %}<tool_call>\
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\
+</tool_call>{% endfor %}{% if loop.first and tools %}
+
+You may call these tools:
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}{% endif %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
 
 class LlamaServer(NamedTuple):
     url: str
@@ -15,9 +27,9 @@ class LlamaServer(NamedTuple):
 
 
 @contextmanager
-def start_llama_server(gguf: Path | None, *flags: str) -> Iterator[LlamaServer]:
+def start_llama_server(gguf: Path | None, *flags: str, port: int = 0) -> Iterator[LlamaServer]:
     """Run llama-server on a GGUF file, or as a router if no file is given."""
-    port = free_port()
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     command = [find_program("llama-server"), *(["--model", str(gguf)] if gguf else []), *flags]
     with running(

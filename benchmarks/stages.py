@@ -16,10 +16,11 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from earlyfill import Settings, create_app
-from earlyfill.api.listener import address, create_server, listen
+from earlyfill.api.listener import create_server
+from earlyfill.launcher.backend import backend_for_one
 from earlyfill.launcher.launch import Launch
 from earlyfill.launcher.prefix_files import PrefixFile
-from earlyfill.launcher.server import backend_for_one
+from earlyfill.listening import address, listen
 
 from .llama_server import start_llama_server
 from .ollama import Ollama
@@ -54,7 +55,7 @@ class Stage:
                 return
             launch = Launch(app.state.proxy, PrefixFile(["agent"], Path(self.url), settings))
             launch.warm()
-            yield Front(http, note_key=launch.note_key)
+            yield Front(http, note_key=launch.note_sign)
             await launch.note_exit()
             launch.save()
 

@@ -63,6 +63,7 @@ class Metrics:
         self.cache_bytes = gauge("cache_bytes", "Memory in the local engine's caches.")
         self.cache_limit = gauge("cache_limit_bytes", "The most that they may take.")
         self.evictions = counter("cache_evictions", "Caches dropped for memory.", "kind")
+        self.restored_tokens = counter("restored_tokens", "Tokens that came from slot files.")
         self.cache_files = counter("cache_files", "Uses of the cache folder.", "event")
 
     def count_turn(self, mode: Mode, reason: str, usage: Usage) -> None:

@@ -81,6 +81,12 @@ def is_loopback(name: str) -> bool:
     return name == "localhost"
 
 
+def without_secrets(url: str) -> str:
+    """An address may have a password, or a key in its query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
 def is_cloud_model(name: str) -> bool:
     """Tell whether Ollama passes a model of this name on to its hosted service."""
     return name.strip().lower().endswith((":cloud", "-cloud"))
@@ -214,6 +220,12 @@ class _Api(BaseModel):
     )
     chat_memory_hours: float = Field(
         24, gt=0, le=8760, description="How long a chat stays in that memory after its last reply."
+    )
+    remember_chats: bool = Field(
+        False, description="Keep each chat's last request on disk, to warm it after a restart."
+    )
+    slot_files_size: ByteSize = Field(
+        cast(ByteSize, "20GiB"), description="The cap on llama-server's slot files; 0 saves none."
     )
 
 

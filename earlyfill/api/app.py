@@ -1,8 +1,9 @@
 """This module puts the service's parts together as an ASGI app."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -35,6 +36,8 @@ from .pages import HEADERS, demo_route, greeting_route, page_routes
 from .status import status_page
 
 log = logging.getLogger(__name__)
+
+_SAVING_SECONDS = 3
 
 
 def create_app(
@@ -137,8 +140,12 @@ def create_app(
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         registry.start()
         async with speculator:
+            if settings.api:
+                proxy.start()
             yield
             await registry.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(proxy.keeper.finish(), _SAVING_SECONDS)
             proxy.close()
         await hooks.close()
         await store.close()

@@ -11,7 +11,6 @@ from starlette.applications import Starlette
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from ..errors import SetupError
 from ..settings import Settings
 from ..text import JSON_BYTES_PER_CHAR
 
@@ -71,27 +70,6 @@ class _AbortingProtocol(WebSocketsSansIOProtocol):
                 no_linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
                 self.transport.get_extra_info("socket").setsockopt(*no_linger)
         self.transport.abort()
-
-
-def listen(settings: Settings) -> socket.socket:
-    """Take the port. That is done before the model loads, to report a clash at once."""
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
-        raise SetupError(
-            f"Can't listen on {settings.host} port {settings.port}: {cause}. "
-            "Pick another --port or --host."
-        ) from None
-    # Connections inherit this. Without it, a small frame can wait 40 ms for the last one's ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def address(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def create_server(app: Starlette, settings: Settings) -> uvicorn.Server:

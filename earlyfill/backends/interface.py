@@ -16,6 +16,7 @@ from ..predictors.interface import Predictor
 from ..wire import WIRES
 from ..wire.interface import AnswerPiece, Envelope
 from .fingerprint import Fingerprint
+from .slot_records import FileKind
 
 # How much of an unsent message to prefill: all but the last token, which the next key will
 # rewrite; all of it; or also the template's tokens that close the turn.
@@ -28,6 +29,11 @@ PayForWarmUp: TypeAlias = Callable[[int], bool]
 UNSTATED_CONTEXT = 128_000  # tokens
 MOST_PARALLEL_DRAFTS = 3
 KEPT_SECONDS = 8 * 3600  # after that, an engine is taken to have lost a prompt that nobody has used
+QUIET_SECONDS = 2  # without a request or a sign of someone, before a slot file is saved
+SLOT_FOLDER_ADVICE = (
+    "Start llama-server with --slot-save-path FOLDER, and after a restart it will restore "
+    "these instructions in a moment, instead of computing about {:,} tokens."
+)
 
 
 class BackendInfo(NamedTuple):
@@ -39,6 +45,9 @@ class BackendInfo(NamedTuple):
     relays: bool = False  # it passes an application's body on, and answers with the engine's bytes
     bills: bool = False  # for each request
     has_one_slot: bool = False  # so each request displaces the last one's cache
+    has_slots: bool = False
+    saves_files: bool = False  # as far as is known
+    lacks_slot_folder: bool = False  # with which it would
     salts_cache: bool = False  # a user's requests reuse nothing of a session that isn't theirs
     has_cache: bool = True
     shares_text: bool = False  # a message may stay cached for others, out of a trial's reach
@@ -56,11 +65,16 @@ class Owner(NamedTuple):
     is_known: bool = True  # if not, a stranger may get this session next
 
 
+class LastUse(NamedTuple):
+    mark: str | None = None  # it changes with each request; "" if the cache is empty
+    is_ours: bool = False
+
+
 class LastSession(NamedTuple):
     """This tells what a program's last launch has left in the engine's cache."""
 
     chars: int  # after the prefix
-    last_use: str | None  # as `Backend.last_use` gave it then
+    last_use: str | None  # the mark that it left
     ended_at: float  # a Unix time
 
 
@@ -72,6 +86,7 @@ class Prefix(NamedTuple):
     is_guess: bool = False  # it is a new chat's, but they may go on with an earlier one instead
     ends_in_system: bool = False  # it ends with the system prompt's text, as what follows varies
     last_session: LastSession | None = None
+    may_load: bool = False  # its model, even though nobody is waiting
 
     def fingerprint(self) -> Fingerprint:
         whole = Fingerprint.of(self.request.with_last_text(""))
@@ -79,6 +94,15 @@ class Prefix(NamedTuple):
             return whole
         # The real prompt goes on in the last block.
         return whole.up_to(sum(len(each.text.strip()) for each in self.request.messages) - 1)
+
+
+class Wish(NamedTuple):
+    """This asks for a prefix to be saved as a slot file, in place of the one of that name."""
+
+    kind: FileKind
+    name: str
+    prefix: Prefix
+    is_last: bool = False  # no message will follow, so it needn't wait for a quiet moment
 
 
 class Passed(NamedTuple):
@@ -103,6 +127,7 @@ class SessionState(NamedTuple):
     pass_seconds: float = 0  # as measured, if it is paid in passes
     parallel_drafts: int = 1  # how many it has room to run at once
     refusal: str = ""  # why its last early work was left undone, as the rest of a sentence
+    has_failed: bool = False  # that was for an error
 
 
 class DraftState(Enum):
@@ -206,6 +231,9 @@ class Session(ABC):
     predictor: Predictor | None = None
     """This predictor also asks the model. That prefills too, and takes up to two passes."""
 
+    may_restore = False
+    """Whether the next reply may first have a slot file restored, which counts as early work."""
+
     @property
     def state(self) -> SessionState:
         return SessionState()
@@ -222,6 +250,9 @@ class Session(ABC):
 
     async def warm(self, prefix: Prefix, pay: PayForWarmUp) -> None:
         """Start to cache a prefix, unless that would displace a chat or a model that is in use."""
+
+    async def settled(self) -> None:
+        """Wait until the warming has ended."""
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int] | None:
         """Return the prompt, if the backend has a tokenizer. It is `urgent` after a submit."""
@@ -253,9 +284,13 @@ class Backend(ABC):
         """Yield the engine's answer to a request for another route. Only one that relays can."""
         raise NotImplementedError
 
-    async def last_use(self, request: Request) -> str | None:
-        """Return a mark that changes whenever anyone uses this request's model, if there is one."""
-        return None
+    async def last_use(self, request: Request) -> LastUse:
+        """Tell of the last request for this one's model, from any client."""
+        return LastUse()
+
+    async def save(self, wish: Wish) -> bool:
+        """Return False if now is no time for it, and a later one may be."""
+        return True
 
     async def unload(self, model: str) -> None:
         """Unload this model, or with "" the server's, if the engine can load it again itself."""

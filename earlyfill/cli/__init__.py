@@ -2,19 +2,29 @@
 
 import signal
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import click
 
 from ..errors import SetupError
-from .bench import bench
-from .chat import chat
-from .conversations import conversations
-from .run import prefixes, run
-from .serve import demo, doctor, serve
+
+# Each command's module is imported on demand, so that `run` can start its program at once.
+_MODULES = {
+    **{"run": "run", "warm": "warm", "prefixes": "prefixes"},
+    **{"serve": "serve", "demo": "serve", "doctor": "serve"},
+    **{"chat": "chat", "bench": "bench", "conversations": "conversations"},
+}
 
 
 class _Commands(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted(_MODULES)
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        module = import_module(f".{_MODULES[name]}", __name__) if name in _MODULES else None
+        return getattr(module, name, None)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -24,7 +34,6 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, demo, run, chat, bench, doctor, conversations, prefixes],
     context_settings={
         "show_default": True,
         "help_option_names": ["-h", "--help"],

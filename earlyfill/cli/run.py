@@ -1,24 +1,29 @@
-"""This module defines `run`, and `prefixes`, which shows and clears what `run` remembers."""
+"""This module defines `run`. It imports little, so that the program starts at once."""
 
 import logging
 import os
 import shutil
+import signal
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
+from pydantic import Field
 
-from ..api.listener import address, listen
 from ..errors import SetupError, explained
+from ..launcher.commands import current_folder
 from ..launcher.leader import NOT_FOUND, exit_as
-from ..launcher.prefix_files import PrefixFile, prefix_folder, prefix_paths, read_prefix
 from ..launcher.program import run_program
-from ..launcher.server import LaunchSettings, ProgramServer
+from ..launcher.server_thread import Server, ServerThread
 from ..launcher.variables import variables_for
-from ..settings import is_loopback
+from ..listening import address, listen
+from ..settings import Settings, is_loopback
 from .flags import SettingsCommand, read_settings
-from .logs import start_logging
+
+
+class LaunchSettings(Settings):
+    port: int = Field(0, ge=0, le=65535)
 
 
 @click.command(cls=SettingsCommand, context_settings={"allow_interspersed_args": False})
@@ -47,50 +52,24 @@ def run(command: tuple[str, ...], log_file: Path | None, **flags: Any) -> None:
         exit_as(NOT_FOUND)
     with explained(f"Can't write to {log_file}"):
         handler = logging.FileHandler(log_file) if log_file else logging.NullHandler()
-    start_logging(settings, handler)
+
+    def make_server() -> Server:
+        from ..launcher.server import ProgramServer
+        from .logs import start_logging
+
+        start_logging(settings, handler)
+        return ProgramServer(settings, command, current_folder())
+
     with listen(settings) as listener:
-        server = ProgramServer(settings, listener, PrefixFile(command, _folder(), settings))
+        server = ServerThread(make_server, listener)
+        if not settings.backend_url:  # then a model may be downloaded
+            server.prepare()
         variables = variables_for(environment, settings, address(listener))
-        code = run_program(command, variables.values, server.note_key)
+        code = run_program(command, variables.values, server)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl+C skips the saving
         summary = server.close()
     if variables.left:
         summary += f" {' and '.join(variables.left)} stayed at the address that you had set."
     with suppress(OSError):  # the terminal may have gone
         click.echo(summary, err=True)
-    exit_as(code)
-
-
-def _folder() -> Path:
-    try:
-        return Path.cwd()
-    except FileNotFoundError:  # it has been deleted, which the program may not mind
-        return Path(os.environ.get("PWD", ""))
-
-
-@click.group()
-def prefixes() -> None:
-    """List or clear the prefixes that `earlyfill run` has saved."""
-
-
-@prefixes.command("list")
-def list_prefixes() -> None:
-    """Print a line for each: its time, program, model, folder, file and engine."""
-    for path in (paths := prefix_paths()):
-        about = ["damaged"]
-        if saved := read_prefix(path):
-            when = f"{saved.saved_at.astimezone():%Y-%m-%d %H:%M}"
-            about = [when, saved.program, str(saved.body.get("model")), saved.folder]
-        about += [str(path), saved.engine if saved else ""]
-        cells = (each if each.isprintable() else repr(each) for each in about)
-        click.echo("\t".join(cells))
-    if not paths:
-        click.echo(f"There are none in {prefix_folder()}.", err=True)
-
-
-@prefixes.command()
-def clear() -> None:
-    """Delete them all. Each program's next launch then saves its prefix again."""
-    with explained(f"Can't clear {prefix_folder()}"):
-        for path in (paths := prefix_paths()):
-            path.unlink(missing_ok=True)
-    click.echo(f"Deleted {len(paths)}.")
+    exit_as(code, at_once=server.is_running)

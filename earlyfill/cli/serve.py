@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from ..api.app import create_app
-from ..api.listener import address, allow_more_files, create_server, listen
+from ..api.listener import allow_more_files, create_server
 from ..doctor import examine
+from ..listening import address, listen
 from ..settings import Settings
 from .flags import SettingsCommand, read_settings
 from .logs import start_logging

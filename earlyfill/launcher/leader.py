@@ -27,8 +27,11 @@ def signals_to_forward(*names: str) -> list[signal.Signals]:
     return [each for each in known if each and signal.getsignal(each) != signal.SIG_IGN]
 
 
-def exit_as(code: int) -> NoReturn:
-    """End with this status, or if it is negative, by that signal."""
+def exit_as(code: int, at_once: bool = False) -> NoReturn:
+    """End with this status, or if it is negative, by that signal.
+
+    Ending `at_once` skips Python's clean-up, which would crash a thread that is still importing.
+    """
     if code < 0 and sys.platform != "win32":
         import resource
 
@@ -36,7 +39,7 @@ def exit_as(code: int) -> NoReturn:
         with suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)
         signal.raise_signal(-code)
-    sys.exit(code)
+    (os._exit if at_once else sys.exit)(code)
 
 
 def status_for(error: OSError) -> int:

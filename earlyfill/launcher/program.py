@@ -1,37 +1,47 @@
-"""This module runs the program as it would run alone, and tells when a key is pressed."""
+"""This module runs the program as it would run alone, and tells when it gets input."""
 
 import os
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Protocol
 
 from .leader import FORWARDED, guarding, signals_to_forward, status_for
+from .pipes import InputWatch
 
 
-def run_program(
-    command: Sequence[str], environment: Mapping[str, str], on_key: Callable[[], None]
-) -> int:
+class Observer(Protocol):
+    def start(self) -> None:
+        """The program has started. A thread that began sooner would make forking unsafe."""
+
+    def note_sign(self) -> None:
+        """A key has been pressed, or input has come on a pipe."""
+
+
+def run_program(command: Sequence[str], environment: Mapping[str, str], observer: Observer) -> int:
     """Return its exit status, or minus the signal that ended it. Only the main thread may call."""
     # In a pipeline, another program such as a pager may need the terminal as it is.
     if sys.platform != "win32" and os.isatty(0) and os.isatty(1):
         from .pseudo_terminal import PseudoTerminal
 
         try:
-            terminal = PseudoTerminal(on_key)
+            terminal = PseudoTerminal(observer.note_sign)
         except OSError:
-            return _run_directly(command, environment)
-        return terminal.run(command, environment)
-    return _run_directly(command, environment)
+            return _run_directly(command, environment, observer)
+        return terminal.run(command, environment, observer.start)
+    return _run_directly(command, environment, observer)
 
 
-def _run_directly(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def _run_directly(
+    command: Sequence[str], environment: Mapping[str, str], observer: Observer
+) -> int:
     """The program shares our job, so it stops with us, and gets the terminal's signals itself."""
     with ExitStack() as stack:
-        announce = None
+        announce, watch = None, InputWatch(observer.note_sign)
         if sys.platform != "win32":
             lifeline, ours = os.pipe()  # our end stays open until we end
             stack.enter_context(guarding(lifeline))
@@ -39,7 +49,12 @@ def _run_directly(command: Sequence[str], environment: Mapping[str, str]) -> int
         try:
             path = shutil.which(command[0])  # Windows wouldn't find an npm program's .cmd
             process = subprocess.Popen(
-                command, executable=path, env=environment, close_fds=False, preexec_fn=announce
+                command,
+                executable=path,
+                stdin=watch.programs_end,
+                env=environment,
+                close_fds=False,
+                preexec_fn=announce,
             )
         except OSError as error:
             print(f"earlyfill: can't run {command[0]}: {error.strerror}", file=sys.stderr)
@@ -51,6 +66,8 @@ def _run_directly(command: Sequence[str], environment: Mapping[str, str]) -> int
 
         for each in signals_to_forward(*set(FORWARDED) - {"SIGTSTP"}):
             signal.signal(each, forward)
+        watch.start(stack)
+        observer.start()
         return process.wait()
 
 

@@ -30,7 +30,9 @@ class PseudoTerminal:
         self._modes: list[Any] | None = None  # our terminal's own, while we have it raw
         self._leader, self._is_hung_up = 0, False
 
-    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
+    def run(
+        self, command: Sequence[str], environment: Mapping[str, str], on_start: Callable[[], None]
+    ) -> int:
         """Return the program's exit status, or minus the signal that ended it."""
         signals, wake_up = os.pipe()
         os.set_blocking(wake_up, False)
@@ -53,6 +55,7 @@ class PseudoTerminal:
         )
         self._leader = process.pid
         try:
+            on_start()
             while (code := self._poll()) is None:
                 for number in self._copy_until(signals):
                     self._take_signal(number)

@@ -1,67 +1,58 @@
-"""This module serves the APIs on a thread of their own, for as long as a program runs."""
+"""This module serves the APIs for as long as a program runs."""
 
 import asyncio
 import socket
 import threading
-from concurrent.futures import Future
+from collections.abc import Sequence
 from contextlib import suppress
-
-from pydantic import Field
+from pathlib import Path
 
 from ..api.app import create_app
 from ..api.listener import create_server
-from ..backends.http.backend import HttpBackend
-from ..backends.http.profiles import PROFILES
-from ..metrics import Metrics
 from ..settings import Settings
+from .backend import backend_for_one
 from .launch import Launch
 from .prefix_files import PrefixFile
 
-_CLOSING_SECONDS = 3
-
-
-class LaunchSettings(Settings):
-    port: int = Field(0, ge=0, le=65535)
-
-
-def backend_for_one(settings: Settings) -> HttpBackend | None:
-    """One person needs no salt, which would change at each launch, and keeps nobody waiting."""
-    if profile := PROFILES.get(settings.backend):
-        return HttpBackend(
-            settings, Metrics(), profile._replace(salts_cache=False, piece_seconds=1.5)
-        )
-    return None
+_SAVING_SECONDS, _CLOSING_SECONDS = 10, 3
 
 
 class ProgramServer:
-    """The main thread is left to the terminal, so that neither ever waits for the other."""
-
-    def __init__(self, settings: Settings, listener: socket.socket, file: PrefixFile) -> None:
+    def __init__(self, settings: Settings, command: Sequence[str], folder: Path) -> None:
         if settings.backend == "ollama":  # its own commands in the program's shell come here too
             settings = settings.model_copy(update={"pass_route": (*settings.pass_route, "/api")})
         app = create_app(settings, backend=backend_for_one(settings))
         self._server, self._loop = create_server(app, settings), asyncio.new_event_loop()
-        made: Future[Launch] = Future()
+        self._backend, self._has_ended = app.state.proxy.backend, threading.Event()
+
+        async def launch() -> Launch:
+            return Launch(app.state.proxy, PrefixFile(command, folder, settings))
+
+        self._launch = self._loop.run_until_complete(launch())
+
+    def serve(self, listener: socket.socket) -> None:
+        """Return once another thread has called `close`."""
 
         async def serve() -> None:
-            made.set_result(launch := Launch(app.state.proxy, file))
-            await app.state.proxy.backend.is_ready()
-            launch.warm()
+            await self._backend.is_ready()
+            self._launch.warm()
             await self._server.serve([listener])
 
-        run = self._loop.run_until_complete
-        self._thread = threading.Thread(target=run, args=[serve()], daemon=True)
-        self._thread.start()
-        self._launch = made.result()
+        try:
+            self._loop.run_until_complete(serve())
+        finally:
+            self._has_ended.set()
 
-    def note_key(self) -> None:
-        self._loop.call_soon_threadsafe(self._launch.note_key)
+    def note_sign(self) -> None:
+        self._loop.call_soon_threadsafe(self._launch.note_sign)
 
     def close(self) -> str:
         """Stop serving, save the prefix, and return a line that tells what was gained."""
-        with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(self._launch.note_exit(), self._loop).result(1)
+        saving = asyncio.run_coroutine_threadsafe(self._launch.note_exit(), self._loop)
+        with suppress(TimeoutError, KeyboardInterrupt):
+            saving.result(_SAVING_SECONDS)
+        saving.cancel()
         self._server.should_exit = True
-        self._thread.join(_CLOSING_SECONDS)
+        self._has_ended.wait(_CLOSING_SECONDS)
         self._launch.save()
         return self._launch.summary()

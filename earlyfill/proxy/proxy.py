@@ -14,8 +14,10 @@ from ..text import parsed_size
 from ..wire import WIRES
 from ..wire.interface import AnswerPiece, Envelope, Json, Wire, WireRequest
 from .channels import Channels, Match
+from .clients import Clients
 from .envelopes import credentials_in
 from .forms import Forms
+from .keeper import Keeper
 from .known_chats import Ending
 from .tally import Kind, Tally
 from .ties import Ties
@@ -46,6 +48,14 @@ class Proxy:
         self.ties = Ties(
             self._channels, self.tracker, self.read_early, self.settings, self._metrics
         )
+        self.keeper = Keeper(self.backend, self.settings, self.tracker)
+        self.tracker.watcher = Clients(
+            speculator, self.tracker, self.keeper, self.ties.chats, self.read_early
+        )
+
+    def start(self) -> None:
+        self.keeper.prune()
+        self.tracker.watcher.start()
 
     def hint(self, post: Post, data: bytes) -> None:
         """Take a hint and its bytes. One that is malformed or past a limit raises an error."""
@@ -103,6 +113,8 @@ class Proxy:
         is_typed = bool(match.channel or (arrival and arrival.is_typed))
         self.tracker.begin(completion, (each.race for each in sends), is_typed)
         tally = self._tally(completion, match, bool(sends))
+        is_chats = completion.is_compaction or not completion.is_side
+        box.session.may_restore = is_chats and not completion.is_held_out
         try:
             if arrival and arrival.page:
                 arrival.page.untie()  # its chat moves on
@@ -141,6 +153,7 @@ class Proxy:
     def close(self) -> None:
         self._channels.drop_where(lambda _: True)
         self._channels.idle.close()
+        self.keeper.close()
         self.tracker.close()
         self.ties.chats.close()
 

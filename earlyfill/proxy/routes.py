@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _Endpoint: TypeAlias = Callable[[Request, Send, ExitStack], Awaitable[Response | None]]
 
+SIGN_PATH = "/v1/warm"
 _CHANNEL = "x-earlyfill-channel"
 _BUSY_CHANNELS = 40  # all channels together may send as many hints as this many at their limit
 _HINT_BYTES_A_SECOND = 64 * 2**20  # which takes a small part of a core to parse
@@ -81,6 +82,7 @@ class _Api:
             hints = {"POST": partial(self._hint, wire), "DELETE": partial(self._withdraw, wire)}
             self._routes[wire.path] = {"POST": partial(self._complete, wire)}
             self._routes[wire.hints_path] = dict(hints)
+        self._routes[SIGN_PATH] = {"POST": self._note_sign}
         if not proxy.backend.info.relays:
             self._routes["/v1/models"] = dict.fromkeys(("GET", "HEAD"), self._list_models)
 
@@ -130,6 +132,14 @@ class _Api:
             raise too_many
         if not self._replies.is_draining:
             self._proxy.hint(self._post(wire, request, _parse(data)), data)
+        return Response(status_code=202)
+
+    async def _note_sign(self, *_: object) -> Response:
+        """Any body is left unread."""
+        if not self._hints.allows():
+            raise EarlyfillError("rate_limited", "The server is getting too many hints.")
+        if not self._replies.is_draining:
+            self._proxy.tracker.watcher.note_sign()
         return Response(status_code=202)
 
     async def _withdraw(self, wire: Wire, request: Request, _: Send, held: ExitStack) -> Response:

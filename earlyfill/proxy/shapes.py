@@ -11,6 +11,20 @@ _QUOTED_CHARS = 8, 80  # a shorter text would be found in other people's message
 _SEARCHED_CHARS = 2**15
 _OPENING_CHARS, _SMALL_CHARS = 300, 1500
 LONG_START_CHARS = 1000
+# Codex and Qwen Code send their own context as the user's, and Qwen Code also answers it.
+_CONTEXT = re.compile(
+    r"(?=.)(# AGENTS\.md instructions.*</INSTRUCTIONS>\s*)?"
+    r"(<environment_context>.*</environment_context>)?"
+    r"|This is the [\w ]+\. We are setting up the context for our chat\..*",
+    re.DOTALL,
+)
+_ANSWER_TO_CONTEXT = "Got it. Thanks for the context!"
+_COMPACTION = re.compile(
+    r"context (checkpoint|summari[sz]ation)|<state_snapshot>"
+    r"|summar\w+ (of |for )?(the|this|our) (\w+ )?conversation"
+    r"|summari[sz]\w+ (the |internal )?(chat history|conversations)",
+    re.IGNORECASE,
+)
 
 
 class Shape(NamedTuple):
@@ -72,14 +86,41 @@ def names_title(request: WireRequest) -> bool:
     return not request.tools and any("title" in each.lower() for each in texts)
 
 
+def is_compaction(request: WireRequest, last: Shape) -> bool:
+    """Tell whether it asks for the summary that will take the place of that chat's history."""
+    asked = request.last_text if request.messages[-1].role == "user" else ""
+    has_own_start = Shape.of(request).opening != last.opening
+    if not has_own_start and len(asked) < LONG_START_CHARS:  # a person has asked for a summary
+        return False
+    texts = [asked[:_SMALL_CHARS], asked[-_SMALL_CHARS:], _opening(request) * has_own_start]
+    is_for_label = re.search(
+        r"\b(title|tags|questions)\b", _opening(request) or asked[:_OPENING_CHARS]
+    )
+    return any(map(_COMPACTION.search, texts)) and not (has_own_start and is_for_label)
+
+
 def has_history(request: WireRequest) -> bool:
-    return any(each.role in ("assistant", "tool") for each in request.messages)
+    later = request.messages[len(leading_texts(request)) :]
+    return any(each.role in ("assistant", "tool") for each in later)
 
 
 def conversation_of(request: WireRequest) -> bytes:
     """A conversation is known by its caller and its first message."""
-    first = next((each.text for each in request.messages if each.role == "user"), "")
+    later = request.messages[len(leading_texts(request)) :]
+    first = next((each.text for each in later if each.role == "user"), "")
     return request.key.caller + first.strip()[:LONG_START_CHARS].encode()
+
+
+def leading_texts(request: WireRequest) -> list[str]:
+    """Return the text of each turn before the person's first message."""
+    texts: list[str] = []
+    for each in request.messages[:-1]:
+        is_answer = each.role == "assistant" and each.text == _ANSWER_TO_CONTEXT
+        is_context = each.role == "user" and _CONTEXT.fullmatch(each.text)
+        if not (each.role in ("system", "developer") or is_context or is_answer):
+            break
+        texts.append(each.text)
+    return texts
 
 
 def system_texts(request: WireRequest) -> list[str]:

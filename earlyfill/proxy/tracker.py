@@ -19,7 +19,7 @@ from ..wire.interface import WireRequest
 from .channels import Channels
 from .known_chats import LARGE_BYTES
 from .prediction import Exchange, Prediction, Read, last_from
-from .shapes import Shape, is_side, names_title
+from .shapes import Shape, is_compaction, is_side, names_title
 from .spellings import AppSpellings
 from .starts import SharedStarts
 from .titles import Race, TitleGate
@@ -31,26 +31,37 @@ _COPIES = 4  # of a chat's request, with its reply and two predictions
 
 
 @dataclass(eq=False)
-class Completion:
+class Exchanged:
     request: WireRequest
-    box: TextBox
-    arrived_at: float
-    is_side: bool = False
-    is_held_out: bool = False
-    races: list[Race] = field(default_factory=list)
-    status: int = 0  # until an answer begins
-    reply: Message | None = None  # unless it has come to a proper end
-    prediction: Prediction | None = None  # of the chat's next request
+    reply: Message | None = field(default=None, kw_only=True)  # unless it came to no proper end
+    prediction: Prediction | None = field(default=None, kw_only=True)  # of the next request
 
     @property
     def calls_tool(self) -> bool:
         return bool(self.reply and self.reply.calls_tool)
 
 
+@dataclass(eq=False)
+class Completion(Exchanged):
+    box: TextBox
+    arrived_at: float
+    is_side: bool = False
+    is_compaction: bool = False  # a side request whose reply will replace the newest chat's history
+    is_held_out: bool = False
+    races: list[Race] = field(default_factory=list)
+    status: int = 0  # until an answer begins
+
+
 class Watcher:
-    """A caller that knows the one application behind the proxy overrides these."""
+    """A watcher knows what stands behind the proxy: one program, or any number of clients."""
 
     race: Race | None = None  # for a message that no page reports
+
+    def start(self) -> None:
+        """The server has started."""
+
+    def note_sign(self) -> None:
+        """Someone is about to write, and has said no more than that."""
 
     def begin(self, completion: Completion) -> None:
         """A request has come."""
@@ -70,7 +81,7 @@ class ChatTracker:
         self.gate, self.watcher = TitleGate(), Watcher()
         self.chats: deque[Shape] = deque(maxlen=4)
         self.running = 0
-        self._starts = SharedStarts(self._seconds, self._settings.chat_memory // 4)
+        self.starts = SharedStarts(self._seconds, self._settings.chat_memory // 4)
         self._signed_at = -math.inf
         self._newest: Completion | None = None  # of those that are no side requests
         self._before: Prediction | None = None  # which knows how the application stores a reply
@@ -82,11 +93,11 @@ class ChatTracker:
     def bytes(self) -> int:
         """Return the memory that it and the idle boxes take."""
         newest = self._newest.request.size * _COPIES if self._newest else 0
-        return newest + self._starts.bytes + self._idle.bytes
+        return newest + self.starts.bytes + self._idle.bytes
 
     def warm_new_chat(self, origin: str) -> None:
         """Someone at this origin is about to write, and hasn't proved any chat to be theirs."""
-        now, start = asyncio.get_running_loop().time(), self._starts.of(origin)
+        now, start = asyncio.get_running_loop().time(), self.starts.of(origin)
         if not start or now - self._signed_at < _SIGN_SECONDS or self._holdout.takes_next:
             return
         self._signed_at, info = now, self._backend.info
@@ -100,6 +111,10 @@ class ChatTracker:
 
     def warm_next_turn(self, chat: Completion, is_awaited: bool) -> TextBox | None:
         """Warm what follows this completion, and return the box that does so."""
+        prefix = self.next_prefix(chat, is_awaited)
+        return prefix and self.warm(prefix, chat.box)
+
+    def next_prefix(self, chat: Exchanged, is_awaited: bool) -> Prefix | None:
         request, at = chat.request, last_from("user", chat.request)
         with suppress(EarlyfillError):  # the next request can't be sent early
             if chat.reply and not chat.calls_tool and at is not None:
@@ -108,12 +123,12 @@ class ChatTracker:
                     exchange, self._before, AppSpellings(), self._read
                 )
                 if chat.prediction.hint(""):  # else the application changes its prefix each time
-                    return self.warm(Prefix(chat.prediction.next_request, is_awaited), chat.box)
+                    return Prefix(chat.prediction.next_request, is_awaited)
             elif is_awaited:  # the person has broken the turn off, or will let it go on
                 wire, turns = request.wire, request.wire.turns(request.body)
                 body = wire.with_turns(request.body, [*turns, wire.blank_turn()])
                 following = self._read(wire, body, request.envelope, request.size)
-                return self.warm(Prefix(following, is_awaited), chat.box)
+                return Prefix(following, is_awaited)
         return None
 
     def warm(self, prefix: Prefix, box: TextBox | None = None) -> TextBox:
@@ -128,9 +143,14 @@ class ChatTracker:
         request = completion.request
         self._count_running(1)
         if self._settings.chosen_mode != "off":
-            completion.is_side = not is_typed and is_side(request, self.chats)
+            last = self.chats[-1] if self.chats and not is_typed else None
+            completion.is_compaction = bool(last and is_compaction(request, last))
+            completion.is_side = completion.is_compaction or (
+                not is_typed and is_side(request, self.chats)
+            )
             completion.races = [*races]
-            if self.watcher.race and (names_title(request) or not completion.is_side):
+            is_title = names_title(request) and not completion.is_compaction
+            if self.watcher.race and (is_title or not completion.is_side):
                 completion.races.append(self.watcher.race)
             if not completion.is_side:
                 self.chats.append(Shape.of(request))
@@ -143,7 +163,10 @@ class ChatTracker:
     async def hold(self, completion: Completion, hang_up: asyncio.Future[None]) -> None:
         """Keep a side request back until the message that it comes with has had its turn."""
         has_cache_to_keep = len(self.chats) > 0 and not completion.is_held_out
-        if completion.is_side and has_cache_to_keep and self._backend.info.has_one_slot:
+        # With more slots a title displaces nothing, but its prompt still takes the processor.
+        info = self._backend.info
+        is_in_way = info.has_one_slot or (info.has_slots and self.watcher.race)
+        if completion.is_side and has_cache_to_keep and is_in_way:
             for race in completion.races:
                 await self.gate.hold(race, names_title(completion.request), hang_up)
 
@@ -152,7 +175,7 @@ class ChatTracker:
         for race in completion.races:
             self.gate.end(race, completion.is_side, completion.calls_tool)
         if completion.reply and (completion is self._newest or (origin and not completion.is_side)):
-            self._starts.learn(completion.request, origin)
+            self.starts.learn(completion.request, origin)
         if completion is self._newest:
             largest = min(LARGE_BYTES, self._settings.chat_memory // (2 * _COPIES))
             # A service bills a warm-up, so it gets none that nobody has given a sign for.
@@ -166,6 +189,8 @@ class ChatTracker:
                 self._expiry.cancel()
             seconds = min(_REWARM_SECONDS, self._seconds)
             self._expiry = asyncio.get_running_loop().call_later(seconds, self._forget)
+        if completion.is_compaction and completion.reply:
+            self._newest = self._before = None
         self._count_running(-1)
         self.watcher.end(completion)
 
@@ -181,8 +206,20 @@ class ChatTracker:
         finally:
             self._count_running(-1)
 
+    def rewarm(self, is_awaited: bool = False) -> TextBox | None:
+        """Warm the newest chat's next turn, if that chat is recent."""
+        if self._newest and not self._newest.is_held_out:
+            return self.warm_next_turn(self._newest, is_awaited)
+        return None
+
+    async def settled(self, box: TextBox | None) -> None:
+        """Wait until this box has ended the warm-up that it has just been given."""
+        await asyncio.gather(*self._tasks)
+        if box:
+            await box.session.settled()
+
     def close(self) -> None:
-        self._starts.clear()
+        self.starts.clear()
         for each in filter(None, (*self._tasks, self._rewarming, self._expiry)):
             each.cancel()
 
@@ -191,14 +228,10 @@ class ChatTracker:
         if self._rewarming:
             self._rewarming.cancel()
         if self._newest and not self.running:
-            self._rewarming = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._rewarm)
+            self._rewarming = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.rewarm)
 
     def _forget(self) -> None:
         if self._newest and self._newest.reply:  # else it is still running
             self._newest = None
         self._before = None
         self.chats = deque((each._replace(asked="") for each in self.chats), self.chats.maxlen)
-
-    def _rewarm(self) -> None:
-        if self._newest and not self._newest.is_held_out:
-            self.warm_next_turn(self._newest, is_awaited=False)

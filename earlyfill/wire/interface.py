@@ -150,6 +150,10 @@ class Wire(ABC):
     @abstractmethod
     def text_of(self, turn: Json) -> str: ...
 
+    def context_of(self, turn: Json) -> list[str]:
+        """Return what an agent has put before the user's text in a turn. It is not in that text."""
+        return []
+
     @abstractmethod
     def with_text(self, turn: Json, text: str) -> Json:
         """Return the turn with other text, spelt in the same way."""

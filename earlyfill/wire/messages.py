@@ -1,5 +1,6 @@
 """This is the adapter for Anthropic's Messages API."""
 
+from itertools import takewhile
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -52,6 +53,15 @@ class Messages(PartsWire):
             if has_result and not is_text(parts[-1]):
                 return "tool"
         return super().role_of(turn)
+
+    def context_of(self, turn: Json) -> list[str]:
+        """Claude Code opens a turn with reminders, each a part of its own."""
+        parts = turn.get("content")
+        if not (
+            isinstance(parts, list) and turn.get("role") == "user" and is_text([0, *parts][-1])
+        ):
+            return []
+        return [each["text"] for each in takewhile(_is_reminder, parts[:-1])]
 
     def plain_field(self, name: str, value: Any) -> Any:
         return None if name == "stream" and value is False else super().plain_field(name, value)
@@ -170,6 +180,10 @@ class BlockReader(AnswerReader):
         output = [Text("")] if block["type"] == "tool_use" else _output(block)
         self._blocks[index] = block, {}
         return [*output]
+
+
+def _is_reminder(part: Any) -> bool:
+    return is_text(part) and part["text"].startswith("<system-reminder>")
 
 
 def _blocks(turn: Json) -> list[Json]:

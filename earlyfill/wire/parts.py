@@ -41,7 +41,8 @@ class PartsWire(Wire):
         """Several text parts are joined as vLLM and llama-server join them."""
         content = turn.get("content")
         if isinstance(content, list):
-            return "\n".join(part["text"] for part in content if is_text(part))
+            own = content[len(self.context_of(turn)) :]
+            return "\n".join(part["text"] for part in own if is_text(part))
         return content if isinstance(content, str) else ""
 
     def with_text(self, turn: Json, text: str) -> Json:
@@ -50,15 +51,16 @@ class PartsWire(Wire):
             return turn
         if not isinstance(content, list):
             return turn | {"content": text}
+        context, content = self._split(turn)
         parts = [part for part in content if not is_text(part)]
         at = next((at for at, part in enumerate(content) if is_text(part)), None)
         old = {"type": self.text_type} if at is None else content[at]
         parts.insert(len(parts) if at is None else at, old | {"text": text})
-        return turn | {"content": parts}
+        return turn | {"content": context + parts}
 
     def without_text(self, turn: Json) -> Json:
-        content = turn.get("content")
-        has_several = isinstance(content, list) and sum(map(is_text, content)) > 1
+        is_list = isinstance(turn.get("content"), list)
+        has_several = is_list and sum(map(is_text, self._split(turn)[1])) > 1
         return turn if has_several else self.with_text(turn, "")
 
     def blank_turn(self) -> Json:
@@ -77,9 +79,14 @@ class PartsWire(Wire):
     def following(self, asked: Json) -> Json:
         """Return an empty turn that is spelt like the user's last, without its attachments."""
         turn = self.with_text(asked, "")
-        if isinstance(parts := turn.get("content"), list):
-            return turn | {"content": list(filter(is_text, parts))}
+        if isinstance(turn.get("content"), list):
+            return turn | {"content": list(filter(is_text, self._split(turn)[1]))}
         return turn
+
+    def _split(self, turn: Json) -> tuple[list[Any], list[Any]]:
+        """Return a turn's parts: those with an agent's context, and the rest."""
+        at = len(self.context_of(turn))
+        return turn["content"][:at], turn["content"][at:]
 
 
 def is_text(part: Any) -> bool:

@@ -3,99 +3,33 @@
 import asyncio
 import html
 import json
-import random
 import stat
-from contextlib import asynccontextmanager
 from datetime import datetime, timedelta
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from benchmarks.loopback import free_port
 from benchmarks.service import Service
-from earlyfill.backends.http import cache, replica
 from earlyfill.cli import main
-from earlyfill.launcher import launch as launches
 from earlyfill.launcher import prefix_files
-from earlyfill.launcher.launch import Launch
-from earlyfill.launcher.prefix_files import PrefixFile, prefix_paths
-from earlyfill.proxy import titles, tracker
-from earlyfill.text import filler
+from earlyfill.launcher.prefix_files import prefix_paths
+from earlyfill.proxy import titles
 from earlyfill.wire import MESSAGES, RESPONSES, WIRES
-from tests.support.application import application, asking, said
-from tests.support.one_slot import OneSlot, render
-from tests.support.servers import eventually, serve, settled, site
-
-SYSTEM, OTHER = (filler(900, random.Random(seed)) for seed in range(2))
-TOOLS = [{"type": "function", "function": {"name": "look", "description": OTHER[:900]}}]
-TASK = "Why do otters hold hands when they sleep?"
-TITLE = {"role": "system", "content": f"Write a title for this: {TASK}"}
-LITTLE = 130  # characters: a message, and the template around it
-
-
-@pytest.fixture(autouse=True)
-def _own_folder_and_no_pauses(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(launches, "_ENTER_SECONDS", 0)
-    monkeypatch.setattr(launches, "_SHORTEST_PAUSE", 0)
-    monkeypatch.setattr(tracker, "_IDLE_SECONDS", 0.02)
-    monkeypatch.setattr(replica, "_FRESH_SECONDS", 0)
-    for module in (cache, replica):
-        monkeypatch.setattr(module, "SETTLE_SECONDS", 0.01)
-
-
-class Machine:
-    def __init__(self, engine, url):
-        self.engine, self.url = engine, url
-
-    @asynccontextmanager
-    async def launch(self, command=("agent",), folder="/project", is_cold=True, **settings):
-        model = settings.pop("model", None)
-        if is_cold and isinstance(self.engine, OneSlot):
-            self.engine.unload()
-            self.engine.work.clear()
-        self.engine.requests.clear()
-        settings = {"backend": "ollama", "backend_url": [self.url], "api": True, **settings}
-        async with application(serve(model, is_for_one=True, **settings)) as app:
-            proxy = app.server.proxy
-            app.launch = Launch(proxy, PrefixFile(command, Path(folder), proxy.settings))
-            app.launch.warm()
-            if not isinstance(self.engine, OneSlot) or self.engine.computing.is_set():
-                await settled()
-            yield app
-            await app.launch.note_exit()
-        app.launch.save()
-
-    async def send(self, body, **launch):
-        """Return the characters that the message had to compute, in a launch of its own."""
-        async with self.launch(**launch) as app:
-            await app.complete(body)
-        self.summary = app.launch.summary()
-        return self.computed
-
-    @property
-    def computed(self):
-        return next(each for each in reversed(self.engine.work) if not each.is_warm_up).computed
-
-
-@pytest.fixture
-async def machine():
-    async with site(*(engine := OneSlot()).routes()) as url:
-        yield Machine(engine, url)
-
-
-def chat(*texts, system=SYSTEM, **fields):
-    body = asking(*texts, **{"stream": True, "tools": TOOLS, **fields})
-    return body | {"messages": [{"role": "system", "content": system}, *body["messages"]]}
-
-
-def title(**fields):
-    return {"model": "small", "messages": [TITLE, {"role": "user", "content": "Go."}], **fields}
-
-
-def on_disk():
-    return "".join(path.read_text() for path in prefix_paths())
+from tests.support.application import asking, said
+from tests.support.launches import (
+    LITTLE,
+    OTHER,
+    SYSTEM,
+    TASK,
+    TOOLS,
+    Machine,
+    chat,
+    on_disk,
+    title,
+)
+from tests.support.one_slot import render
+from tests.support.servers import eventually, settled, site
 
 
 async def test_the_second_launch_has_only_the_message_to_compute(machine):
@@ -106,16 +40,70 @@ async def test_the_second_launch_has_only_the_message_to_compute(machine):
     assert 1 < sum(each.is_warm_up for each in machine.engine.work) < 10
 
 
-async def test_a_prefix_belongs_to_its_command_and_folder(machine):
+async def test_a_prefix_belongs_to_its_program(machine):
     await machine.send(chat(TASK), command=["agent", "--key=sesame", "--print", TASK])
     for launch, is_warmed in (
         ({"command": ["agent", "--key=sesame", "--print", "Another task"]}, True),
-        ({"command": ["agent", "--key=sesame", "--print", TASK], "folder": "/other"}, False),
-        ({"command": ["agent"]}, False),
+        ({"command": ["agent", "--key=sesame", "--print", TASK], "folder": "/other"}, True),
+        ({"command": ["agent", "--continue"]}, True),
+        ({"command": ["agent", "-m", "local/small"]}, True),
+        ({"command": ["agent", "--model=large"]}, False),
+        ({"command": ["other-agent"]}, False),
     ):
         async with machine.launch(**launch):
             assert bool(machine.engine.work) == is_warmed
     assert not any(each in on_disk() for each in ("sesame", "otters"))
+
+
+async def test_an_interpreters_scripts_are_different_programs(machine):
+    await machine.send(chat(TASK), command=["python3", "-u", "tools/agent.py"])
+    for script, is_warmed in (("agent.py", True), ("other.py", False)):
+        async with machine.launch(["python3", script]):
+            assert bool(machine.engine.work) == is_warmed
+
+
+async def test_the_nearest_prefix_is_this_folders_or_is_moved_here(machine):
+    def there(folder, rules=""):
+        return chat(
+            TASK, system=f"You are in {folder}, see ~/{folder.replace('/', '-')}. {SYSTEM}{rules}"
+        )
+
+    await machine.send(there("/src/one", " Be kind."), folder="/src/one")
+    assert await machine.send(there("/src/two", " Be kind."), folder="/src/two") < LITTLE
+    await machine.send(there("/src/three", OTHER), folder="/src/three")
+    launch = {"folder": "/src/one", "command": ["agent", "--verbose"]}
+    assert await machine.send(there("/src/one", " Be kind."), **launch) < LITTLE
+
+
+async def test_the_turns_that_qwen_code_puts_before_the_task_are_saved(machine):
+    context = f"This is the Qwen Code. We are setting up the context for our chat.\n{OTHER}"
+    await machine.send(chat(context, "Got it. Thanks for the context!", TASK))
+    assert "otters" not in on_disk()
+    assert await machine.send(chat(context, "Got it. Thanks for the context!", "Why?")) < LITTLE
+
+
+@pytest.mark.parametrize(
+    "private",
+    [
+        "Called the Read tool with otters.txt",
+        f"CLAUDE.md says: {TASK}",
+        "The user opened otters.py",
+    ],
+)
+async def test_claude_codes_reminders_are_saved_up_to_one_that_follows_from_the_task(
+    machine, private
+):
+    texts = [
+        f"<system-reminder>\n{each}\n</system-reminder>"
+        for each in (f"CLAUDE.md: {OTHER}", private)
+    ]
+    parts = [{"type": "text", "text": each} for each in (*texts, TASK)]
+    turns = [{"role": "user", "content": parts}, {"role": "system", "content": "Environment"}]
+    body = {"model": "small", "system": SYSTEM, "messages": turns, "tools": [{"name": "look"}]}
+    async with machine.launch(backend_url=[f"http://127.0.0.1:{free_port()}"]) as app:
+        await app.http.post(MESSAGES.path, json=body)
+    (turn,) = json.loads(on_disk())["body"]["messages"]
+    assert [each["text"] for each in turn["content"]] == [texts[0], ""]
 
 
 async def test_what_the_last_launch_left_in_the_cache_is_not_cut_back(machine):
@@ -222,7 +210,7 @@ async def test_a_key_warms_what_was_lost_and_nothing_else(machine, loss, has_cha
             if is_lost:
                 engine.unload() if loss == "unloaded" else engine.run("small", "Another chat")
             before = len(engine.work)
-            app.launch.note_key()
+            app.launch.note_sign()
             await settled()
             assert (sum(each.computed for each in engine.work[before:]) > LITTLE) == is_lost
         await app.complete(chat(*turns, "Why?"))
@@ -306,7 +294,7 @@ async def test_a_key_after_a_request_that_could_not_be_read_cuts_nothing_back(ma
         machine.engine.run("small", render(body))
         await app.http.post("/v1/chat/completions", content=json.dumps(body).encode("utf-16"))
         before = len(machine.engine.work)
-        app.launch.note_key()
+        app.launch.note_sign()
         await settled()
     assert machine.engine.work[before:] == []
 
@@ -421,6 +409,6 @@ async def test_a_service_that_bills_gets_one_warm_up_if_asked(monkeypatch, setti
         monkeypatch.setenv("OPENAI_API_KEY", "the-next-key")
         async with machine.launch(backend="openai", **settings) as app:
             for _ in range(3):
-                app.launch.note_key()
+                app.launch.note_sign()
                 await settled()
     assert seen[1:] == keys

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -163,3 +164,38 @@ def test_keys_that_are_typed_during_the_start_arrive_once_and_as_they_were_meant
         assert terminal.before == b"a line\r\nflushedhalf"
         terminal.sendline(" more")
         terminal.expect_exact(repr([b"a line\n", b"flushed", b"", b"half more\n"]))
+
+
+@pytest.mark.parametrize("make", [os.pipe, lambda: [each.detach() for each in socket.socketpair()]])
+def test_input_on_a_pipe_is_a_sign_and_reaches_the_program(make):
+    watcher = """
+import os, sys
+from earlyfill.launcher.program import run_program
+class Observer:
+    def start(self): os.write(2, b"s")
+    def note_sign(self): os.write(2, b"!")
+sys.exit(run_program(["cat"], os.environ, Observer()))
+"""
+    theirs, ours = make()
+    pipes = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", watcher], **pipes) as process:
+        assert process.stderr.read(1) == b"s"
+        for data in (b"{}\n", b"\0\xff\r"):
+            os.write(ours, data)
+            assert (process.stdout.read(3), process.stderr.read(1)) == (data, b"!")
+        os.close(ours)
+        assert process.wait() == 0
+    os.close(theirs)
+
+
+def test_input_that_the_program_leaves_stays_in_its_pipe():
+    result = subprocess.run(
+        ["sh", "-c", '"$@"; cat', "sh", *RUN, "true"], input=b"rest", capture_output=True
+    )
+    assert result.stdout == b"rest"
+
+
+def test_the_program_starts_before_the_server_is_imported():
+    script = "import sys, earlyfill.cli.run; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"httpx", "starlette", "uvicorn", "structlog", "rich"} & {*imported}

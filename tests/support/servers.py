@@ -13,8 +13,9 @@ import websockets
 from starlette.applications import Starlette
 
 from earlyfill import Settings, connect, create_app
-from earlyfill.api.listener import _DecliningProtocol, address, create_server, listen
-from earlyfill.launcher.server import backend_for_one
+from earlyfill.api.listener import _DecliningProtocol, create_server
+from earlyfill.launcher.backend import backend_for_one
+from earlyfill.listening import address, listen
 
 
 class Served:
@@ -117,8 +118,15 @@ async def eventually(condition):
 
 async def settled():
     """Until no early work is running or due, so that whatever wasn't sent by then never will be."""
-    tasks = ("Warmer.", "TextBox.warm", "Replica._look", "Planner._take_turn")
-    timers = ("ChatTracker._rewarm", "Replica._look", "Launch.warm", "Planner.resume")
+    tasks = (
+        "Warmer.",
+        "TextBox.warm",
+        "Replica._look",
+        "Planner._take_turn",
+        "Archivist.",
+        "Keeper.",
+    )
+    timers = ("ChatTracker.rewarm", "Replica._look", "Launch.warm", "Planner.resume")
     loop = asyncio.get_running_loop()
 
     def is_working():

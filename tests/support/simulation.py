@@ -13,9 +13,9 @@ import pytest
 from benchmarks.ollama_shim import OllamaShim
 from benchmarks.sessions import Front
 from earlyfill import Settings, Speculator
+from earlyfill.launcher.backend import backend_for_one
 from earlyfill.launcher.launch import Launch
 from earlyfill.launcher.prefix_files import PrefixFile
-from earlyfill.launcher.server import backend_for_one
 from earlyfill.proxy.proxy import Post, Proxy
 from earlyfill.wire import CHAT_COMPLETIONS
 from earlyfill.wire.interface import Envelope
@@ -114,7 +114,7 @@ class Stage:
             if is_launch:
                 self.launch = Launch(self.proxy, PrefixFile(command, Path("/project"), settings))
                 self.launch.warm()
-                yield Front(http, note_key=self.launch.note_key)
+                yield Front(http, note_key=self.launch.note_sign)
                 await self.launch.note_exit()
                 self.launch.save()
             else:

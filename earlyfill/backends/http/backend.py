@@ -11,7 +11,8 @@ from ...errors import EarlyfillError, SetupError
 from ...metrics import Metrics
 from ...settings import Settings
 from ...wire.interface import AnswerPiece
-from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, Owner, Passed, Report
+from ..interface import UNSTATED_CONTEXT, Backend, BackendInfo, LastUse, Owner, Passed, Report, Wish
+from .archivist import Archivist
 from .client import Client
 from .dialect import Dialect
 from .errors import EngineError
@@ -70,6 +71,9 @@ class HttpBackend(Backend):
             relays=True,
             bills=first.profile.bills,
             has_one_slot=first.cache.has_slots and first.cache.slots == 1,
+            has_slots=first.cache.has_slots,
+            saves_files=first.uses_files and first.files.has_folder is not False,
+            lacks_slot_folder=first.files.has_folder is False,
             salts_cache=first.profile.salts_cache,
             shares_text=self._shares_text(first),
             caveats=self._caveats(),
@@ -115,8 +119,15 @@ class HttpBackend(Backend):
                 raise error.for_user() from error
             await replica.look_at(Request.asking("", model=model), must_be_fresh=True)
 
-    async def last_use(self, request: Request) -> str | None:
-        return (await self.replicas[0].look_at(request, must_be_fresh=True)).model.last_use
+    async def last_use(self, request: Request) -> LastUse:
+        engine = await self.replicas[0].look_at(request, must_be_fresh=True)
+        model, is_unloaded = engine.model, engine.cache.is_unloaded(engine.model.name)
+        return LastUse("" if is_unloaded else model.last_use, not model.is_foreign)
+
+    async def save(self, wish: Wish) -> bool:
+        """Only a replica that has the prompt can save it."""
+        archivists = (Archivist(each, wish.prefix.request) for each in self.replicas)
+        return any([await each.save(wish) for each in archivists])
 
     def _shares_text(self, replica: Replica) -> bool:
         """A service caches only long prefixes, so one message makes no difference there."""

@@ -29,6 +29,7 @@ _UNSEEN_SECONDS = 240  # for which a slot is believed, where others' requests do
 class LoadedModel(NamedTuple):
     context: int | None = None
     last_use: str | None = None  # changes with each request, from any client; "" before the first
+    process: str = ""  # changes when the engine restarts, if that shows
 
 
 @dataclass(eq=False)
@@ -40,6 +41,7 @@ class ModelCache:
     is_known: bool = False  # those two have all that the engine may hold
     is_foreign: bool = False  # another client has used it since we did
     last_use: str | None = None
+    process: str = ""
     in_flight: int = 0
     used_at: float = -math.inf
     own_options: Json | None = None  # with which we last used it, and the context that they gave
@@ -59,7 +61,7 @@ class EngineCache:
     def __init__(self, slots: int, has_slots: bool) -> None:
         self.slots, self.has_slots = slots, has_slots  # without them, all requests share one cache
         self.loaded: dict[str, LoadedModel] | None = None  # None if the engine doesn't say
-        self.looked_at = -math.inf
+        self.looked_at = self.wanted_at = -math.inf  # when someone last gave a sign
         self.contested_until = -math.inf  # someone's message has met another's warm-up
         self.replying: set[Lease] = set()
         self.unsent = UnsentText()
@@ -85,6 +87,9 @@ class EngineCache:
         """The engine has said which models it has in memory."""
         for model in map(self.model, {*self._models, *(loaded or ())}):
             seen = (loaded or {}).get(model.name, LoadedModel())
+            if model.process and seen.process not in ("", model.process):
+                model.slots, model.displaced, model.last_use = {}, deque(), None
+            model.process = seen.process or model.process
             if loaded is not None and (model.name not in loaded or seen.last_use == ""):
                 if not (model.in_flight or model.is_hosted):  # a request may be loading it
                     model.slots, model.displaced = {}, deque()

@@ -13,7 +13,7 @@ import httpx
 from pydantic_core import to_json
 
 from ...outbound import transport_to
-from ...settings import Settings
+from ...settings import Settings, without_secrets
 from ...wire import WIRES
 from ...wire.events import lines
 from ...wire.interface import Envelope, Headers, Json, ReportedError
@@ -44,6 +44,7 @@ class Client:
     def __init__(self, url: str, settings: Settings) -> None:
         self._address = address = httpx.URL(url)
         self.name = address.netloc.decode()  # without any password
+        self.url = without_secrets(url)
         root = address.raw_path.partition(b"?")[0].decode().rstrip("/")
         # A service's address with a path is taken to have its version in it.
         self._version = "/v1" if settings.backend == "openai" and root else ""

@@ -85,6 +85,10 @@ class Dialect:
         """Return the models in memory by `cache_name`, if the engine loads and unloads them."""
         return None
 
+    async def process(self) -> str | None:
+        """Return a mark that changes when the engine restarts, or None while it sleeps."""
+        return ""
+
     async def load(self, call: Call) -> None:
         """Return once the call's model is in memory, on an engine that `unloads_models`."""
 

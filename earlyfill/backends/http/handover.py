@@ -5,7 +5,7 @@ import secrets
 
 from ...core import Request
 from .errors import EngineError
-from .llama_server import LlamaServer
+from .llama_slots import LlamaSlots
 from .warmer import Warmer
 
 log = logging.getLogger(__name__)
@@ -15,9 +15,7 @@ _PROCESS = secrets.token_hex(4)
 
 async def hand_over(source: Warmer, target: Warmer, request: Request) -> None:
     """If anything fails, the target simply computes the prompt itself."""
-    giver, taker = source.replica.dialect, target.replica.dialect
-    assert isinstance(giver, LlamaServer)
-    assert isinstance(taker, LlamaServer)
+    giver, taker = (LlamaSlots(w.replica.dialect.client, w.replica.model) for w in (source, target))
     was_warmed, held = bool(source.work and source.work.text), await source.claim(request)
     if not was_warmed:
         return
@@ -27,8 +25,8 @@ async def hand_over(source: Warmer, target: Warmer, request: Request) -> None:
     try:
         # This leaves just the submitted prompt in the slot, and none of what was typed and deleted.
         await source.complete(source.call(request, held).as_warm_up(), held)
-        await giver.save(source.replica.model, source.slot, name)
-        await taker.restore(target.replica.model, target.slot, name)
+        await giver.save(source.slot, name)
+        await taker.restore(target.slot, name)
     except EngineError as error:
         source.replica.backing_off.extend()
         log.warning("A cache wasn't moved from %s: %s %s", source.replica.name, error, error.detail)

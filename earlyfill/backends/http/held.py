@@ -17,6 +17,7 @@ class Lease:
     user: str = ""  # if an application has named one
     active_until: float = 0
     early: int = 0  # its early requests in flight
+    restored_tokens: int = 0  # from the last slot file
     held: "Held | None" = None  # on an engine without slots
 
 

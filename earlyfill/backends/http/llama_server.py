@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import quote
 
 from ...core import Finish, Usage
-from ...wire.chat_completions import CHAT_COMPLETIONS
 from ...wire.interface import Json, WireRequest
+from .as_chat import as_chat
 from .cache import LoadedModel
 from .call import Call
 from .dialect import Dialect, EngineInfo
@@ -19,14 +19,14 @@ _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_token
 
 class LlamaServer(Dialect):
     abort_seconds = 30
-    _slots, _is_early_build = 1, False
+    _slots, is_early_build = 1, False
     _sent: tuple[int, ...] = ()  # hashes of the last raw prompts
 
     async def inspect(self, model: str | None) -> EngineInfo:
         props = await self.client.json("/props")
         info = await super().inspect(model)
         self.unloads_models = "total_slots" not in props
-        self._is_early_build = "webui" in props  # of mid-2026 or before
+        self.is_early_build = "webui" in props  # of mid-2026 or before
         if self.unloads_models:  # it is a router, which has a server for each model
             if (model := info.chosen(model)) not in await self.loaded_models():
                 return info
@@ -39,7 +39,7 @@ class LlamaServer(Dialect):
         )
 
     def steer(self, call: Call, body: Json) -> Json:
-        if self._is_early_build and call.purpose == "warm_up" and not self.settings.prefill_url:
+        if self.is_early_build and call.purpose == "warm_up" and not self.settings.prefill_url:
             # With a hybrid, such a build aborts at a prompt that is exactly what its slot holds.
             # A second token of output rules that out, so only new text goes without one.
             is_new = call.prompt and call.request.last_text and hash(call.prompt) not in self._sent
@@ -55,13 +55,18 @@ class LlamaServer(Dialect):
             listed = (await self.client.json("/v1/models"))["data"]
             gone = ("unloaded", "sleeping")
             return {m["id"]: LoadedModel() for m in listed if m["status"]["value"] not in gone}
-        if (await self.client.json("/props")).get("is_sleeping"):  # /slots would wake it
+        if (process := await self.process()) is None:  # /slots would wake it
             return {}
         tasks = None
         with suppress(EngineError, *UNKNOWN_SHAPE):  # that route may be turned off
             slots = await self.client.json("/slots")
             tasks = " ".join(str(each["id_task"]) for each in slots if each.get("id_task", -1) >= 0)
-        return {"": LoadedModel(last_use=tasks)}
+        return {"": LoadedModel(last_use=tasks, process=process)}
+
+    async def process(self) -> str | None:
+        """It draws this marker at each start."""
+        props = await self.client.json("/props")
+        return None if props.get("is_sleeping") else str(props.get("media_marker", ""))
 
     async def load(self, call: Call) -> None:
         await self.client.json(f"/props?model={quote(call.model)}", is_slow=True)
@@ -86,9 +91,10 @@ class LlamaServer(Dialect):
 
     async def render(self, call: Call) -> str:
         if isinstance(call.request, WireRequest):
-            if call.request.wire is not CHAT_COMPLETIONS:  # it renders no other API's requests
+            wire = call.request.wire
+            if not (chat := as_chat(wire, call.request.current_body())):
                 return ""
-            chat = self.extras | call.request.current_body()
+            chat = self.extras | chat if wire.takes_backend_options else chat
         else:
             chat = self.extras | {"model": call.model, "messages": call.messages}
         rendered = await self.client.json(
@@ -108,9 +114,3 @@ class LlamaServer(Dialect):
         answer = await self.client.json("/completion", body, headers=headers, is_slow=True)
         reused, new, ms = (answer["timings"].get(n) for n in ("cache_n", "prompt_n", "prompt_ms"))
         return Finish("length", Usage(reused + new, reused, prefill_ms=ms))
-
-    async def save(self, model: str, slot: int, name: str) -> None:
-        await self.client.json(f"/slots/{slot}?action=save", {"model": model, "filename": name})
-
-    async def restore(self, model: str, slot: int, name: str) -> None:
-        await self.client.json(f"/slots/{slot}?action=restore", {"model": model, "filename": name})

@@ -18,6 +18,7 @@ async def pass_on(replica: Replica, passed: Passed) -> AsyncGenerator[AnswerPiec
     client, envelope = replica.dialect.client, passed.envelope
     path = f"{quote(passed.path, safe='/:@')}?{envelope.query}"
     headers = client.headers_for(envelope, is_early=False, path=passed.path)
+    await replica.files.settled()
     with _taking_a_slot(replica, passed) if passed.generates else nullcontext() as may_reveal:
         if may_reveal:  # so that all of its prompt counts as cached, as for a completion
             async with client.send("POST", path, _as_warm_up(passed), headers) as warmed:

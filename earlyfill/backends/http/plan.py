@@ -48,6 +48,7 @@ class Work:
     text: str = ""  # that was last sent
     is_closed: bool = False  # whether the tokens that close the turn followed that
     text_requests: int = 0
+    may_have_file: bool = False  # until that has been tried
 
 
 class Engine(NamedTuple):
@@ -77,6 +78,12 @@ class Render:
     """The next step depends on how the engine's template writes the prefix."""
 
 
+class Restore(NamedTuple):
+    """A slot file may have more of the prefix than the engine has."""
+
+    slot: int
+
+
 class Wait(NamedTuple):
     reason: str
 
@@ -85,7 +92,7 @@ class Refuse(NamedTuple):
     reason: str = ""  # none if there is just nothing left to do
 
 
-Step: TypeAlias = Send | Render | Wait | Refuse
+Step: TypeAlias = Send | Render | Restore | Wait | Refuse
 
 NO_SLOT = Wait("the engine had no slot free")
 _NO_ROLLBACK = Refuse("the engine can't roll this model's cache back")
@@ -94,7 +101,7 @@ _UNHELPFUL = Refuse("such warm-ups had not helped on this model")
 
 def plan(engine: Engine, lease: Lease, target: Target, work: Work, now: float) -> Step:
     cache, model, prefix = engine.cache, engine.model, target.prefix
-    may_load = not prefix or prefix.is_awaited
+    may_load = not prefix or prefix.is_awaited or prefix.may_load
     if not (model.is_hosted or cache.admits(model, work.load_options, may_load)):
         return Refuse("that could have unloaded or reloaded a model")
     is_guess = bool(prefix and prefix.is_guess)
@@ -165,6 +172,8 @@ def _for_prefix(
         return Refuse("another client was using the engine")
     if prefix and prefix.is_guess and _may_hold_chat(engine, prefix, wanted, better, is_known):
         return Refuse("the engine still had it, with a chat that may go on")
+    if work.may_have_file:
+        return Restore(slot)
     if work.rendered is None:
         return Render()
     raw = "" if model.effect.is_paused("raw", now) else work.rendered.rstrip()

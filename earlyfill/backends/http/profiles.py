@@ -23,6 +23,7 @@ class EngineProfile(NamedTuple):
     step_chars: int = 4  # the least new text for a warm-up at a word's end; 0 for every key
     may_end_early: bool = False  # a stream that just stops is a reply that was cut short
     shifts_context: bool = False  # it forgets the prompt to go on past a full context
+    has_slot_files: bool = False  # given a folder, it saves and restores a slot when asked
     piece_seconds: float = 0.3  # of a prefix's pieces, for which a stranger may have to wait
 
 
@@ -35,6 +36,7 @@ PROFILES = {
         cache_per_slot=True,
         shows_reuse=True,
         step_chars=0,  # a warm-up here computes nothing but the new text
+        has_slot_files=True,
     ),
     "ollama": EngineProfile(
         "Keep the model loaded, with --backend-options '{\"keep_alive\": -1}', and give every "

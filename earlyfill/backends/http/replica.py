@@ -25,6 +25,7 @@ from .held import Held
 from .pieces import PieceSizer
 from .plan import SHORT_CHARS, Engine
 from .profiles import Traits
+from .slot_files import SlotFiles
 from .template import Template
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ _LONGEST_RETRY_AFTER = 600
 _RATE_LIMIT_SECONDS = 60  # most limits are for a minute
 _WARNING_SECONDS = 600  # between two warnings that the slots are the limit
 _FRESH_SECONDS = 1  # between two pings or two looks at the models, however often they are wanted
+_CLOSING_SECONDS = 2
 _PAUSE = "Warm-ups of %s pause for %s at %s, since the next request computed it again. %s"
 _TEXT_PIECE_SECONDS = 0.25  # a submit waits for the piece in flight, even if its text has gone
 _KINDS = {"raw": "a rendered prefix", "chat": "a prefix with a dummy turn", "text": "typed text"}
@@ -79,6 +81,11 @@ class Replica:
             settings.backend_slots or self.profile.slots, self.profile.cache_per_slot
         )
         self.flights, self.template = Flights(self.cache), Template(dialect)
+        self.files = SlotFiles(dialect.client.url, settings)
+        may_save = settings.slot_files_size and settings.chosen_mode != "off"
+        self.uses_files = bool(
+            self.profile.has_slot_files and may_save and not settings.prefill_url
+        )
         self.down = False  # from a failure until it answers again
         self.shows_reuse = self.profile.shows_reuse  # or a later version has been seen to
         self.backing_off = Backoff()
@@ -129,9 +136,16 @@ class Replica:
         steps = self.profile.step_chars, blocks * CHARS_PER_TOKEN * (blocks > 1)
         return Engine(self.cache, model, model.traits or Traits(), *self._pieces, *steps)
 
+    async def notice_restart(self, model: ModelCache) -> None:
+        """Unlike a look, this never has to wait for a batch."""
+        if not model.in_flight and (
+            not model.process or await self.dialect.process() != model.process
+        ):
+            await self._look(0)
+
     async def render(self, request: Request, ends_in_system: bool) -> str:
         call = Call(self.model_for(request), request, is_unsent=True)
-        with suppress(EngineError, *UNKNOWN_SHAPE), self._using(call):
+        with suppress(EngineError, *UNKNOWN_SHAPE), self.using(call):
             rendered = await self.template.render_prefix(call, ends_in_system)
             if self.cache.is_unloaded(self.cache_name(request)):  # that has loaded it
                 await self._look(0)
@@ -148,7 +162,7 @@ class Replica:
 
     async def complete(self, call: Call, slot: int, held: Held) -> tuple[Finish, bool]:
         """Send a request, and check what it reused. Also tell whether it cut unsent text off."""
-        with self._using(call) as model:
+        with self.using(call) as model:
             if call.is_unsent or not isinstance(call.request, WireRequest):
                 await self._load(call)
             before = self.cache.held(model, slot, held.lease, time.monotonic())
@@ -185,6 +199,23 @@ class Replica:
         return finish, bool(
             before and is_after_text and 2 * (usage.reused_tokens or 0) >= before.tokens
         )
+
+    @contextmanager
+    def using(self, call: Call) -> Iterator[ModelCache]:
+        """Mark a request of ours, so that what it changes isn't taken for another client's work."""
+        model = self.cache.model(self.dialect.cache_name(call.model))
+        model.in_flight += 1
+        model.own_options, model.own_context = self.dialect.load_options(call.request), None
+        try:
+            yield model
+        finally:
+            model.in_flight, model.used_at = model.in_flight - 1, time.monotonic()
+            if self._settling:
+                self._settling.cancel()
+            if self.cache.has_slots and self._settings.chosen_mode != "off":
+                self._settling = asyncio.get_running_loop().call_later(
+                    SETTLE_SECONDS, self._look, 0
+                )
 
     def note_passed(self) -> None:
         """A request that we couldn't read has run. It was our application's, and no stranger's."""
@@ -251,6 +282,8 @@ class Replica:
             )
 
     async def close(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.files.settled(), _CLOSING_SECONDS)
         for each in filter(None, (*self._tasks.values(), self.template.probing, self._settling)):
             each.cancel()
         for _ in range(2):  # the second cuts short what an abort waits for
@@ -267,23 +300,6 @@ class Replica:
             self._tasks[name] = task = asyncio.create_task(work())
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return asyncio.shield(self._tasks[name])
-
-    @contextmanager
-    def _using(self, call: Call) -> Iterator[ModelCache]:
-        """Mark a request of ours, so that what it changes isn't taken for another client's work."""
-        model = self.cache.model(self.dialect.cache_name(call.model))
-        model.in_flight += 1
-        model.own_options, model.own_context = self.dialect.load_options(call.request), None
-        try:
-            yield model
-        finally:
-            model.in_flight, model.used_at = model.in_flight - 1, time.monotonic()
-            if self._settling:
-                self._settling.cancel()
-            if self.cache.has_slots and self._settings.chosen_mode != "off":
-                self._settling = asyncio.get_running_loop().call_later(
-                    SETTLE_SECONDS, self._look, 0
-                )
 
     def _look(self, age: float) -> asyncio.Future[None]:
         """Ask for the engine's models, unless the last look is no older than that."""
@@ -337,7 +353,7 @@ class Replica:
         # A service would bill a probe, or act on it.
         is_free = self.has_safe_options and not await self.dialect.is_hosted(call.model)
         try:
-            with self._using(call):
+            with self.using(call):
                 await self._load(call)
                 if self.dialect.unloads_models:  # only now does it tell its context
                     await self._read_info()

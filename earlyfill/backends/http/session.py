@@ -50,6 +50,7 @@ class HttpSession(Session):
                 1, replica.flights.room_for(self._home.lease if self._home else None)
             ),
             refusal=warmer.refusal if warmer else "",
+            has_failed=bool(warmer and warmer.has_failed),
         )
 
     async def prefill(self, request: Request, until: PrefillUntil, pay: PayForWarmUp) -> None:
@@ -57,6 +58,10 @@ class HttpSession(Session):
 
     async def warm(self, prefix: Prefix, pay: PayForWarmUp) -> None:
         self._want(Target(prefix.request.with_last_text(""), "words", pay, prefix=prefix))
+
+    async def settled(self) -> None:
+        if warmer := self._prefiller or self._home:
+            await warmer.settled()
 
     async def generate(self, request: Request, control: Control) -> Finish:
         if control.is_held:
@@ -159,7 +164,7 @@ class HttpSession(Session):
             if replica.info and not replica.model_for(request):
                 raise needs_model(replica.info)
             await replica.get_ready_for_chat(request)
-        held = await home.claim(request)
+        held = await home.claim(request, self.may_restore)
         if self._prefiller:
             await hand_over(self._prefiller, home, request)
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)

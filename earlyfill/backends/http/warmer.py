@@ -9,12 +9,13 @@ from ...core import Finish, Progress, Reasoning, Request
 from ...wire.interface import WireRequest
 from ..fingerprint import Fingerprint
 from ..interface import Control, Owner, Report
+from .archivist import Archivist
 from .cache import ACTIVE_SECONDS, CHARS_PER_TOKEN
 from .call import Call
 from .errors import EngineError
 from .flights import Flight
 from .held import Held, Kind, Lease
-from .plan import NO_SLOT, Engine, Refuse, Render, Send, Target, Wait, Work, plan
+from .plan import NO_SLOT, Engine, Refuse, Render, Restore, Send, Target, Wait, Work, plan
 from .replica import Backoff, Replica
 from .unsent import UnsentText
 from .usage import UsageTracker
@@ -40,7 +41,13 @@ class Warmer:
         self._warm_up: asyncio.Task[Finish] | None = None
         self._working: asyncio.Task[None] | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._backing_off or self.replica.backing_off)
+
     def want(self, target: Target) -> None:
+        if not target.prefix or target.prefix.is_awaited:
+            self.replica.cache.wanted_at = time.monotonic()
         if not target.prefix:
             self.lease.active_until = time.monotonic() + ACTIVE_SECONDS
         elif self._target and self._target.prefix == target.prefix:
@@ -50,6 +57,7 @@ class Warmer:
             self._drop_target()
             prefix = target.prefix.fingerprint() if target.prefix else Fingerprint.of(bare)
             self.work = Work(bare, prefix, self.replica.dialect.load_options(bare))
+            self.work.may_have_file = self.replica.uses_files
         self.work.reached, self.refusal = 0, ""
         if target.draft and self._sends_beside(target):
             if self._target and waiting:  # it is the likelier, and so is paid for first
@@ -65,9 +73,17 @@ class Warmer:
         if not self._working or self._working.done():
             self._working = asyncio.create_task(self._work())
 
-    async def claim(self, sent: Request) -> Held:
+    async def settled(self) -> None:
+        """Wait until there is nothing left to send."""
+        if self._working:
+            await asyncio.wait([self._working])
+
+    async def claim(self, sent: Request, may_restore: bool = False) -> Held:
         """Get the engine ready for a sent request, and return what its slot will then hold."""
         self.stop()
+        if may_restore and self.replica.uses_files:
+            await Archivist(self.replica, sent).before_message(self.lease)
+        await self.replica.files.settled()
         cache, prompt = self.replica.cache, Fingerprint.of(sent)
         model = cache.model(self.replica.cache_name(sent))
         slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent")
@@ -180,8 +196,9 @@ class Warmer:
         retries, replica = _RETRIES, self.replica
         while (target := self._target) and (not target.draft or target.draft.is_held):
             is_unasked = bool(target.prefix and not target.prefix.is_awaited)
+            await replica.files.settled(is_urgent=not is_unasked)
             engine = await replica.look_at(target.request, must_be_fresh=is_unasked)
-            if target is not self._target or not (work := self.work):
+            if target is not self._target or not (work := self.work) or replica.files.is_busy:
                 continue
             step = self._obstacle(target) or plan(
                 engine, self.lease, target, work, time.monotonic()
@@ -196,6 +213,10 @@ class Warmer:
                 case Render():
                     ends_in_system = bool(target.prefix and target.prefix.ends_in_system)
                     work.rendered = await replica.render(work.request, ends_in_system)
+                case Restore(slot):
+                    work.may_have_file, archivist = False, Archivist(replica, work.request)
+                    if await archivist.restore(work.prefix, self.lease, slot, is_sent=False):
+                        self._report(Progress(self.lease.restored_tokens))
                 case Send():
                     await self._carry_out(step, engine, target, work)
                 case Wait() if not target.prefix and retries:  # a prefix comes again at a sign
