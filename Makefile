@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WIDGET := earlyfill/api/static/earlyfill.js
+# What `earlyfill run` asks of the system. Following its imports would check torch twice more.
+PORTABLE := --follow-imports=skip --cache-dir=.mypy_cache/portable --allow-subclassing-any \
+  --allow-untyped-decorators --no-warn-return-any --no-warn-unused-ignores \
+  earlyfill/launcher earlyfill/cli/run.py earlyfill/private_files.py earlyfill/listening.py
 
 .PHONY: benchmarks demo dist install lint protocol test test-frontend test-install test-python
 
@@ -25,6 +29,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for platform in darwin win32; do $(BIN)/mypy --platform $$platform $(PORTABLE) || exit; done
 	$(BIN)/lint-imports --no-logo
 	npm --prefix frontend run --silent lint
 

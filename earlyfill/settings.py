@@ -25,6 +25,10 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from .core import Mode, Sampling, Temperature, TopP
 from .text import read_text
 
+BackendName: TypeAlias = Literal[
+    "local", "llama-server", "ollama", "vllm", "sglang", "self-hosted", "openai"
+]
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_KV_BYTES = 2 * 2**30
 # A star stands for a whole host, its subdomains or the port. Browsers send a host in ASCII.
@@ -42,7 +46,7 @@ def _parse_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _check_url(given: str) -> str:
+def check_url(given: str) -> str:
     url = urlsplit(given)
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
         raise ValueError("write an address like http://127.0.0.1:8080")
@@ -92,7 +96,7 @@ def is_cloud_model(name: str) -> bool:
     return name.strip().lower().endswith((":cloud", "-cloud"))
 
 
-_Url: TypeAlias = Annotated[str, AfterValidator(_check_url)]
+_Url: TypeAlias = Annotated[str, AfterValidator(check_url)]
 _Origin: TypeAlias = Annotated[str, AfterValidator(_check_origin)]
 _HeaderName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 _HeaderPattern: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+\*?$")]
@@ -169,8 +173,9 @@ class _EmbeddedEngine(BaseModel):
 class _RemoteEngines(BaseModel):
     """Remote engines"""
 
-    backend: Literal["local", "llama-server", "ollama", "vllm", "sglang", "openai"] = Field(
-        "local", description="The engine that runs the model."
+    backend: BackendName = Field(
+        "local",
+        description="The engine that runs the model. A command can find that out from the address.",
     )
     backend_url: Annotated[tuple[_Url, ...], NoDecode, _COMMAS] = Field(
         (), description="The engine's base address. Repeat it for replicas."
@@ -354,8 +359,10 @@ class Settings(
             raise ValueError("--backend-url needs --backend, to say which engine is there")
         if self.chat_template and self.backend != "local":
             raise ValueError("--chat-template is for the local backend; an engine has its own")
-        if self.uses_prefixes and self.backend == "openai":
-            raise ValueError("the openai backend can't continue a message, so it takes no prefix")
+        if self.uses_prefixes and self.backend in ("openai", "self-hosted"):
+            raise ValueError(
+                f"the {self.backend} backend can't continue a message, so it takes no prefix"
+            )
         if self.prefill_url and self.backend != "llama-server":
             raise ValueError("--prefill-url works only with --backend llama-server")
         if (self.auth_audience or self.auth_issuer) and not self.needs_token:

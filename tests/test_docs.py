@@ -30,7 +30,7 @@ def rows(name):
 
 def test_every_setting_is_listed_with_its_default():
     listed = rows("settings.md")
-    flags = {option.opts[0]: option.name for option in main.commands["serve"].params}
+    flags = {option.opts[0]: option.name for option in main.get_command(None, "serve").params}
     secrets = {
         f"EARLYFILL_{name.upper()}" for name in Settings.model_fields.keys() - flags.values()
     }
@@ -48,7 +48,7 @@ def test_the_files_that_a_keystroke_passes_exist():
 
 
 def test_every_flag_of_bench_is_listed():
-    for option in main.commands["bench"].params:
+    for option in main.get_command(None, "bench").params:
         assert f"`{option.opts[0]}" in page("benchmarks.md")
 
 

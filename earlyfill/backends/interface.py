@@ -45,6 +45,7 @@ class BackendInfo(NamedTuple):
     relays: bool = False  # it passes an application's body on, and answers with the engine's bytes
     bills: bool = False  # for each request
     has_one_slot: bool = False  # so each request displaces the last one's cache
+    takes_guesses: bool = True  # a warm-up that is partly wrong costs little
     has_slots: bool = False
     saves_files: bool = False  # as far as is known
     lacks_slot_folder: bool = False  # with which it would

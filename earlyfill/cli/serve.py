@@ -13,20 +13,20 @@ from ..api.listener import allow_more_files, create_server
 from ..doctor import examine
 from ..listening import address, listen
 from ..settings import Settings
-from .flags import SettingsCommand, read_settings
+from .flags import SettingsCommand, read_identified
 from .logs import start_logging
 
 
 @click.command(cls=SettingsCommand)
 def serve(**flags: Any) -> None:
     """Run the service, with a chat page at /."""
-    _run(read_settings(flags), demo=False)
+    _run(read_identified(flags), demo=False)
 
 
 @click.command(cls=SettingsCommand)
 def demo(**flags: Any) -> None:
     """Run the service, with a page that shows and measures the wait."""
-    _run(read_settings(flags), demo=True)
+    _run(read_identified(flags), demo=True)
 
 
 def _run(settings: Settings, demo: bool) -> None:
@@ -55,7 +55,7 @@ def doctor(**flags: Any) -> None:
     It tests that warming shortens the wait and that an edit leaves the reply the same. It takes
     the flags of serve, and exits with 1 if a check fails.
     """
-    settings = read_settings(flags | {"log_format": flags["log_format"] or "text"})
+    settings = read_identified(flags | {"log_format": flags["log_format"] or "text"})
     start_logging(settings)
     findings = asyncio.run(examine(settings))
     for verdict, text in findings:

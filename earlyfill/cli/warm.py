@@ -1,18 +1,17 @@
 """This module defines `warm`."""
 
 import asyncio
-from urllib.parse import urlsplit
 
 import click
 import httpx
 
-from ..errors import SetupError
+from ..errors import SetupError, explained
 from ..launcher.commands import current_folder
-from ..launcher.prefix_files import Found, all_prefixes
+from ..launcher.prefix_files import Found, SavedPrefix, all_prefixes
 from ..launcher.warm_ahead import warm_ahead
 from ..outbound import transport_to
 from ..proxy.routes import SIGN_PATH
-from ..settings import without_secrets
+from ..settings import Settings, check_url, without_secrets
 from ..text import well_formed
 from .flags import read_settings
 
@@ -40,7 +39,7 @@ def warm(url: str | None) -> None:
     if not newest:
         click.echo("earlyfill warmed nothing, since this folder has no saved prefix.", err=True)
     for found in newest.values():
-        settings = read_settings(found.prefix.settings | {"api": True, "holdout": 0})
+        settings = _settings_for(found.prefix)
         if settings.backend == "openai" or settings.chosen_mode == "off":
             outcome = "warmed nothing, since the service may bill or the mode was off"
         else:
@@ -48,9 +47,18 @@ def warm(url: str | None) -> None:
         click.echo(f"earlyfill {outcome}.", err=True)
 
 
+def _settings_for(saved: SavedPrefix) -> Settings:
+    """The key in this shell may be another engine's."""
+    settings = read_settings(saved.settings | {"api": True, "holdout": 0})
+    named = read_settings({"backend": settings.backend}).backend_url
+    is_other = named and sorted(map(without_secrets, named)) != sorted(settings.backend_url)
+    is_its_key = saved.had_backend_key and not is_other
+    return settings if is_its_key else settings.model_copy(update={"backend_key": None})
+
+
 async def _tell(url: str) -> None:
-    if urlsplit(url).scheme not in ("http", "https"):
-        raise SetupError("--url: write an address like http://127.0.0.1:8000.")
+    with explained("--url can't be used"):
+        check_url(url)
     key, base = read_settings({}).api_key, without_secrets(url).removesuffix("/v1")
     headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
     try:

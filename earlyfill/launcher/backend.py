@@ -8,6 +8,6 @@ from ..settings import Settings
 
 def backend_for_one(settings: Settings) -> HttpBackend | None:
     if profile := PROFILES.get(settings.backend):
-        profile = profile._replace(salts_cache=False, piece_seconds=1.5)
+        profile = profile._replace(salts_cache=False, piece_seconds=1.5, tells_address=True)
         return HttpBackend(settings, Metrics(), profile)
     return None

@@ -1,10 +1,14 @@
-"""This module reads what a program's arguments suggest."""
+"""This module reads what a program's command line tells of it."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
+
+from ..private_files import cache_folder, name_for
+from ..settings import Settings
+from .variables import address_of
 
 _RARE_CHARS = 12
 _TASK_FLAG = re.compile(r"-p|--(print|prompt|task|goal|message|query)")
@@ -61,3 +65,15 @@ def current_folder() -> Path:
         return Path.cwd()
     except FileNotFoundError:  # it has been deleted, which the program may not mind
         return Path(os.environ.get("PWD", ""))
+
+
+def prefix_path(command: Sequence[str], folder: Path, settings: Settings, model: str) -> Path:
+    """Return the file of this command's prefix. The model is the one that we have set up."""
+    engine = " ".join([settings.backend, *sorted(map(address_of, settings.backend_url))])
+    name = name_for(engine, str(folder), *words_of(command), *filter(None, [model]))
+    return cache_folder("prefixes") / f"{name}.json"
+
+
+def words_of(command: Sequence[str]) -> list[str]:
+    """An argument of several words is a message, and another one leaves the prefix the same."""
+    return [command[0], *(each if len(each.split()) == 1 else "" for each in command[1:])]

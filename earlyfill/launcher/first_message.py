@@ -54,6 +54,7 @@ class FirstMessage:
             is_streamed=request.is_streamed,
             keys=sources_of(request.envelope),
             settings=file.settings,
+            had_backend_key=file.has_backend_key,
         )
 
     def _instructions(self, file: PrefixFile, before: SavedPrefix | None) -> Json:

@@ -22,7 +22,7 @@ def new_session(
     """Return None if the file is of no use."""
     wire = next((each for each in WIRES if each.path == saved.route), None)
     is_moved = saved.folder != folder
-    if wire and not (is_moved and proxy.backend.info.bills):
+    if wire and not (is_moved and not proxy.backend.info.takes_guesses):
         with suppress(EarlyfillError, ValueError):
             body = as_of_today(saved.body, saved.saved_at)
             body = moved(wire, body, saved.folder, folder) if is_moved else body

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 CANNOT_RUN, NOT_FOUND = 126, 127  # the statuses that a shell gives
+GONE = (ProcessLookupError, PermissionError)  # macOS raises the second for a group of zombies
 # The program may be a wrapper, such as npx, so its descendants go too.
 _GUARD = """
 end() { for child in $(pgrep -P "$1"); do end "$child"; done; kill -KILL "$1"; }
@@ -69,42 +70,46 @@ def guarding(lifeline: int, program: int | None = None) -> Iterator[None]:
 FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGTSTP")
 
 
-def _lead(lifeline: int, command: list[str]) -> int:
+if sys.platform != "win32":
     import fcntl
     import termios
 
-    os.set_inheritable(lifeline, False)
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or only the foreground could name a new one
-    if not (program := os.fork()):
-        _become(command)
+    def _lead(lifeline: int, command: list[str]) -> int:
+        os.set_inheritable(lifeline, False)
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or only the foreground could name a new one
+        if not (program := os.fork()):
+            _become(command)
 
-    def forward(number: int, _: object) -> None:
-        with suppress(ProcessLookupError):
-            (os.killpg if number in (signal.SIGHUP, signal.SIGTSTP) else os.kill)(program, number)
+        def forward(number: int, _: object) -> None:
+            with suppress(*GONE):
+                (os.killpg if number in (signal.SIGHUP, signal.SIGTSTP) else os.kill)(
+                    program, number
+                )
 
-    for each in signals_to_forward(*FORWARDED):
-        signal.signal(each, forward)
-    with guarding(lifeline, program):
-        while os.WIFSTOPPED(status := os.waitpid(program, os.WUNTRACED)[1]):
-            signal.raise_signal(signal.SIGSTOP)
-            os.killpg(program, signal.SIGCONT)
-    with suppress(OSError):  # or our end would hang up on what the program has left running
+        for each in signals_to_forward(*FORWARDED):
+            signal.signal(each, forward)
+        with guarding(lifeline, program):
+            while os.WIFSTOPPED(status := os.waitpid(program, os.WUNTRACED)[1]):
+                signal.raise_signal(signal.SIGSTOP)
+                with suppress(*GONE):
+                    os.killpg(program, signal.SIGCONT)
+        with suppress(OSError):  # or our end would hang up on what the program has left running
+            os.tcsetpgrp(0, os.getpid())
+        return os.waitstatus_to_exitcode(status)
+
+    def _become(command: list[str]) -> NoReturn:
+        os.setpgid(0, 0)
         os.tcsetpgrp(0, os.getpid())
-    return os.waitstatus_to_exitcode(status)
+        for each in (signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores the last two
+            signal.signal(each, signal.SIG_DFL)
+        try:
+            os.execvp(command[0], command)
+        except OSError as error:
+            print(
+                f"earlyfill: can't run {command[0]}: {error.strerror}", file=sys.stderr, flush=True
+            )
+            os._exit(status_for(error))
 
-
-def _become(command: list[str]) -> NoReturn:
-    os.setpgid(0, 0)
-    os.tcsetpgrp(0, os.getpid())
-    for each in (signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores the last two
-        signal.signal(each, signal.SIG_DFL)
-    try:
-        os.execvp(command[0], command)
-    except OSError as error:
-        print(f"earlyfill: can't run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
-        os._exit(status_for(error))
-
-
-if __name__ == "__main__":
-    exit_as(_lead(int(sys.argv[1]), sys.argv[2:]))
+    if __name__ == "__main__":
+        exit_as(_lead(int(sys.argv[1]), sys.argv[2:]))

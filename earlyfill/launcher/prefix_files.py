@@ -12,7 +12,7 @@ from ..proxy.chat_files import EARLIEST, LATEST, Place
 from ..settings import Settings
 from ..text import well_formed
 from ..wire.interface import Headers, Json
-from .commands import model_in, program_of
+from .commands import model_in, prefix_path, program_of, words_of
 from .keys import KeySource
 from .variables import address_of
 
@@ -37,6 +37,7 @@ class SavedPrefix(BaseModel):
     last_session: LastSession | None = None
     was_resumed: bool = False  # its last launch went on with an earlier session
     settings: dict[str, Any] = {}  # for `earlyfill warm`
+    had_backend_key: bool = False
 
 
 class Found(NamedTuple):
@@ -45,21 +46,26 @@ class Found(NamedTuple):
 
 
 class PrefixFile:
-    def __init__(self, command: Sequence[str], folder: Path, settings: Settings) -> None:
-        # An argument of several words is a message, and another one leaves the prefix the same.
-        words = [command[0], *(each if len(each.split()) == 1 else "" for each in command[1:])]
+    def __init__(
+        self, command: Sequence[str], folder: Path, settings: Settings, model: str = ""
+    ) -> None:
+        """The model is the one that earlyfill has set the program up with, if it has."""
         addresses = sorted(map(address_of, settings.backend_url))
         self.command, self.program = command, well_formed(program_of(command))
         self.folder = well_formed(str(folder))
         self.engine = " ".join([settings.backend, *(each.split("/")[2] for each in addresses)])
         self.place = Place.of(settings, self.program, self.folder)
+        self.has_backend_key = bool(settings.backend_key)
         options = settings.backend_options
         self.settings = settings.model_dump(mode="json", include=_KEPT_SETTINGS) | {
             "backend_url": list(self.place.urls),
             "backend_options": {name: options[name] for name in _KEPT_OPTIONS if name in options},
         }
-        self.path = _path_for(" ".join([settings.backend, *addresses]), str(folder), *words)
-        self._version_1 = _path_for(str(folder), *words)
+        self.path, self._model = (
+            prefix_path(command, folder, settings, model),
+            model or model_in(command),
+        )
+        self._version_1 = prefix_folder() / f"{name_for(str(folder), *words_of(command))}.json"
 
     def load(self) -> Found | None:
         """Return this command's prefix, or else the nearest that its program has on this engine."""
@@ -67,7 +73,7 @@ class PrefixFile:
             return Found(saved, self.path)
         if saved := read_prefix(self._version_1):  # it doesn't say which engine its keys were for
             return Found(saved.model_copy(update={"keys": [], "folder": self.folder}), self.path)
-        model = model_in(self.command)  # a guess must not load another one
+        model = self._model  # a guess must not load another one
         kin = [each for each in self._kin() if not model or model.endswith(_model_of(each))]
         return max(kin, key=lambda each: each.prefix.folder == self.folder, default=None)
 
@@ -98,10 +104,6 @@ class PrefixFile:
 
 def _model_of(found: Found) -> str:
     return str(found.prefix.body.get("model"))
-
-
-def _path_for(*names: str) -> Path:
-    return prefix_folder() / f"{name_for(*names)}.json"
 
 
 def prefix_folder() -> Path:

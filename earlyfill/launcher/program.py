@@ -8,10 +8,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from .leader import FORWARDED, guarding, signals_to_forward, status_for
 from .pipes import InputWatch
+from .windows import without_cmd
 
 
 class Observer(Protocol):
@@ -47,10 +49,10 @@ def _run_directly(
             stack.enter_context(guarding(lifeline))
             announce = partial(_write_id, ours)
         try:
-            path = shutil.which(command[0])  # Windows wouldn't find an npm program's .cmd
+            if sys.platform == "win32":  # which wouldn't find an npm program's .cmd by itself
+                command = without_cmd(Path(shutil.which(command[0]) or command[0]), command[1:])
             process = subprocess.Popen(
                 command,
-                executable=path,
                 stdin=watch.programs_end,
                 env=environment,
                 close_fds=False,

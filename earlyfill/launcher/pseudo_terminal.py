@@ -14,6 +14,8 @@ from typing import Any
 
 from . import leader
 
+assert sys.platform != "win32"
+
 _KEYS, _SCREEN, _ERRORS = 0, 1, 2
 _CHUNK_BYTES, _LAST_CHUNKS, _LINE_BYTES = 2**16, 64, 4096
 _BACKGROUND_SECONDS = 0.2  # a shell sends no signal when it brings a running job to the front
@@ -78,7 +80,7 @@ class PseudoTerminal:
         os.killpg(0, signal.SIGTSTP)  # this returns when the shell continues the job
         signal.signal(signal.SIGTSTP, handler)
         self._take_terminal()
-        os.kill(self._leader, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         return None
 
     def _copy_until(self, signals: int) -> bytes:
@@ -110,7 +112,7 @@ class PseudoTerminal:
             with suppress(termios.error):
                 tty.setraw(_KEYS, termios.TCSADRAIN)
         elif number not in (signal.SIGCONT, signal.SIGCHLD):
-            os.kill(self._leader, number)
+            self._signal(number)
 
     def _read_keys(self) -> None:
         try:
@@ -141,8 +143,11 @@ class PseudoTerminal:
 
     def _hang_up(self) -> None:
         self._is_hung_up = True
-        with suppress(ProcessLookupError):
-            os.kill(self._leader, signal.SIGHUP)
+        self._signal(signal.SIGHUP)
+
+    def _signal(self, number: int) -> None:
+        with suppress(*leader.GONE):
+            os.kill(self._leader, number)
 
     def _copy_size(self) -> None:
         with suppress(OSError):  # termios.tcgetwinsize would leave out the size in pixels

@@ -3,9 +3,7 @@
 import asyncio
 import socket
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from ..api.app import create_app
 from ..api.listener import create_server
@@ -18,7 +16,7 @@ _SAVING_SECONDS, _CLOSING_SECONDS = 10, 3
 
 
 class ProgramServer:
-    def __init__(self, settings: Settings, command: Sequence[str], folder: Path) -> None:
+    def __init__(self, settings: Settings, file: PrefixFile) -> None:
         if settings.backend == "ollama":  # its own commands in the program's shell come here too
             settings = settings.model_copy(update={"pass_route": (*settings.pass_route, "/api")})
         app = create_app(settings, backend=backend_for_one(settings))
@@ -26,7 +24,7 @@ class ProgramServer:
         self._backend, self._has_ended = app.state.proxy.backend, threading.Event()
 
         async def launch() -> Launch:
-            return Launch(app.state.proxy, PrefixFile(command, folder, settings))
+            return Launch(app.state.proxy, file)
 
         self._launch = self._loop.run_until_complete(launch())
 

@@ -9,6 +9,7 @@ from ..settings import Settings
 
 _OPENAI, _ANTHROPIC, _OLLAMA = "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "OLLAMA_HOST"
 _PATHS = {_OPENAI: "/v1", _ANTHROPIC: "", _OLLAMA: ""}
+_KEYS = {_OPENAI: ["OPENAI_API_KEY"], _ANTHROPIC: ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"]}
 _OURS = {f"EARLYFILL_{name.upper()}" for name in (*Settings.model_fields, "token")}
 _THIS_MACHINE = ("", "localhost", "::1", "::", "0.0.0.0")
 
@@ -30,6 +31,13 @@ def variables_for(outer: Mapping[str, str], settings: Settings, base: str) -> Va
         elif is_served:
             left.append(name)
     return Variables(values | _bypassing(outer, urlsplit(base).hostname or ""), left)
+
+
+def without_keys(variables: Mapping[str, str], base: str) -> dict[str, str]:
+    """Leave out the keys that would now go to our proxy, and so to the engine."""
+    ours = [name for name in _KEYS if variables.get(name, "").startswith(base)]
+    keys = {key for name in ours for key in _KEYS[name]}
+    return {name: value for name, value in variables.items() if name not in keys}
 
 
 def address_of(url: str, is_ollamas: bool = False) -> str:

@@ -75,11 +75,11 @@ class Clients(Watcher):
                 self._want_start(request)
 
     def _want_start(self, first: WireRequest) -> None:
-        """Save what chats share, unless that quotes this one's message or its key."""
+        """Save what chats share, unless that quotes a recent message or this one's key."""
         if not (shared := self._tracker.starts.of("")):
             return
         start, is_cut = shared.request(self._read)
-        body = prefix_of(first, quoting(said_in(first), ()), {})
+        body = prefix_of(first, quoting({*said_in(first), *self._chats.recent_messages()}, ()), {})
         clean = self._read(first.wire, body, start.envelope, start.size)
         ours, theirs = ("\0".join(system_texts(each)) for each in (start, clean))
         if theirs.startswith(ours) and body.get("tools") == start.body.get("tools"):

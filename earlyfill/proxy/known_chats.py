@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from sys import getsizeof
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from .shapes import system_texts
 
 LARGE_BYTES = 2**21
 _MOST_CHATS = 10_000  # which a page's screen is compared with in milliseconds
-_KEPT_TURNS, _KEPT_REPLIES = 12, 256
+_KEPT_TURNS, _KEPT_REPLIES, _RECENT_CHATS = 12, 256, 32
 _CHAT_BYTES = 1500  # of a chat's objects, without its text and its phrases
 
 
@@ -85,6 +85,9 @@ class KnownChats:
     def changed_since(self, serial: int) -> Iterator[KnownChat]:
         """Yield them in the order of their changes."""
         return reversed([*takewhile(lambda each: each.serial > serial, reversed(self._chats))])
+
+    def recent_messages(self) -> list[str]:
+        return [each.asked for each in islice(reversed(self._with_text), _RECENT_CHATS)]
 
     def begin(self, request: WireRequest) -> KnownChat:
         self._note_change(chat := KnownChat(request, asyncio.get_running_loop().time()))

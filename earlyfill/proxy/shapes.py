@@ -19,6 +19,7 @@ _CONTEXT = re.compile(
     re.DOTALL,
 )
 _ANSWER_TO_CONTEXT = "Got it. Thanks for the context!"
+_LABEL = re.compile(r"\b(title|tags|follow-up)\b")  # a request for these may speak of a summary
 _COMPACTION = re.compile(
     r"context (checkpoint|summari[sz]ation)|<state_snapshot>"
     r"|summar\w+ (of |for )?(the|this|our) (\w+ )?conversation"
@@ -86,17 +87,19 @@ def names_title(request: WireRequest) -> bool:
     return not request.tools and any("title" in each.lower() for each in texts)
 
 
-def is_compaction(request: WireRequest, last: Shape) -> bool:
-    """Tell whether it asks for the summary that will take the place of that chat's history."""
+def is_compaction(request: WireRequest, last: Shape, is_its_program: bool) -> bool:
+    """Tell whether it asks for the summary that will take the place of that chat's history.
+
+    An agent may leave the latest turns out of it, so only a stranger's must be seen to quote them.
+    """
     asked = request.last_text if request.messages[-1].role == "user" else ""
-    has_own_start = Shape.of(request).opening != last.opening
-    if not has_own_start and len(asked) < LONG_START_CHARS:  # a person has asked for a summary
-        return False
-    texts = [asked[:_SMALL_CHARS], asked[-_SMALL_CHARS:], _opening(request) * has_own_start]
-    is_for_label = re.search(
-        r"\b(title|tags|questions)\b", _opening(request) or asked[:_OPENING_CHARS]
-    )
-    return any(map(_COMPACTION.search, texts)) and not (has_own_start and is_for_label)
+    texts = [asked[:_SMALL_CHARS], asked[-_SMALL_CHARS:]]
+    if Shape.of(request).opening == last.opening:  # a person may ask for a summary too
+        is_asking = "<summary>" in asked and any(map(_COMPACTION.search, texts))
+    else:
+        is_for_label = _LABEL.search(_opening(request) or asked[:_OPENING_CHARS])
+        is_asking = not is_for_label and any(map(_COMPACTION.search, [*texts, _opening(request)]))
+    return is_asking and (is_its_program or _quotes(request, [last]))
 
 
 def has_history(request: WireRequest) -> bool:

@@ -60,6 +60,7 @@ class Tally:
             "miss": miss,
             "first_text_ms": round(waited * 1000, 1) if has_text else None,
             "prompt_tokens": usage.prompt_tokens,
+            "reused_tokens": usage.reused_tokens,
             "output_tokens": usage.output_tokens,
         }
         known = {name: value for name, value in figures.items() if value is not None}

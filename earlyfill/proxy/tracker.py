@@ -144,7 +144,9 @@ class ChatTracker:
         self._count_running(1)
         if self._settings.chosen_mode != "off":
             last = self.chats[-1] if self.chats and not is_typed else None
-            completion.is_compaction = bool(last and is_compaction(request, last))
+            completion.is_compaction = bool(
+                last and is_compaction(request, last, bool(self.watcher.race))
+            )
             completion.is_side = completion.is_compaction or (
                 not is_typed and is_side(request, self.chats)
             )
@@ -153,7 +155,8 @@ class ChatTracker:
             if self.watcher.race and (is_title or not completion.is_side):
                 completion.races.append(self.watcher.race)
             if not completion.is_side:
-                self.chats.append(Shape.of(request))
+                shape = Shape.of(request)  # one program may name a new caller for each title
+                self.chats.append(shape._replace(caller=b"") if self.watcher.race else shape)
                 self._before = self._newest.prediction if self._newest else None
                 self._newest = completion
         for race in completion.races:

@@ -123,8 +123,9 @@ def test_only_variables_that_are_meant_for_this_engine_point_to_it(backend, url,
 async def test_the_program_sees_none_of_our_secrets_and_is_told_of_a_variable_that_stays(run):
     names = ["API_KEY", "AUTH_SECRET", "BACKEND_KEY", "HOOK_KEY", "METRICS_KEY", "TOKEN"]
     secrets = {f"EARLYFILL_{each}": "sesame" for each in names} | {"earlyfill_hook_key": "sesame"}
-    secrets["EARLYFILL_BACKEND_URL"] = f"http://ann:sesame@127.0.0.1:{free_port()}"
-    output, line = await run(["--backend=ollama"], "env", OLLAMA_HOST="gpu-box", **secrets)
+    async with site() as url:
+        secrets["EARLYFILL_BACKEND_URL"] = url.replace("//", "//ann:sesame@")
+        output, line = await run(["--backend=ollama"], "env", OLLAMA_HOST="gpu-box", **secrets)
     assert ("sesame" in output, "OLLAMA_HOST=gpu-box\n" in output) == (False, True)
     assert "OLLAMA_HOST stayed" in line
 

@@ -412,3 +412,10 @@ async def test_a_service_that_bills_gets_one_warm_up_if_asked(monkeypatch, setti
                 app.launch.note_sign()
                 await settled()
     assert seen[1:] == keys
+
+
+async def test_a_title_is_a_side_request_even_if_it_names_another_caller(machine):
+    async with machine.launch() as app:
+        await app.complete(chat(TASK, prompt_cache_key="session"))
+        await app.complete(chat(f"Make a title: {TASK}", tools=None, prompt_cache_key="title"))
+        assert app.metric("completions_total", outcome="side") == 1

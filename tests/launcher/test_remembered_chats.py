@@ -35,7 +35,7 @@ COMPACTIONS = {
         *history, "Write the <state_snapshot>.", system="You distil a history.", tools=None
     ),
     "as a long message, as by Claude Code": lambda history: chat(
-        *history, f"Call no tools. Write a summary of the conversation. {SYSTEM}"
+        *history, f"Call no tools. Write a summary of the conversation, in <summary>. {SYSTEM}"
     ),
 }
 
@@ -58,7 +58,11 @@ async def test_a_history_that_was_compacted_is_not_warmed_again(machine, asks):
 
 async def test_a_person_who_asks_for_a_summary_keeps_their_chat_warm(machine):
     async with machine.launch() as app:
-        turns = [OTHER, said(await app.complete(chat(OTHER))), "Summarize this conversation."]
+        turns = [
+            OTHER,
+            said(await app.complete(chat(OTHER))),
+            f"Write a summary of this conversation. {SYSTEM}",
+        ]
         app.launch.note_sign()
         turns.append(said(await app.complete(chat(*turns))))
         machine.engine.unload()
@@ -136,3 +140,11 @@ async def test_a_remembered_chat_outlasts_our_own_restart(machine):
         await settled()
         await app.complete(chat(*turns, "Why?"), **keyed)
     assert machine.computed < LITTLE
+
+
+async def test_a_strangers_request_for_a_summary_forgets_no_chat(machine):
+    settings = {"backend": "ollama", "backend_url": [machine.url], "remember_chats": True}
+    async with application(serve(None, api=True, **settings)) as app:
+        await app.complete(chat(TASK))
+        await app.complete(chat("Summarize this conversation: Hi. Ho.", system="Help.", tools=None))
+    assert any(TASK in each.read_text() for each in chat_folder().iterdir())

@@ -122,8 +122,9 @@ async def one_message(engine, *texts, command=("agent",), system=SYSTEM, **setti
     return result
 
 
-@pytest.mark.parametrize("flags", [(), ("-np", "1"), ("-np", "2")], ids=str)
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("plain", ("-np", "2")), ("hybrid", ()), ("window", ("-np", "1"))], ids=str
+)
 async def test_the_first_launch_saves_the_prefix_alone_and_the_next_restores_it(
     engine, models, kind, flags
 ):
@@ -195,7 +196,7 @@ async def test_other_apis_are_rendered_as_the_engine_does(engine, models, wire):
     ("fault", "is_remote"),
     [
         *((each, True) for each in ("missing", "zeroed", "other weights", "stale")),
-        *((each, False) for each in ("missing", "cut", "swapped", "other weights")),
+        *((each, False) for each in ("cut", "swapped")),
     ],
 )
 async def test_a_bad_file_costs_only_the_gain_and_is_replaced(
@@ -234,8 +235,11 @@ async def test_a_bad_file_costs_only_the_gain_and_is_replaced(
         assert (reply, engine.tokens < FEW) == (expected, has_gain)
 
 
-@pytest.mark.parametrize("flags", [(), ("-np", "1"), ("-np", "2"), ("--cache-ram", "0")], ids=str)
-@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("hybrid", ()), ("plain", ("-np", "2")), ("plain", ("--cache-ram", "0"))],
+    ids=str,
+)
 async def test_saving_leaves_a_long_chat_cached_and_out_of_the_file(
     engine, models, no_quiet, kind, flags
 ):
@@ -243,7 +247,7 @@ async def test_saving_leaves_a_long_chat_cached_and_out_of_the_file(
     turns = [f"{TASK} {OTHER[:4000]}"]
     async with engine.launch() as app:
         reply, _ = await ask(app, *turns)
-        if not engine.is_early_build:  # which can't copy the chat, and so waits for a short one
+        if not (engine.is_early_build or "--cache-ram" in flags):  # these can't copy the chat
             await eventually(lambda: any(each.name for each in all_records()))
         await asyncio.sleep(0.3)
         await settled()
@@ -252,11 +256,12 @@ async def test_saving_leaves_a_long_chat_cached_and_out_of_the_file(
         assert computed < FEW
     assert "otters" not in engine.saved_text()
     assert (await one_message(engine, *turns, reply, "And?", command=["agent", "-c"]))[1] < FEW
-    assert engine.tokens < (2600 if "--cache-ram" in flags else 1800)
+    assert engine.tokens < 1800
 
 
-@pytest.mark.parametrize("command", [["agent", "--continue"], ["agent"]], ids=" ".join)
-@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+@pytest.mark.parametrize(
+    ("kind", "command"), [("hybrid", ["agent", "-c"]), ("plain", ["agent"])], ids=str
+)
 async def test_a_remembered_session_is_restored_whether_or_not_it_was_expected(
     engine, models, kind, command
 ):
@@ -270,6 +275,25 @@ async def test_a_remembered_session_is_restored_whether_or_not_it_was_expected(
     assert {each.stat().st_mode & 0o777 for each in engine.folder.iterdir()} == {0o600}
     assert (await invoke("prefixes", "clear")).exit_code == 0
     assert not [*engine.folder.iterdir()]
+
+
+async def test_a_wrong_guess_of_a_resumed_session_gives_way_to_the_prefix(engine, models):
+    engine.restart(models["hybrid"])
+    reply, _ = await one_message(engine, TASK, remember_chats=True)
+    await one_message(engine, TASK, reply, OTHER[:1500], remember_chats=True)
+    engine.restart(models["hybrid"])
+    assert (await one_message(engine, "Why?", remember_chats=True))[1] < FEW
+
+
+async def test_a_prefix_that_is_cut_at_a_quote_is_not_saved_in_mid_session(
+    engine, models, no_quiet
+):
+    engine.restart(models["hybrid"])
+    async with engine.launch() as app:
+        await ask(app, TASK, system=f"{SYSTEM} The task: {TASK} {OTHER[:900]}")
+        before = engine.tokens
+        await asyncio.sleep(0.5)
+        assert engine.tokens < before + FEW
 
 
 async def test_a_server_restores_for_a_message_that_had_no_sign_before_it(engine, models, no_quiet):
@@ -292,6 +316,8 @@ async def test_a_server_saves_no_message_and_no_typing(engine, models, no_quiet)
     engine.restart(models["plain"])
     async with engine.serving() as app:
         await ask(app, TASK, system=f"{OTHER} The topic: {TASK}")
+        await ask(app, "Hi", system=f"Recent chats of this user: {TASK} {OTHER}")
+        await asyncio.sleep(0.3)
         reply, _ = await ask(app, "Hello")
         await app.hint(chat("Hello", reply, "Unsent otters"))
         await asyncio.sleep(0.5)

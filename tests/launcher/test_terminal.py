@@ -13,10 +13,11 @@ import pexpect
 import pytest
 
 from benchmarks.loopback import free_port
+from tests.support.programs import running
 
-# Its engine is not there, which the log would complain of.
+PORT = free_port()
 RUN = [sys.executable, "-m", "earlyfill", "run", "--backend=ollama"]
-RUN += [f"--backend-url=http://127.0.0.1:{free_port()}", "--"]
+RUN += [f"--backend-url=http://127.0.0.1:{PORT}", "--"]
 PROGRAM = """
 import hashlib, os, signal, subprocess, sys, termios, tty
 signal.signal(signal.SIGWINCH, lambda *_: os.write(1, b"size %d %d;" % termios.tcgetwinsize(0)))
@@ -28,6 +29,14 @@ while True:
     except KeyboardInterrupt:
         print("interrupted;", flush=True)
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_engine(tmp_path_factory):
+    """Something else is at its address, which the log would complain of."""
+    command = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(PORT)]
+    with running(command, PORT, cwd=tmp_path_factory.mktemp("site"), stderr=subprocess.DEVNULL):
+        yield
 
 
 @pytest.fixture

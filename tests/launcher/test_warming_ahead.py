@@ -2,8 +2,11 @@
 
 import asyncio
 
+import pytest
+
 from benchmarks.loopback import free_port
 from earlyfill import Settings
+from earlyfill.cli.warm import _settings_for
 from earlyfill.launcher.engine_notes import EngineNotes
 from earlyfill.launcher.prefix_files import all_prefixes
 from earlyfill.launcher.warm_ahead import warm_ahead
@@ -72,3 +75,18 @@ async def test_warming_ahead_names_an_engine_that_is_down(machine, tmp_path, mon
         await app.complete(chat(TASK))
     result = await invoke("warm")
     assert (result.exit_code, url in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("had_key", [False, True])
+@pytest.mark.parametrize("url", ["", "http://127.0.0.1:9"])
+async def test_a_key_goes_only_to_the_engine_that_it_is_for(machine, monkeypatch, had_key, url):
+    await machine.send(chat(TASK), **{"backend_key": "sesame"} if had_key else {})
+    monkeypatch.setenv("EARLYFILL_BACKEND_KEY", "sesame")
+    monkeypatch.setenv("EARLYFILL_BACKEND_URL", url)
+    assert bool(_settings_for(all_prefixes()[0].prefix).backend_key) == (had_key and not url)
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:99999", "http://[::1", "localhost"])
+async def test_a_bad_address_gets_one_line(url):
+    result = await invoke("warm", "--url", url)
+    assert (result.exit_code, result.stderr.startswith("Error: --url")) == (1, True)

@@ -86,7 +86,7 @@ def test_settings_mean_the_same_after_a_round_trip():
 @pytest.mark.parametrize("command", ["serve", "demo", "doctor", "chat", "bench"])
 def test_commands_keep_their_flags(command):
     flags = released("flags.json")
-    offered = {flag for option in main.commands[command].params for flag in option.opts}
+    offered = {flag for option in main.get_command(None, command).params for flag in option.opts}
     assert set(flags.get(command, flags["serve"])) <= offered
 
 

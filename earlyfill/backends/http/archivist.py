@@ -6,15 +6,17 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 from ...core import Message, Request
 from ...wire.interface import WireRequest
 from ..fingerprint import Fingerprint
 from ..interface import QUIET_SECONDS, SLOT_FOLDER_ADVICE, Prefix, Wish
 from ..slot_records import SlotRecord
-from .cache import CHARS_PER_TOKEN, LONG_CHARS, ModelCache
+from .cache import CHARS_PER_TOKEN, LONG_CHARS
 from .call import Call
 from .held import Held, Lease
+from .llama_process import lacks_ram_cache
 from .llama_server import LlamaServer
 from .llama_slots import LlamaSlots
 from .plan import SHORT_CHARS
@@ -55,17 +57,19 @@ class Archivist:
             if self._files.nearest(model, wanted, 0):
                 await self._replica.notice_restart(model)
             slot = cache.slot_for(model, lease, wanted, time.monotonic(), "sent")
-            if slot is None or await self.restore(wanted, lease, slot, is_sent=True):
+            if slot is None:
                 return
+            is_restored = await self.restore(wanted, lease, slot, is_sent=True)
             is_alone = cache.replying <= {lease} and not self._replica.flights.running
-            if is_alone and model.is_known and _most_shared(model, wanted) < LONG_CHARS:
+            is_cold = model.is_known and self._most_shared(wanted) < LONG_CHARS
+            if is_alone and (is_cold or is_restored):
                 await self._leave_checkpoints(wanted, lease, slot)
 
     async def restore(self, wanted: Fingerprint, lease: Lease, slot: int, is_sent: bool) -> bool:
         """Restore the file that has most of this prompt, unless the engine may have more of it."""
 
         def candidates() -> list[SlotRecord]:
-            nearest = self._files.nearest(self._model, wanted, _most_shared(self._model, wanted))
+            nearest = self._files.nearest(self._model, wanted, self._most_shared(wanted))
             return [each for each in nearest if self._is_lacking(each, wanted, is_sent)]
 
         async def step() -> bool:
@@ -96,12 +100,9 @@ class Archivist:
                 return True
             if self._has_file(wish, wanted, await self._slots.weights()):
                 return True
-            if (tail := self._tail_after(wanted)) is None:
+            if (tail := self._tail_after(wanted, wish)) is None:
                 return False
-            traits = self._model.traits
-            if tail > LONG_CHARS and (
-                self._is_early_build or not (traits and traits.keeps_displaced)
-            ):
+            if tail > LONG_CHARS and not await self._can_copy_to_ram():
                 return False  # the chat would be lost
             if not (rendered := await self._replica.render(prefix.request, prefix.ends_in_system)):
                 return True
@@ -113,6 +114,13 @@ class Archivist:
             )
             return not files.is_wanted
         return True
+
+    async def _can_copy_to_ram(self) -> bool:
+        traits, port = self._model.traits, urlsplit(self._replica.dialect.client.url).port
+        is_on = (
+            traits and traits.keeps_displaced and not await asyncio.to_thread(lacks_ram_cache, port)
+        )
+        return bool(is_on) and not self._is_early_build
 
     async def _has_folder(self, prefix: Fingerprint) -> bool:
         if self._files.has_folder is None:
@@ -158,12 +166,18 @@ class Archivist:
                 return True
         return False
 
-    def _tail_after(self, wanted: Fingerprint) -> int | None:
+    def _tail_after(self, wanted: Fingerprint, wish: Wish) -> int | None:
         """Return the most that the engine has after this prompt, or None if it lacks the prompt."""
         model, most = self._model, min(_MOST_UNCACHED, wanted.chars // 2)
         may_fetch = self._cache.slots > 1 or (model.traits and model.traits.keeps_displaced)
         cached = [*model.slots.values(), *(model.displaced if may_fetch else ())]
         holders = [each for each in cached if wanted.chars_beyond(each.prompt) <= most]
+        if wish.kind == "prefix" and not wish.is_last:
+            # A hybrid has no checkpoint inside a system prompt, and would compute it again.
+            is_cut = wish.prefix.ends_in_system
+            holders = [
+                h for h in holders if not wanted.chars_beyond(h.prompt) and (h.is_raw or not is_cut)
+            ]
         is_typing = any(each.kind == "text" for each in model.slots.values())
         if not holders or is_typing or model.is_foreign:
             return None
@@ -176,7 +190,7 @@ class Archivist:
             real = await self._slots.vacate(slot if names_slots else None)
         model.displace(slot)
         if is_sound := await self._files.restore(self._slots, real, file, model.process):
-            self._hold(slot, file.prompt, lease, len(file.tokens))
+            self._hold(slot, file.prompt, lease, len(file.tokens)).is_guess = file.kind == "chat"
             self._replica.metrics.restored_tokens.inc(len(file.tokens))
             lease.restored_tokens = len(file.tokens)
         return is_sound
@@ -217,9 +231,11 @@ class Archivist:
             wire.read(bare, request.envelope, request.size),
             replace(request, messages=(*request.messages[:last], Message("user", ""))),
         ]
+        have = self._most_shared(wanted)
         prompts = [Prefix(each).fingerprint() for each in starts]
         for start, prompt, following in zip(starts, prompts, [prompts[1], wanted], strict=True):
             is_due = prompt.chars >= LONG_CHARS and following.chars - prompt.chars > 2 * SHORT_CHARS
+            is_due &= prompt.chars - have > SHORT_CHARS
             if is_due and (rendered := await self._replica.render(start, False)):
                 is_named = self._replica.names_slot(start, prompt, slot)
                 held = Held(prompt, "raw", lease, time.monotonic(), is_named, is_raw=True)
@@ -227,16 +243,15 @@ class Archivist:
                 call = replace(call.as_warm_up(), prompt=rendered.rstrip())
                 await self._replica.complete(call, slot, held)
 
-    def _hold(self, slot: int, prompt: Fingerprint, lease: Lease, tokens: int) -> None:
+    def _hold(self, slot: int, prompt: Fingerprint, lease: Lease, tokens: int) -> Held:
         is_named = self._replica.dialect.names_slots
         held = Held(prompt, "raw", lease, time.monotonic(), is_named, tokens=tokens, is_raw=True)
         self._cache.hold(self._model, slot, held)
+        return held
 
-
-def _most_shared(model: ModelCache, wanted: Fingerprint) -> int:
-    """A chat that was restored on a wrong guess may have no checkpoint where the two part."""
-    cached = (*model.slots.values(), *model.displaced)
-    usable = (
-        e for e in cached if e.kind != "raw" or e.prompt.chars_beyond(wanted) < _MOST_UNCACHED
-    )
-    return max((each.prompt.shared_chars(wanted) for each in usable), default=0)
+    def _most_shared(self, wanted: Fingerprint) -> int:
+        """A chat that was restored on a wrong guess may have no checkpoint for a new session."""
+        is_new = all(each.role != "assistant" for each in self._call.request.messages)
+        cached = (*self._model.slots.values(), *self._model.displaced)
+        usable = (each for each in cached if not (each.is_guess and is_new))
+        return max((each.prompt.shared_chars(wanted) for each in usable), default=0)

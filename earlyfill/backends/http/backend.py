@@ -21,12 +21,16 @@ from .ollama import Ollama
 from .passing import pass_on
 from .profiles import PROFILES, EngineProfile
 from .replica import Replica
+from .self_hosted import SelfHosted
 from .session import HttpSession
 from .shared_cache import Sglang, Vllm
 
 log = logging.getLogger(__name__)
 
-_DIALECTS = {"llama-server": LlamaServer, "ollama": Ollama, "vllm": Vllm, "sglang": Sglang}
+_DIALECTS = {
+    **{"llama-server": LlamaServer, "ollama": Ollama, "vllm": Vllm, "sglang": Sglang},
+    "self-hosted": SelfHosted,
+}
 _UNSAFE = "Nothing is sent early, since --backend-options has the engine store or act on a request."
 _CHECK_SECONDS = 2
 _UNDO_SECONDS = 2.5
@@ -71,6 +75,7 @@ class HttpBackend(Backend):
             relays=True,
             bills=first.profile.bills,
             has_one_slot=first.cache.has_slots and first.cache.slots == 1,
+            takes_guesses=not (first.profile.bills or first.profile.drops_aborted),
             has_slots=first.cache.has_slots,
             saves_files=first.uses_files and first.files.has_folder is not False,
             lacks_slot_folder=first.files.has_folder is False,

@@ -19,8 +19,8 @@ async def empty_slot_files(settings: Settings) -> None:
     for url in {each.url for each in void}:
         files = [each for each in void if each.url == url]
         # The key is for the engine that the settings name, and no other machine may get it.
-        is_its_own = url in map(without_secrets, settings.backend_url) or is_loopback(
-            urlsplit(url).hostname or ""
+        is_its_own = url in map(without_secrets, settings.backend_url) or (
+            not settings.backend_url and is_loopback(urlsplit(url).hostname or "")
         )
         key = settings.backend_key if is_its_own else None
         client = Client(

@@ -22,8 +22,8 @@ class Flight(NamedTuple):
 
 
 class Flights:
-    def __init__(self, cache: EngineCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: EngineCache, drops_aborted: bool) -> None:
+        self._cache, self._drops_aborted = cache, drops_aborted
         self.running: dict[asyncio.Task[Any], Flight] = {}  # the oldest first
 
     def room_for(self, lease: Lease | None) -> int:
@@ -54,7 +54,8 @@ class Flights:
         awaited = []
         for task, (held, at, is_lossy, preempt) in list(self.running.items()):
             shared, is_text = held.prompt.shared_chars(sent), held.kind == "text"
-            is_needed = not is_lossy and (held.prompt.chars_beyond(sent) < SHORT_CHARS or is_text)
+            slack = max(SHORT_CHARS, shared * self._drops_aborted)
+            is_needed = not is_lossy and (held.prompt.chars_beyond(sent) < slack or is_text)
             is_in_slot = at == slot or slot is None
             if not (is_needed and is_in_slot) and (is_in_slot or not is_text):
                 preempt()

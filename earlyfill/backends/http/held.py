@@ -32,6 +32,7 @@ class Held:
     tokens: int = 0  # at least; all of them if it `is_counted`
     is_counted: bool = False
     is_raw: bool = False  # it went as a start of the rendered request
+    is_guess: bool = False  # it is a remembered chat, which nobody has gone on with yet
     piece_end: int = 0  # in the rendered prompt, if it is just a start of that
 
     def tokens_in(self, other: Fingerprint) -> int:

@@ -20,6 +20,7 @@ from .held import Held, Kind, Lease
 from .pieces import PieceSizer, end_at_checkpoint
 from .profiles import Traits
 
+_LOSSY = ("checkpoints", "none")  # a dummy turn makes these compute the end of the prefix again
 _MOST_GROWTH = 8  # of a piece, against one that is paced
 SHORT_CHARS = 256  # less takes no longer to compute than to warm
 # A warm-up that is billed must add a paste, or a history long enough for a service to cache.
@@ -154,7 +155,7 @@ def _for_prefix(
     holds = held.prompt if held else Fingerprint()
     shared = wanted.shared_chars(holds)
     # The slot goes on with another chat, and such a model may have no state from where they part.
-    is_lost = traits.rollback in ("checkpoints", "none") and holds.chars - shared > SHORT_CHARS
+    is_lost = traits.rollback in _LOSSY and holds.chars - shared > SHORT_CHARS
     is_lost &= shared >= LONG_CHARS and has_text and not work.text
     if is_lost and _shared_text(holds, work, target.request.last_text) <= 0:
         shared = 0
@@ -192,7 +193,7 @@ def _for_prefix(
     elif cache.replying:  # a whole batch would hold their replies up
         return NO_SLOT
     else:
-        is_lossy = traits.rollback == "sparse" or (not raw and traits.rollback != "free")
+        is_lossy = traits.rollback == "sparse" or (not raw and traits.rollback in _LOSSY)
         if is_lossy and missing < 2 * traits.checkpoint_tokens * CHARS_PER_TOKEN:
             return None if has_text else _NO_ROLLBACK
         if not raw and model.effect.is_paused("chat", now):
@@ -208,6 +209,8 @@ def _may_hold_chat(
     engine: Engine, prefix: Prefix, wanted: Fingerprint, better: list[Fingerprint], is_known: bool
 ) -> bool:
     """Tell whether the engine may have a chat with this prefix, which a warm-up would cut back."""
+    if not engine.traits.may_cut:
+        return False
     if any(each.chars_beyond(wanted) > 2 * SHORT_CHARS for each in better):
         return True
     if is_known or not (last := prefix.last_session):
@@ -244,7 +247,7 @@ def _for_text(
     # Such a model may compute the whole prefix again if the text is changed.
     is_fragile = rollback != "free" and work.prefix.chars >= LONG_CHARS
     is_paused = engine.model.effect.is_paused("text", now)
-    if is_paused or rollback in ("sparse", "none"):
+    if is_paused or rollback in ("sparse", "none", "unknown"):
         is_cheap = rollback == "free" or work.prefix.chars + len(text) < LONG_CHARS
         if target.draft and is_cheap:
             return Send("text", slot, text, is_draft=True)

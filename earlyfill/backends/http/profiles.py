@@ -7,10 +7,12 @@ class Traits(NamedTuple):
     """These tell how an engine caches one model. The defaults are those that can do least harm."""
 
     # From where a prompt that parts from the cached one is computed: from that very token; from
-    # a checkpoint near the end of an earlier request; from one of a few; or from its start.
-    rollback: Literal["free", "checkpoints", "sparse", "none"] = "checkpoints"
+    # a checkpoint near the end of an earlier request; from one of a few; or from its start. Where
+    # that is unknown, only what precedes the last message is warmed.
+    rollback: Literal["free", "checkpoints", "sparse", "none", "unknown"] = "checkpoints"
     checkpoint_tokens: int = 512  # what a change near the end of a whole request may cost
     keeps_displaced: bool = True  # in RAM, from where a later request may get it back
+    may_cut: bool = True  # a prompt's start makes it drop the rest of that prompt
 
 
 class EngineProfile(NamedTuple):
@@ -24,6 +26,8 @@ class EngineProfile(NamedTuple):
     may_end_early: bool = False  # a stream that just stops is a reply that was cut short
     shifts_context: bool = False  # it forgets the prompt to go on past a full context
     has_slot_files: bool = False  # given a folder, it saves and restores a slot when asked
+    drops_aborted: bool = False  # it may cache nothing of a prompt whose client hangs up
+    tells_address: bool = False  # its only client is its operator, so an error may name it
     piece_seconds: float = 0.3  # of a prefix's pieces, for which a stranger may have to wait
 
 
@@ -45,6 +49,9 @@ PROFILES = {
         step_chars=16,  # each request has some 50 ms of overhead
         may_end_early=True,
         shifts_context=True,
+    ),
+    "self-hosted": EngineProfile(
+        "Turn on the server's prompt cache.", cache_per_slot=True, drops_aborted=True
     ),
     "vllm": EngineProfile(
         "Start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details.",

@@ -80,7 +80,10 @@ class Replica:
         self.cache = EngineCache(
             settings.backend_slots or self.profile.slots, self.profile.cache_per_slot
         )
-        self.flights, self.template = Flights(self.cache), Template(dialect)
+        self.flights, self.template = (
+            Flights(self.cache, self.profile.drops_aborted),
+            Template(dialect),
+        )
         self.files = SlotFiles(dialect.client.url, settings)
         may_save = settings.slot_files_size and settings.chosen_mode != "off"
         self.uses_files = bool(
@@ -205,6 +208,8 @@ class Replica:
         """Mark a request of ours, so that what it changes isn't taken for another client's work."""
         model = self.cache.model(self.dialect.cache_name(call.model))
         model.in_flight += 1
+        if self.cache.is_unloaded(model.name):  # so it may unload another
+            self.cache.looked_at = -math.inf
         model.own_options, model.own_context = self.dialect.load_options(call.request), None
         try:
             yield model

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...core import Finish, Request
+from ...errors import EarlyfillError
 from ...wire.interface import WireRequest
 from ..interface import (
     Control,
@@ -138,6 +139,9 @@ class HttpSession(Session):
                 if isinstance(request, WireRequest):  # an application has its own retries
                     pause, is_final = None, error.may_have_run
                 if control.has_output or is_final or not (untried or pause):
+                    if error.kind == "down" and home.replica.profile.tells_address:
+                        problem = f"The engine at {home.replica.dialect.client.url} {error}."
+                        raise EarlyfillError("backend_error", problem) from error
                     raise error.for_user(has_begun=control.has_output) from error
                 if pause and not untried:
                     await asyncio.sleep(pause)

@@ -17,8 +17,8 @@ from ..fingerprint import Fingerprint, StoredFingerprint
 from ..slot_records import MOST_FILES, FileKind, Odds, SlotRecord, SlotRecords
 from .cache import LONG_CHARS, ModelCache
 from .errors import UNKNOWN_SHAPE, EngineError
-from .llama_slots import LlamaSlots
-from .slot_folder import find_slot_file
+from .llama_process import find_slot_file
+from .llama_slots import LlamaSlots, Probe
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 
 FAULTS = (EngineError, OSError, *UNKNOWN_SHAPE)
 _ROUNDING = 0.01  # of a log probability; another layout of the cache makes a tenth of that
+_CHECKPOINT_TOKENS = 8
 _UNLIKELY = -20  # the engine's softmax loses its precision far below this
 
 
@@ -89,7 +90,7 @@ class SlotFiles:
             expected = len(file.tokens) - 1, file.size
             if not file.is_changed and await slots.restore(slot, file.file) == expected:
                 probe = await slots.probe(file.tokens, slot)
-                is_sound = probe.reused == expected[0] and _agree(probe.odds, file.odds)
+                is_sound = _is_reused(probe, file.tokens) and _agree(probe.odds, file.odds)
                 if not probe.reused and slots.is_early_build:  # it can't reuse this model's files
                     file.odds, is_sound = {}, True
         if not is_sound:
@@ -117,7 +118,7 @@ class SlotFiles:
                 count, file.size = await slots.save(slot, file.file)
         probe = await slots.probe(tokens, slot)
         # Another client's request may have slipped in, and its text must not stay in the file.
-        if count == probe.reused == len(tokens) - 1:
+        if count == len(tokens) - 1 and _is_reused(probe, tokens):
             file.name, file.tokens, file.blocks = name, tokens, StoredFingerprint.of(prompt)
             file.weights, file.process, file.odds = weights, model.process, probe.odds
             file.saved_at = file.used_at = time.time()
@@ -169,6 +170,11 @@ async def empty_files(slots: LlamaSlots, slot: int, files: Iterable[SlotRecord])
     for file in files:
         if await slots.empty(slot, file.file):
             file.path.unlink(missing_ok=True)
+
+
+def _is_reused(probe: Probe, tokens: list[int]) -> bool:
+    """Where a prompt is shorter than its window, the engine goes back to the last checkpoint."""
+    return len(tokens) - probe.reused <= _CHECKPOINT_TOKENS
 
 
 def _agree(found: Odds, recorded: Odds) -> bool:
