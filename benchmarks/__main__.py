@@ -40,7 +40,10 @@ from .run import Run
 SECTIONS: dict[str, Callable[[Run], str]] = {
     "machine": machine.describe,
     "never-slower": never_slower.measure,
-    "terminal": terminal.measure,
+    "terminal": terminal.five_agents,
+    "slot-files": terminal.slot_files,
+    "terminal-ollama": terminal.on_ollama,
+    "terminal-mlx": terminal.on_mlx,
     "cold": cold.measure,
     "gradio": attach.gradio,
     "open-webui": open_webui.measure,

@@ -30,7 +30,7 @@ def write_model(kind: str, folder: Path, layers: int = 30, heads: int = 9, seed:
     attends = [kind != "hybrid" or layer % 3 == 2 for layer in range(layers)]
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(layers)
-    writer.add_context_length(16_384)
+    writer.add_context_length(32_768)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(hidden)
     writer.add_head_count(heads)
@@ -71,6 +71,7 @@ def write_model(kind: str, folder: Path, layers: int = 30, heads: int = 9, seed:
         weights = rng.standard_normal(shape, np.float32) / (10 if seed else 100) + (len(shape) == 1)
         if name == "token_embd" and not seed:  # all point the same way, and that word the furthest
             weights[:, -1] = 8 + 8 * (np.arange(len(words)) == words.index("Ġthe"))
+            weights[words.index("<|im_end|>"), -1] += 4  # the next likeliest
         is_matrix = len(shape) == 2 and shape[1] >= _HEAD
         writer.add_tensor(f"{name}.weight", weights.astype(np.float16 if is_matrix else np.float32))
     writer.write_header_to_file()

@@ -1,7 +1,7 @@
 """This is a terminal agent in miniature. It sends each line, after long instructions and a tool.
 
 Its argument names the model. The line `/login` asks for a password, which goes nowhere.
-The instructions are in AGENTS.md.
+The instructions are in AGENTS.md. With a further argument, it resumes its last session.
 """
 
 import getpass
@@ -19,6 +19,7 @@ _TOOL = {"name": "read", "description": "Read a file.", "parameters": {"type": "
 def ask(messages: list[dict[str, str]]) -> str:
     url, reply = urlsplit(os.environ["OPENAI_BASE_URL"]), ""
     body = {"model": sys.argv[1], "messages": messages, "stream": True, "max_tokens": 8}
+    body["stream_options"] = {"include_usage": True}
     body["tools"] = [{"type": "function", "function": _TOOL}]
     headers = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', 'none')}"}
     connection = HTTPConnection(url.netloc)
@@ -34,12 +35,15 @@ def ask(messages: list[dict[str, str]]) -> str:
 def main() -> None:
     instructions = f"{Path('AGENTS.md').read_text()}\nToday is {date.today()}."
     messages = [{"role": "system", "content": instructions}]
+    session = Path("session.json")
+    messages += json.loads(session.read_text()) if sys.argv[2:] else []
     while (line := input("\nagent> ")) != "/quit":
         if line == "/login":
             getpass.getpass()
         else:
             messages.append({"role": "user", "content": line})
             messages.append({"role": "assistant", "content": ask(messages)})
+            session.write_text(json.dumps(messages[1:]))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import httpx
@@ -28,7 +29,8 @@ from .ollama_shim import MODEL, RUNNER_FLAGS, OllamaShim
 from .sessions import Front
 
 OLD_OLLAMA, SHIM = "Ollama 0.24", "current Ollama"
-ENGINES = ("llama-server", "llama-server -np 1", OLD_OLLAMA, SHIM)
+SLOT_FILES = "llama-server --slot-save-path"
+ENGINES = ("llama-server", "llama-server -np 1", SLOT_FILES, OLD_OLLAMA, SHIM)
 
 
 @dataclass
@@ -104,8 +106,11 @@ async def cold_stage(
         finally:
             await shim.unload()
     else:
-        async with start_runner(*engine.split()[1:]) as http:
-            yield Stage("llama-server", str(http.base_url), count)
+        with TemporaryDirectory() as folder:
+            async with start_runner(
+                *engine.split()[1:], *[folder] * (engine == SLOT_FILES)
+            ) as http:
+                yield Stage("llama-server", str(http.base_url), count)
 
 
 def _app_for(shim: OllamaShim) -> Starlette:

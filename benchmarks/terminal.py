@@ -1,163 +1,166 @@
-"""This module times a terminal agent's first message under `earlyfill run`, on a cold Ollama."""
+"""This module times agents under `earlyfill run`. Mode `off` stands for the engine alone."""
 
-import json
-import os
 import random
-import re
-import signal
-import subprocess
-import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
+import click
 import httpx
-import pexpect
-import psutil
 
 from earlyfill.text import filler
 
-from .loopback import find_program, free_port
-from .ollama import TOOLS_TEMPLATE, Ollama, start_ollama
-from .page import table
+from . import llama_server, ollama
+from .cache_models import FAMILIES, write_model
+from .loopback import find_program, free_port, running
+from .page import number, table
+from .project import AGENTS, MODEL, SMALL_AGENT, Turn, new_project
 from .run import SMALL_MODEL, Run
 
-_MODEL, _CONTEXT = "smol", 16_384
-_TASK = "Find out why the build fails on a fresh clone and tell me how to mend it"
-_QUICK_SECONDS, _SLOW_SHARE = 10, 1.3  # a slow typist takes this share of the first launch's wait
-_START_SECONDS = 6  # until an agent takes keys, which count toward the typing
-_OFFLINE = (
-    *("PI_OFFLINE", "OPENCODE_DISABLE_MODELS_FETCH", "OPENCODE_DISABLE_AUTOUPDATE"),
-    *("OPENCODE_DISABLE_DEFAULT_PLUGINS", "OPENCODE_DISABLE_LSP_DOWNLOAD"),
-)
-# Codex and opencode wait for a terminal's answers to these: the cursor's place, and its kind.
-_ANSWERS = {b"\x1b[6n": b"\x1b[1;1R", b"\x1b[c": b"\x1b[?62c"}
+_TASKS = ("Find out why the build fails", "Tell me how to mend it", "And the tests", "Why so")
+_ALONE, _REMEMBERING = "--mode=off", "--remember-chats=true"
+_SESSION_TOKENS = 15_000
+# Such a model has only one word, so with these it says that once, and then ends its turn.
+ONE_WORD = ("--presence-penalty", "1000", "--repeat-last-n", "1")
 
 
-class Agent(NamedTuple):
-    command: list[str]
-    settings_file: str = ""
-    settings: Callable[[str, Path], str] = lambda url, folder: ""
+@contextmanager
+def restartable(
+    kind: str, layers: int = 30, port: int = 0
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yield the flag that names a llama-server with slot files, and a function that restarts it."""
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        gguf, port = write_model(kind, Path(folder), layers), port or free_port()
+        flags = ["--slot-save-path", folder, "--chat-template", llama_server.TOOLS_TEMPLATE]
+        flags += ["--alias", MODEL, *ONE_WORD]
+
+        def restart() -> None:
+            stack.close()
+            stack.enter_context(llama_server.start_llama_server(gguf, *flags, port=port))
+
+        restart()
+        yield f"--backend-url=http://127.0.0.1:{port}", restart
 
 
-def _opencode(url: str, _: Path) -> str:
-    local = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": "{env:OPENAI_BASE_URL}"}}
-    provider: dict[str, object] = {"local": local | {"models": {_MODEL: {}}}}
-    return json.dumps({"model": f"local/{_MODEL}", "provider": provider})
+def five_agents(run: Run) -> str:
+    rows = []
+    for name, agent in list(AGENTS.items())[: run.capped(len(AGENTS))]:
+        with (
+            restartable("plain") as (flag, restart),
+            new_project(agent, flag, _REMEMBERING) as project,
+        ):
+            first = project.ask(_TASKS[0])
+            restart()
+            second = project.ask(_TASKS[1])
+            restart()
+            with project.launch(resumes=True) as terminal:
+                resumed = terminal.say(_TASKS[2])
+                restart()
+                terminal.watch(5)
+                after_break = terminal.say(_TASKS[3])
+        waits = map(_wait, (first, second, resumed, after_break))
+        rows.append(_shown([name, *waits, f"{second.reused or 0:,} of {second.tokens:,}"]))
+    launches = ["first launch", "second launch", "resumed", "after a break"]
+    return table(["agent", *launches, "tokens reused at the second launch"], rows)
 
 
-def _codex(url: str, folder: Path) -> str:
-    return f"""model = "{_MODEL}"
-model_provider = "local"
-web_search = "disabled"
-check_for_update_on_startup = false
-analytics.enabled = false
-projects."{folder}".trust_level = "trusted"
-model_providers.local = {{ name = "local", base_url = "{url}", wire_api = "responses" }}
-"""
+def slot_files(run: Run) -> str:
+    kinds = list(FAMILIES)[: run.capped(len(FAMILIES))]
+    rows = [
+        row for kind in kinds for name in ("opencode", "Codex") for row in _restored(kind, name)
+    ]
+    return table(
+        ["launch", "tokens", "engine alone", "with earlyfill", "a fully warm engine"], rows
+    )
 
 
-def _pi(url: str, _: Path) -> str:
-    local = {"baseUrl": url, "api": "openai-completions", "apiKey": "none"}
-    return json.dumps({"providers": {"local": local | {"models": [{"id": _MODEL}]}}})
+def _restored(kind: str, name: str) -> Iterator[list[str]]:
+    def row(case: str, alone: Turn, ours: Turn, warm: Turn | None) -> list[str]:
+        waits = [_wait(alone), _wait(ours, alone), _wait(warm) if warm else ""]
+        return _shown([f"{name}, {kind}: {case}", f"{ours.tokens:,}", *waits])
+
+    with restartable(kind) as (flag, restart), new_project(AGENTS[name], flag) as project:
+        alone, warm = (project.ask(task, _ALONE) for task in _TASKS[:2])
+        project.ask(_TASKS[2])
+        restart()
+        yield row("a new session", alone, project.ask(_TASKS[3]), warm)
+        if name == "Codex":
+            restart()
+            yield row(
+                "its first in another folder", alone, project.ask(_TASKS[0], folder="another"), None
+            )
+            return
+        project.ask(
+            filler(_SESSION_TOKENS - alone.tokens, random.Random(0)), _REMEMBERING, seconds=0
+        )
+        restart()
+        ours = project.ask(_TASKS[0], _REMEMBERING, resumes=True)
+        restart()
+        alone, warm = (project.ask(task, _ALONE, resumes=True) for task in _TASKS[1:3])
+        yield row("a resumed session", alone, ours, warm)
 
 
-SMALL_AGENT = Agent([sys.executable, str(Path(__file__).with_name("small_agent.py")), _MODEL])
-_AGENTS = {
-    "pi": Agent(["pi", "--provider", "local", "--model", _MODEL], ".pi/agent/models.json", _pi),
-    "opencode": Agent(["opencode"], ".config/opencode/opencode.json", _opencode),
-    "Codex": Agent(["codex"], ".codex/config.toml", _codex),
-    "`small_agent.py`": SMALL_AGENT,
-}
-
-
-@dataclass
-class _Project:
-    agent: Agent
-    ollama: Ollama
-    home: Path
-    port: int
-
-    def launch(self, typing_seconds: float) -> tuple[float, str]:
-        """Return the first message's wait, and the tokens that were warmed, from the last line."""
-        self.ollama.unload(_MODEL)
-        outer = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")}
-        variables = {"HOME": str(self.home), "TERM": "xterm", **dict.fromkeys(_OFFLINE, "1")}
-        flags = ["--backend=ollama", f"--backend-url={self.ollama.url}", f"--port={self.port}"]
-        arguments = ["-m", "earlyfill", "run", *flags, "--", *self.agent.command]
-        with pexpect.spawn(
-            sys.executable, arguments, cwd=self.home / "project", env=outer | variables
-        ) as terminal:
-            terminal.delaybeforesend = None
-            _watch(terminal, _START_SECONDS)
-            for key in _TASK:
-                terminal.send(key)
-                _watch(terminal, (typing_seconds - _START_SECONDS) / len(_TASK))
-            _watch(terminal, 0.3)
-            terminal.send("\r")
-            quiet = 0
-            while quiet < 3:  # a title may come before the message, or after it
-                _watch(terminal, 1)
-                quiet = quiet + 1 if self._has_answered() else 0
-            terminal.kill(signal.SIGTERM)
-            terminal.expect(rb"earlyfill ([^\n]*)\. The first message waited ([\d.]+) s")
-        self._end_daemons()
-        warmed = re.search(r"\d[\d,]*", terminal.match[1].decode())
-        return float(terminal.match[2]), warmed[0] if warmed else ""
-
-    def _end_daemons(self) -> None:
-        """Codex leaves one running. Only what this project has started has its home folder."""
-        for process in psutil.process_iter(["environ"]):
-            if (process.info["environ"] or {}).get("HOME") == str(self.home):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-
-    def _has_answered(self) -> bool:
-        metrics = httpx.get(f"http://127.0.0.1:{self.port}/metrics", trust_env=False).text
-        return 'queue_depth{kind="reply"} 0' in metrics and "completions_total{" in metrics
-
-
-def measure(run: Run) -> str:
-    agents = dict(list(_AGENTS.items())[: run.capped(len(_AGENTS))])
-    for agent in agents.values():
-        find_program(agent.command[0])
-    with start_ollama(OLLAMA_FLASH_ATTENTION="0") as ollama:
-        ollama.create("base", SMALL_MODEL, "float16", template=TOOLS_TEMPLATE, context=_CONTEXT)
+def on_ollama(_: Run) -> str:
+    with ollama.start_ollama(OLLAMA_FLASH_ATTENTION="0") as engine:
+        engine.create(
+            "base", SMALL_MODEL, "float16", template=ollama.TOOLS_TEMPLATE, context=16_384
+        )
         # The agents allow replies of any length, and so small a model would ramble.
-        parameters = {"num_ctx": _CONTEXT, "stop": [".", ",", "<|im_end|>"], "temperature": 0}
-        model = {"model": _MODEL, "from": "base", "parameters": parameters, "stream": False}
-        httpx.post(f"{ollama.url}/api/create", json=model, trust_env=False).raise_for_status()
-        rows = [[name, *_row(agent, ollama)] for name, agent in agents.items()]
-    later = ["second launch", "its typing", f"with {_QUICK_SECONDS} s of typing"]
-    return table(["agent", "tokens warmed", "first launch", *later], rows)
+        parameters = {"num_ctx": 16_384, "stop": [".", ",", "<|im_end|>"], "temperature": 0}
+        model = {"model": MODEL, "from": "base", "parameters": parameters, "stream": False}
+        httpx.post(f"{engine.url}/api/create", json=model, trust_env=False).raise_for_status()
+        with new_project(
+            AGENTS["opencode"], f"--backend-url={engine.url}", f"--model={MODEL}"
+        ) as project:
+
+            def cold(seconds: float, first: Callable[[], None] = lambda: None) -> Turn:
+                engine.unload(MODEL)
+                first()
+                return project.ask(_TASKS[0], seconds=seconds)
+
+            engine.unload(MODEL)
+            alone = project.ask(_TASKS[0], _ALONE)
+            project.ask(_TASKS[1])
+            turns = {
+                "typed for 2 s": cold(2),
+                f"typed for {alone.seconds:.0f} s": cold(alone.seconds),
+            }
+            turns["pasted, after `earlyfill warm`"] = cold(0, project.warm)
+    rows = [[f"opencode: {case}", _wait(alone), _wait(ours, alone)] for case, ours in turns.items()]
+    return table(["task", "engine alone", "with earlyfill"], rows)
 
 
-def _row(agent: Agent, ollama: Ollama) -> list[str]:
-    with TemporaryDirectory() as folder:
-        project = _Project(agent, ollama, home := Path(folder), free_port())
-        subprocess.run(["git", "init", "--quiet", home / "project"], check=True)
-        words = 3000 if agent is SMALL_AGENT else 100
-        (home / "project" / "AGENTS.md").write_text(filler(words, random.Random(0)))
-        if agent.settings_file:
-            (path := home / agent.settings_file).parent.mkdir(parents=True)
-            path.write_text(agent.settings(f"http://127.0.0.1:{project.port}/v1", home / "project"))
-        first, _ = project.launch(_QUICK_SECONDS)
-        second, tokens = project.launch(typing := max(_SLOW_SHARE * first, _QUICK_SECONDS))
-        quick, _ = project.launch(_QUICK_SECONDS)
-    waits = (f"{each:.2f} s ({first / each:.1f}×)" for each in (second, quick))
-    return [tokens, f"{first:.1f} s", next(waits), f"{typing:.0f} s", next(waits)]
+def on_mlx(_: Run) -> str:
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [find_program("mlx_lm.server"), f"--model={SMALL_MODEL}", f"--port={port}"]
+    agent = SMALL_AGENT._replace(command=(*SMALL_AGENT.command[:2], "default_model"), words=300)
+    cases = {  # whether the server has restarted, whether it resumes, and the seconds of typing
+        "a restarted server, typed for 2 s": (True, False, 2),
+        "a restarted server, typed for 20 s": (True, False, 20),
+        "a server that has the last session": (False, False, 2),
+        "that session, resumed": (False, True, 2),
+    }
+    waits: dict[str, list[Turn]] = {case: [] for case in cases}
+    for flags in ([_ALONE], []):
+        with new_project(agent, f"--backend-url={url}", *flags) as project, ExitStack() as stack:
+            for at, (case, (restarts, resumes, seconds)) in enumerate(
+                [("", (True, False, 2)), *cases.items()]
+            ):
+                if restarts:
+                    stack.close()
+                    stack.enter_context(running(command, f"{url}/health"))
+                turn = project.ask(f"{_TASKS[at % 4]} {at}", seconds=seconds, resumes=resumes)
+                waits.get(case, []).append(turn)
+    rows = [[case, _wait(alone), _wait(ours, alone)] for case, (alone, ours) in waits.items()]
+    return table(["second launch", "server alone", "with earlyfill"], rows)
 
 
-def _watch(terminal: pexpect.spawn, seconds: float) -> None:
-    """Read the screen for so long, as a terminal would."""
-    until = time.monotonic() + seconds
-    while (left := until - time.monotonic()) > 0:
-        with suppress(pexpect.TIMEOUT):
-            shown = terminal.read_nonblocking(2**16, left)
-            for question, answer in _ANSWERS.items():
-                if question in shown:
-                    terminal.send(answer)
+def _wait(turn: Turn, alone: Turn | None = None) -> str:
+    factor = f" ({number(alone.seconds / turn.seconds)}×)" if alone else ""
+    return f"{turn.seconds:.{1 + (turn.seconds < 10)}f} s{factor}"
+
+
+def _shown(row: list[str]) -> list[str]:
+    click.echo(" | ".join(row))
+    return row

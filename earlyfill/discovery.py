@@ -112,6 +112,11 @@ def lacks_route(engine: Engine, path: str) -> bool:
     return answer.status == 404 or "Unexpected endpoint" in answer.text  # as LM Studio puts it
 
 
+def is_earlyfill(url: str) -> bool:
+    """With --api, it passes its engine's routes on, and so looks like that."""
+    return ask(url, "/earlyfill-attach.js").headers.get_content_type() == "text/javascript"
+
+
 def is_mlx(headers: Mapping[str, str] | Message) -> bool:
     """Tell whether an answer is from mlx_lm.server, which has no route of its own."""
     is_pythons = str(headers.get("server")).startswith("BaseHTTP/")

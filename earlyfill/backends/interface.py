@@ -87,6 +87,7 @@ class Prefix(NamedTuple):
     is_guess: bool = False  # it is a new chat's, but they may go on with an earlier one instead
     ends_in_system: bool = False  # it ends with the system prompt's text, as what follows varies
     last_session: LastSession | None = None
+    is_rough: bool = False  # any part of it may be wrong, so no message must wait long for it
     may_load: bool = False  # its model, even though nobody is waiting
 
     def fingerprint(self) -> Fingerprint:

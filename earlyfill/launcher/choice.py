@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import click
 from pydantic import BaseModel
 
-from ..discovery import Engine, identify
+from ..discovery import Engine, identify, is_earlyfill
 from ..errors import SetupError
 from ..private_files import cache_folder, read_as, write_whole
 from ..settings import without_secrets
@@ -37,6 +37,7 @@ def find_engines(variables: Mapping[str, str], backend: str | None) -> list[Engi
     urls = [address_of(named, True)] if named else [f"http://127.0.0.1:{n}" for n in _USUAL_PORTS]
     with ThreadPoolExecutor() as threads:  # Windows takes two seconds to refuse a connection
         servers = [*filter(None, threads.map(identify, urls))]
+    servers = [each for each in servers if named or not is_earlyfill(each.url)]
     engines = [each for each in servers if each.backend != "openai"]
     engines = engines or [each for each in servers if each.models]  # a gateway, and no other site
     if found := [each for each in engines if backend in (None, each.backend)]:

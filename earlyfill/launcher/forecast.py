@@ -28,7 +28,13 @@ def new_session(
             body = moved(wire, body, saved.folder, folder) if is_moved else body
             request = proxy.read_early(wire, body, Envelope(saved.headers + _keys(proxy, saved)), 0)
             last = last if last and time.time() - last.ended_at < KEPT_SECONDS else None
-            return Prefix(request, is_awaited=True, is_guess=True, last_session=last)
+            # An agent that sends no turns of context has the folder's rules in its system prompt.
+            turns = wire.turns(saved.body)
+            has_context = len(turns) > len(request.messages) or any(map(wire.context_of, turns))
+            is_rough = is_moved and not has_context
+            return Prefix(
+                request, is_awaited=True, is_guess=True, last_session=last, is_rough=is_rough
+            )
     return None
 
 

@@ -75,6 +75,15 @@ async def test_the_nearest_prefix_is_this_folders_or_is_moved_here(machine):
     assert await machine.send(there("/src/one", " Be kind."), **launch) < LITTLE
 
 
+async def test_another_folders_rules_are_never_sent_in_one_long_request(machine):
+    await machine.send(chat(TASK), folder="/src/one")
+    machine.engine.run("small", "Another client's")
+    machine.engine.work.clear()
+    async with machine.launch(folder="/src/two", is_cold=False) as app:
+        assert machine.engine.work == []
+    assert "only another folder's prefix" in app.launch.summary()
+
+
 async def test_the_turns_that_qwen_code_puts_before_the_task_are_saved(machine):
     context = f"This is the Qwen Code. We are setting up the context for our chat.\n{OTHER}"
     await machine.send(chat(context, "Got it. Thanks for the context!", TASK))

@@ -21,7 +21,7 @@ from earlyfill.launcher.windows import without_cmd
 from tests.support.launches import TASK, chat, invoke
 from tests.support.one_slot import OneSlot
 from tests.support.other_servers import Gateway, LlamaSwap, LmStudio, Swapping, Vllm
-from tests.support.servers import site
+from tests.support.servers import serve, site
 
 OURS = "http://127.0.0.1:5000"
 KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
@@ -107,6 +107,13 @@ async def test_the_engine_and_the_model_are_found(at_usual_ports, monkeypatch):
     )
     found = await prepare("pi", model="small")
     assert (found.settings.backend, found.settings.backend_url) == ("ollama", (ollama,))
+
+
+async def test_our_own_server_is_not_taken_for_a_second_engine(at_usual_ports):
+    url = await at_usual_ports(OneSlot())
+    async with serve(None, api=True, backend="ollama", backend_url=[url]) as ours:
+        choice._USUAL_PORTS.insert(0, int(ours.http.rpartition(":")[2]))
+        assert (await prepare("sh")).settings.backend_url == (url,)
 
 
 async def test_with_several_models_it_asks_once(at_usual_ports, tmp_path):

@@ -190,6 +190,8 @@ def _for_prefix(
         if end <= start:
             return None
         step = Send("raw", slot, prompt=raw[:end], chars=end - start, is_piece=not is_sparse)
+    elif prefix and prefix.is_rough:
+        return Refuse("it had only another folder's prefix")
     elif cache.replying:  # a whole batch would hold their replies up
         return NO_SLOT
     else:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from benchmarks.ollama import TOOLS_TEMPLATE
-from benchmarks.terminal import SMALL_AGENT
+from benchmarks.project import SMALL_AGENT
 from earlyfill.text import filler
 from tests.support.servers import eventually, site
 
@@ -88,6 +88,7 @@ async def test_the_second_launch_warms_and_no_secret_goes_anywhere(
     if engine == "llama-server":  # Ollama tells its reuse only by its speed
         assert int(re.findall(r'"cache_n":(\d+)', answer)[0]) > 300
     assert SECRET not in str([first, tap.seen])
+    (project / "session.json").unlink()  # the agent's own
     files = b"".join(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()).decode()
     assert files.count(INSTRUCTIONS) == 2  # in the project, and in the saved prefix
     assert not any(each in files for each in (SECRET, KEY, "otters"))
