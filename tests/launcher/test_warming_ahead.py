@@ -1,6 +1,10 @@
 """`earlyfill warm` warms a folder's prefix once, and keeps out of every chat's way."""
 
 import asyncio
+import json
+import re
+from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -19,6 +23,7 @@ from tests.support.launches import (
     invoke,
 )
 from tests.support.one_slot import render
+from tests.support.programs import with_our_programs
 from tests.support.servers import eventually
 
 
@@ -90,3 +95,20 @@ async def test_a_key_goes_only_to_the_engine_that_it_is_for(machine, monkeypatch
 async def test_a_bad_address_gets_one_line(url):
     result = await invoke("warm", "--url", url)
     assert (result.exit_code, result.stderr.startswith("Error: --url")) == (1, True)
+
+
+@pytest.mark.parametrize("recipe", ["hook", "task"])
+async def test_the_recipes_in_the_docs_warm_the_folder(machine, tmp_path, recipe):
+    page = (Path(__file__).parents[2] / "docs/cold-starts.md").read_text()
+    await machine.send(chat(TASK), folder=(folder := tmp_path / "a project"))
+    machine.engine.unload()
+    folder.mkdir()
+    if recipe == "hook":
+        typed = re.search(r"```sh\n(earlyfill_warm.*?)```", page, re.DOTALL)[1] + "cd 'a project'\n"
+    else:
+        (task,) = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])["tasks"]
+        typed = f"cd 'a project'; {task['command']}\n"
+    options = {"cwd": tmp_path, "env": with_our_programs() | {"HISTFILE": ""}, "start_new_session": True}
+    shell = await asyncio.create_subprocess_exec("bash", "--norc", "-i", stdin=PIPE, stderr=PIPE, **options)
+    await shell.communicate(typed.encode())
+    await eventually(lambda: SYSTEM in machine.engine.cached)
