@@ -49,9 +49,16 @@ class Group:
 class Comparison:
     def __init__(self) -> None:
         self.treated, self.held_out = Group(), Group()
+        self.failures = self.failures_in_a_row = 0  # typed messages that got an error
+        self.last_status = 0
+
+    def add_failure(self, status: int) -> None:
+        self.failures, self.failures_in_a_row = self.failures + 1, self.failures_in_a_row + 1
+        self.last_status = status
 
     def add(self, seconds: float, *, is_held_out: bool, was_early: bool) -> None:
         """Count a typed message, with its wait for the first text."""
         group = self.held_out if is_held_out else self.treated
         group.messages, group.early = group.messages + 1, group.early + was_early
         group.waits.append(seconds)
+        self.failures_in_a_row = 0

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 
 from .comparison import Comparison
 from .core import Mode, Usage
+from .slow_turns import SlowTurn, SlowTurns
 
 _WAIT_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -24,7 +25,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         _Process(registry=registry)
-        self.comparison = Comparison()
+        self.comparison, self.slow_turns = Comparison(), SlowTurns()
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"earlyfill_{name}", about, labels, registry=registry)
@@ -47,6 +48,8 @@ class Metrics:
         self.saved_seconds = counter("saved_seconds", "Waiting that adopted drafts did early.")
         self.completions = counter("completions", "Completions of the API route.", "outcome")
         self.misses = counter("misses", "Typed messages that adopted no draft.", "field")
+        self._slow = counter("slow_turns", "Completions that waited over a second.", "cause")
+        self._slow_seconds = counter("slow_turn_seconds", "What they waited.", "cause")
         self.channels = gauge("channels", "Text boxes whose hint is being worked on.")
         self.typing_sockets = gauge("typing_sockets", "Open sockets of attached pages.", "state")
         self.known_chat_bytes = gauge(
@@ -77,6 +80,11 @@ class Metrics:
         ):
             if ms is not None:
                 histogram.labels(mode).observe(ms / 1000)
+
+    def count_slow_turn(self, turn: SlowTurn) -> None:
+        self.slow_turns.add(turn)
+        self._slow.labels(turn.cause).inc()
+        self._slow_seconds.labels(turn.cause).inc(turn.wait_ms / 1000)
 
     def count_speculation(self, tokens: int, wasted: int) -> None:
         self.speculated.labels("useful").inc(tokens - wasted)

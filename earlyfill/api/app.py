@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
@@ -33,7 +33,8 @@ from ..proxy.typing_socket import serve_typing
 from ..settings import Settings, is_loopback
 from ..speculation.speculator import Speculator
 from .pages import HEADERS, demo_route, greeting_route, page_routes
-from .status import status_page
+from .status import status_of
+from .status_page import status_page
 
 log = logging.getLogger(__name__)
 
@@ -129,9 +130,12 @@ def create_app(
 
     async def status(request: Request) -> Response:
         """A browser asks its user for a password only under this scheme."""
-        return refusal(request, 'Basic realm="earlyfill"') or HTMLResponse(
-            status_page(metrics, settings, await services.is_ready()), headers=HEADERS
-        )
+        if refused := refusal(request, 'Basic realm="earlyfill"'):
+            return refused
+        figures = status_of(speculator, await services.is_ready())
+        if request.url.path.endswith(".json"):
+            return JSONResponse(figures, headers=HEADERS)
+        return HTMLResponse(status_page(figures), headers=HEADERS)
 
     async def chat(socket: WebSocket) -> None:
         await Connection(socket, admission).serve()
@@ -157,6 +161,7 @@ def create_app(
             Route("/healthz", health),
             Route("/metrics", report),
             Route("/status", status),
+            Route("/status.json", status),
             WebSocketRoute("/ws", chat),
             *([any_other] if settings.api else []),
         ],

@@ -1,13 +1,14 @@
-"""`/status` tells an operator what earlyfill saves and costs. It has figures, and nobody's text."""
+"""This module gathers what `/status` and `/status.json` tell: figures, and nobody's text."""
 
-from collections.abc import Iterator
-from html import escape
+from typing import Any
 
-from ..comparison import KEPT_WAITS, LEAST_MESSAGES, Comparison, Estimate, quantile
+from ..comparison import LEAST_MESSAGES, Comparison, Estimate, quantile
 from ..metrics import Metrics
 from ..settings import Settings
+from ..slow_turns import REASONS, cure_for
+from ..speculation.speculator import Speculator
 
-_QUANTILES = {"Median": 0.5, "90th percentile": 0.9}
+_QUANTILES = {"median": 0.5, "p90": 0.9}
 _SAME_IN_BOTH = "Give the hint the same {} as the completion."
 # For each label of `misses_total`, its cause and its cure.
 _MISSES = {
@@ -30,7 +31,7 @@ _MISSES = {
     "mode": ("The mode allows no drafts", "Give --mode draft."),
     "not_safe": (
         "The request has the service act or store it, so it is only relayed",
-        "Leave out `store` and the tools that the service runs itself.",
+        "Leave out store and the tools that the service runs itself.",
     ),
     "stored": ("A stored response can't be drafted", 'Send "store": false.'),
     "user": ("The hint named another user", _SAME_IN_BOTH.format("user")),
@@ -50,102 +51,94 @@ _MISSES = {
 }
 
 
-def status_page(metrics: Metrics, settings: Settings, is_ready: bool) -> str:
-    comparison = metrics.comparison
-    sections = {
-        "Is it working?": _paragraphs(_working(comparison, settings, is_ready)),
-        "The wait for the first text": "".join(_waits(comparison, settings)),
-        "What it cost": _paragraphs(_cost(metrics)),
-        "The commonest reason for a miss": _paragraphs(*_commonest_miss(metrics)),
+def status_of(speculator: Speculator, is_ready: bool) -> dict[str, Any]:
+    settings, metrics = speculator.settings, speculator.backend.metrics
+    comparison, slow = metrics.comparison, metrics.slow_turns
+    is_working, verdict = _working(comparison, settings, is_ready)
+    open_requests, open_tokens = speculator.open_cost()
+    tokens = _counts(metrics, "speculative_tokens")
+    return {
+        "version": 1,
+        "is_working": is_working,
+        "verdict": verdict,
+        "slow_turns": [each._asdict() | {"summary": str(each)} for each in slow.recent],
+        "causes": [
+            {"cause": cause, "turns": slow.counts[cause], "wait_ms": ms}
+            | {"reason": REASONS[cause], "cure": cure_for(cause, settings.backend)}
+            for cause, ms in slow.lost_ms.most_common()
+        ],
+        "waits": _waits(comparison, settings),
+        "cost": {
+            "messages": comparison.treated.messages,
+            "extra_requests": sum(_counts(metrics, "extra_requests").values()) + open_requests,
+            "early_tokens": sum(tokens.values()) + open_tokens,
+            "unused_tokens": tokens.get("wasted", 0) + open_tokens,
+        },
+        "misses": _misses(metrics),
     }
-    body = "\n".join(
-        f"<section><h2>{title}</h2>{html}</section>" for title, html in sections.items()
-    )
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>earlyfill status</title>
-<link rel="icon" href="icon.svg">
-<link rel="stylesheet" href="page.css">
-<link rel="stylesheet" href="status.css">
-<main>
-<h1>earlyfill status</h1>
-{body}
-<p class="note">These figures are this process's, since its start. Only typed messages count, and
-not titles or tool steps. Waits are the last {KEPT_WAITS:,} of each group, from a request's arrival
-here to its first text.</p>
-</main>
-</html>
-"""
 
 
-def _working(comparison: Comparison, settings: Settings, is_ready: bool) -> str:
+def _working(comparison: Comparison, settings: Settings, is_ready: bool) -> tuple[bool | None, str]:
     early, count = comparison.treated.early, comparison.treated.messages
     if not is_ready:
-        return "No. The engine or the store can't be reached, or the server is shutting down."
+        return (
+            False,
+            "No. The engine or the store can't be reached, or the server is shutting down.",
+        )
+    if failed := comparison.failures_in_a_row:
+        last = "The last message" if failed == 1 else f"Each of the last {failed:,} messages"
+        return (
+            False,
+            f"No. {last} has failed, with status {comparison.last_status} from the engine.",
+        )
     if settings.chosen_mode == "off":
-        return "No. The mode is off, so nothing is done early."
+        return False, "No. The mode is off, so nothing is done early."
     if not count:
-        return "It is too early to say. No message has been answered outside the holdout."
-    share = f"{early:,} of {count:,} messages ({early / count:.0%})"
-    return f"{'Yes' if early else 'No'}. {share} were drafted or prefilled early."
+        return None, "It is too early to say. No message has been answered outside the holdout."
+    share = f"{early:,} of {count:,} messages ({early / count:.0%}) gained from early work."
+    failures = f" {comparison.failures:,} more have failed." * bool(comparison.failures)
+    answer = "Yes" if 2 * early >= count else "Partly" if early else "No"
+    return bool(early), f"{answer}. {share}{failures}"
 
 
-def _waits(comparison: Comparison, settings: Settings) -> Iterator[str]:
+def _waits(comparison: Comparison, settings: Settings) -> dict[str, Any]:
     treated, held_out = sorted(comparison.treated.waits), sorted(comparison.held_out.waits)
     is_enough = min(len(treated), len(held_out)) >= LEAST_MESSAGES
+    verdict = "There is nothing to compare with. Give --holdout 0.1 to measure the saving."
     if is_enough:
-        yield _paragraphs(_verdict(quantile(held_out, 0.5).minus(quantile(treated, 0.5))))
+        verdict = _verdict(quantile(held_out, 0.5).minus(quantile(treated, 0.5)))
     elif settings.holdout:
-        yield _paragraphs(
-            f"There are too few messages to compare. Each group needs {LEAST_MESSAGES}."
-        )
-    else:
-        yield _paragraphs(
-            "There is nothing to compare with. Give --holdout 0.1 to measure the saving."
-        )
-    yield "<table>" + _row("th", "", "With earlyfill", "Without (holdout)", "Saving (95% interval)")
-    yield _row("td", "Messages", f"{len(treated):,}", f"{len(held_out):,}", "")
+        verdict = f"There are too few messages to compare. Each group needs {LEAST_MESSAGES}."
+    figures: dict[str, Any] = {"verdict": verdict}
+    figures["messages"] = {"with": len(treated), "without": len(held_out)}
     for name, share in _QUANTILES.items():
         ours, theirs = (quantile(each, share) if each else None for each in (treated, held_out))
-        saving = _with_interval(theirs.minus(ours)) if is_enough and ours and theirs else "–"
-        yield _row(
-            "td", name, *(_ms(each.value) if each else "–" for each in (ours, theirs)), saving
-        )
-    yield "</table>"
+        saving = theirs.minus(ours) if is_enough and ours and theirs else None
+        figures[name] = {
+            "with_ms": ours and _ms(ours.value),
+            "without_ms": theirs and _ms(theirs.value),
+            "saving_ms": saving and dict(zip(saving._fields, map(_ms, saving), strict=True)),
+        }
+    return figures
 
 
 def _verdict(saving: Estimate) -> str:
     if saving.low > 0.001:  # less is below what the clock can tell
-        return f"earlyfill saves {_ms(saving.value)} of the median wait."
+        return f"earlyfill saves {_ms(saving.value):,} ms of the median wait."
     if saving.high < -0.001:
-        return f"The median wait is {_ms(-saving.value)} longer with earlyfill."
+        return f"The median wait is {_ms(-saving.value):,} ms longer with earlyfill."
     return "No saving can be told from chance."
 
 
-def _cost(metrics: Metrics) -> str:
-    requests, tokens = _counts(metrics, "extra_requests"), _counts(metrics, "speculative_tokens")
-    extra, wasted = sum(requests.values()), tokens.get("wasted", 0)
-    messages = metrics.comparison.treated.messages
-
-    def each(total: int) -> str:
-        return f", which is {total / messages:,.1f} for each message" * bool(messages and total)
-
-    return (
-        f"There were {extra:,} extra requests{each(extra)}. Of {sum(tokens.values()):,} tokens "
-        f"that the engine reported computing early, {wasted:,} went unused{each(wasted)}."
-    )
-
-
-def _commonest_miss(metrics: Metrics) -> list[str]:
-    if not (misses := _counts(metrics, "misses")):
-        return ["No message through the APIs has missed its draft."]
-    label = max(misses, key=misses.__getitem__)
-    field = "an unusual field" if label == "other" else f"`{label}`"
-    usual = f"The hint differed in {field}", _SAME_IN_BOTH.format("fields")
-    cause, cure = _MISSES.get(label, usual)
-    return [f"{cause}: {misses[label]:,} of {sum(misses.values()):,} misses ({label}).", cure]
+def _misses(metrics: Metrics) -> list[dict[str, Any]]:
+    """Return the commonest first."""
+    misses = []
+    for label, count in sorted(_counts(metrics, "misses").items(), key=lambda each: -each[1]):
+        field = "an unusual field" if label == "other" else f"the field {label}"
+        usual = f"The hint differed in {field}", _SAME_IN_BOTH.format("fields")
+        reason, cure = _MISSES.get(label, usual)
+        misses.append({"field": label, "messages": count, "reason": reason, "cure": cure})
+    return misses
 
 
 def _counts(metrics: Metrics, name: str) -> dict[str, int]:
@@ -155,18 +148,5 @@ def _counts(metrics: Metrics, name: str) -> dict[str, int]:
     return {label: int(each.value) for each in samples for label in each.labels.values()}
 
 
-def _with_interval(saving: Estimate) -> str:
-    return f"{_ms(saving.value)} ({_ms(saving.low).removesuffix(' ms')} to {_ms(saving.high)})"
-
-
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1000:z,.0f} ms"
-
-
-def _paragraphs(*texts: str) -> str:
-    return "".join(f"<p>{escape(each, quote=False)}</p>" for each in texts)
-
-
-def _row(tag: str, name: str, *cells: str) -> str:
-    first = f"<th>{name}</th>" if name else "<td></td>"
-    return f"<tr>{first}{''.join(f'<{tag}>{each}</{tag}>' for each in cells)}</tr>\n"
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)

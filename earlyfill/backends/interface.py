@@ -7,6 +7,7 @@ import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -51,6 +52,7 @@ class BackendInfo(NamedTuple):
     lacks_slot_folder: bool = False  # with which it would
     salts_cache: bool = False  # a user's requests reuse nothing of a session that isn't theirs
     has_cache: bool = True
+    has_reused: bool = True  # a service is believed to cache only once it has shown that
     shares_text: bool = False  # a message may stay cached for others, out of a trial's reach
     caveats: Sequence[str] = ()  # what it can't promise
     cache_advice: str = ""  # what to change if prefilling doesn't shorten the wait
@@ -104,7 +106,7 @@ class Wish(NamedTuple):
     kind: FileKind
     name: str
     prefix: Prefix
-    is_last: bool = False  # no message will follow, so it needn't wait for a quiet moment
+    is_last: bool = False  # no better moment will come, so it doesn't wait for a quiet one
 
 
 class Passed(NamedTuple):
@@ -132,6 +134,23 @@ class SessionState(NamedTuple):
     has_failed: bool = False  # that was for an error
 
 
+@dataclass
+class EngineWork:
+    """This is what a backend has seen of one reply's prompt, beyond the engine's own answer."""
+
+    is_counted: bool = True  # the answer's count of reused tokens is true, and tells of this prompt
+    first_tokens: int = 0  # we have had the engine compute these for it just before, in so long
+    first_seconds: float = 0
+    hiding_seconds: float = 0  # for which the whole prompt went first, to hide unsent text
+    queued_seconds: float = 0  # behind our own early work
+    lost_at: float = -math.inf  # when the model was last seen unloaded, or the engine restarted
+    was_displaced: bool = False  # another request is known to have taken its slot
+    keeps_displaced: bool = True
+    rolls_back: bool | None = None  # to any token, if that is known
+    early_tokens: int = 0  # that early work had computed or restored, and it has reused
+    saved_seconds: float = 0  # by that work, less the wait for it
+
+
 class DraftState(Enum):
     """A draft leaves HELD once, and for good. A reply that nobody drafted starts as ADOPTED."""
 
@@ -150,6 +169,7 @@ class Control:
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
         self.sent_request: Request | None = None  # it equals the draft's, but its JSON may differ
         self.began_early = self.has_output = False
+        self.work = EngineWork()
         self.written: list[Text | Reasoning] = []  # which the engine then has cached
         self.paid_requests = self.tokens = self.early_tokens = 0
         self._began_at = self.first_token_at = self._adopted_at = math.inf  # the loop's clock

@@ -31,6 +31,7 @@ class SlotRecord(BaseModel):
     tokens: list[int] = []  # those in the file, and one more
     odds: Odds = {}  # after all of those; none if the engine reuses nothing of such a file
     size: int = 0
+    seconds: float = 0  # that computing the prompt takes, if that has been seen
     folder: Path | None = None  # the engine's, if this user can reach it
     modified_ns: int = 0  # of the file there
 

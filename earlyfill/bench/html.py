@@ -8,12 +8,21 @@ from html import escape
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import (
+    FixedLocator,
+    Locator,
+    LogLocator,
+    MaxNLocator,
+    NullFormatter,
+    PercentFormatter,
+)
 
 from .summary import Report
 from .table import change, conditions, ratio, requests_each, rows
 
 _WAITS = {"first_text_ms": "First text", "first_60_chars_ms": "First 60 characters"}
+_COLOURS = {"off": "#a8500a", "prefill": "#2b5fc4", "draft": "#0b6b5d"}  # as in the demo
+_OTHER_COLOURS, _MOST_TICKS = ["#8e44ad", "#c2185b", "#5a636b", "#9a8700", "#111111"], 4
 _TERMS = {
     "off, prefill, draft": "The modes. With off, nothing is done before the submit, and the engine "
     "keeps its own cache. With prefill, the text is computed into the cache as it is typed. With "
@@ -84,16 +93,16 @@ def _summary(report: Report) -> str:
     lines = [f"With {first}, the first text came after {before:,.1f} ms, as the median of {count}."]
     for name, each in others:
         cost = f"{ratio(each.cpu_seconds, baseline.cpu_seconds)} the CPU time"
-        if report.is_paid_in_requests:
-            cost = f"{requests_each(each) or 0:.1f} extra requests for each message"
-        elif each.cpu_seconds is None:
+        if each.cpu_seconds is None:
             cost = "an unknown amount, since /metrics couldn't be read"
+        elif not report.has_cpu_time:
+            cost = f"{requests_each(each) or 0:.1f} extra requests for each message"
         lines.append(
             f"With {name}, it came after {each.first_text_ms.p50:,.1f} ms, which is "
             f"{change(before, each.first_text_ms.p50)}. That cost {cost}, and "
             f"{each.same_replies} of {count} replies were the same."
         )
-    return "".join(f"<li>{escape(each)}" for each in lines)
+    return "".join(f"<li>{escape(each)}" for each in (*lines, report.warning) if each)
 
 
 def _row(tag: str, cells: list[str]) -> str:
@@ -103,14 +112,19 @@ def _row(tag: str, cells: list[str]) -> str:
 def _chart(plot: Callable[[Axes, str], None]) -> str:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     for axes, (wait, title) in zip(figure.subplots(1, 2), _WAITS.items(), strict=True):
+        axes.set_prop_cycle(color=_OTHER_COLOURS)
         plot(axes, wait)
         axes.set_title(title)
         axes.grid(alpha=0.3)
         for axis in (axes.xaxis, axes.yaxis):
             if axis.get_scale() == "log":
-                axis.set_major_locator(LogLocator(subs=(1, 3)))
-                axis.set_major_formatter("{x:g}")
+                axis.set_major_locator(_locator_for(*axis.get_view_interval()))
+                axis.set_major_formatter("{x:,g}")
                 axis.set_minor_formatter(NullFormatter())
+        if axes.get_xscale() == "linear" and not isinstance(
+            axes.xaxis.get_major_locator(), FixedLocator
+        ):
+            axes.xaxis.set_major_locator(MaxNLocator(_MOST_TICKS))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     svg = io.StringIO()
     with mpl.rc_context({"svg.fonttype": "none"}):
@@ -118,18 +132,29 @@ def _chart(plot: Callable[[Axes, str], None]) -> str:
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
+def _locator_for(low: float, high: float) -> Locator:
+    """Return one that gives a logarithmic axis a few round ticks, however wide its range is."""
+    if high < 10 * low:
+        return MaxNLocator(_MOST_TICKS)
+    return LogLocator(subs=(1, 3) if high < 1000 * low else (1,))
+
+
 def _plot_crowds(reports: Sequence[Report], axes: Axes, wait: str) -> None:
     users = [report.users for report in reports]
     for name in reports[0].modes:
         waits = [getattr(report.modes[name], wait) for report in reports]
-        (line,) = axes.plot(users, [each.p50 for each in waits], "o-", label=name)
+        (line,) = axes.plot(
+            users, [each.p50 for each in waits], "o-", label=name, color=_COLOURS.get(name)
+        )
         axes.plot(users, [each.p95 for each in waits], "--", color=line.get_color())
     axes.set(yscale="log", ylabel="wait, ms", xlabel="typists", xticks=users)
 
 
 def _plot_waits(report: Report, axes: Axes, wait: str) -> None:
     for name, summary in report.modes.items():
-        axes.ecdf([getattr(turn, wait) for turn in summary.turns], label=name)
+        axes.ecdf(
+            [getattr(turn, wait) for turn in summary.turns], label=name, color=_COLOURS.get(name)
+        )
     axes.set(xscale="log", xlabel="wait, ms")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
@@ -138,10 +163,17 @@ def _plot_cost(report: Report, axes: Axes, wait: str) -> None:
     field, unit = "speculative_tokens", "speculative tokens"
     if report.is_paid_in_requests:
         field, unit = "extra_requests", "extra requests"
-    elif all(summary.cpu_seconds is not None for summary in report.modes.values()):
+    elif report.has_cpu_time:
         field, unit = "cpu_seconds", "server CPU seconds"
     for name, summary in report.modes.items():
         cost, waits = (getattr(summary, field) or 0) / len(summary.turns), getattr(summary, wait)
-        axes.errorbar(cost, waits.p50, [[0], [waits.p90 - waits.p50]], fmt="o", label=name)
+        axes.errorbar(
+            cost,
+            waits.p50,
+            [[0], [waits.p90 - waits.p50]],
+            fmt="o",
+            label=name,
+            color=_COLOURS.get(name),
+        )
     axes.set(yscale="log", ylabel="wait, ms", xlabel=f"{unit} for each message")
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)

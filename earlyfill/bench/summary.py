@@ -10,6 +10,8 @@ from .replay import Measurement
 
 _Number = TypeVar("_Number", int, float)
 
+_ENOUGH_TURNS, _LEAST_CPU_SECONDS = 20, 0.05  # the second is for each message
+
 
 @dataclass(frozen=True)
 class Percentiles:
@@ -52,6 +54,20 @@ class Report:
     def is_paid_in_requests(self) -> bool:
         """Tell whether the engine is elsewhere, so that earlyfill's own CPU time says little."""
         return any(each.extra_requests for each in self.modes.values())
+
+    @property
+    def has_cpu_time(self) -> bool:
+        """Tell whether it is enough to compare. With the engine elsewhere, it is next to none."""
+        baseline = next(iter(self.modes.values()))
+        is_known = all(each.cpu_seconds is not None for each in self.modes.values())
+        is_enough = (baseline.cpu_seconds or 0) >= _LEAST_CPU_SECONDS * len(baseline.turns)
+        return is_known and is_enough and not self.is_paid_in_requests
+
+    @property
+    def warning(self) -> str:
+        count = len(next(iter(self.modes.values())).turns)
+        few = f"p90 and p95 say little: they need {_ENOUGH_TURNS} messages, and there were {count}."
+        return few if count < _ENOUGH_TURNS else ""
 
 
 def summarise(

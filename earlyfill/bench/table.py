@@ -19,7 +19,7 @@ def table(report: Report) -> Table:
     headings, *body = rows(report)
     crowd = f", {report.users} typists" if report.users > 1 else ""
     title = Text(f"{report.traces}{crowd}{conditions(report)}\n{report.model}")
-    result = Table(title=title, box=box.SIMPLE_HEAD)
+    result = Table(title=title, caption=report.warning, box=box.SIMPLE_HEAD)
     for index, heading in enumerate(headings):
         result.add_column(heading, justify="right" if index else "left", no_wrap=not index)
     for row in body:
@@ -62,16 +62,16 @@ def _figures(
     ):
         figures |= {f"{label}, {name}": f"{ms:.1f} ms" for name, ms in vars(waits).items()}
         figures[f"{label}, p50 against {baseline_name}"] = change(base.p50, waits.p50)
-    if report.is_paid_in_requests:
+    if not report.has_cpu_time:
         figures["extra requests for a message"] = _known(requests_each(summary), "{:.1f}")
     else:
-        figures["server CPU time"] = _known(summary.cpu_seconds, "{:.1f} s")
+        figures["server CPU time, in all"] = _known(summary.cpu_seconds, "{:.1f} s")
         figures[f"CPU time against {baseline_name}"] = ratio(
             summary.cpu_seconds, baseline.cpu_seconds
         )
     return figures | {
-        "speculative tokens": _known(summary.speculative_tokens),
-        "wasted tokens": _known(summary.wasted_tokens),
+        "speculative tokens, in all": _known(summary.speculative_tokens),
+        "wasted tokens, in all": _known(summary.wasted_tokens),
         "draft adopted whole": f"{summary.adoption['whole']:.0%}",
         "draft adopted in part": f"{summary.adoption['part']:.0%}",
         "no draft adopted": f"{summary.adoption['none']:.0%}",

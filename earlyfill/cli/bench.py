@@ -105,8 +105,10 @@ def _write(path: str, text: str) -> None:
     "html_file",
     type=click.Path(dir_okay=False, writable=True, allow_dash=True),
     callback=_in_a_folder,
-    metavar="FILE",
-    help="Write a report with plots.",
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+    help="Write a report with plots, to FILE or to standard output.",
 )
 def bench(
     traces: Path | None,
@@ -138,6 +140,8 @@ def bench(
             "A running server has its own settings: --url doesn't go with "
             "--budgets, --compare-guessing or --send-drafts."
         )
+    if json_file == html_file == "-":
+        raise click.UsageError("Only one of --json and --html can go to standard output.")
     if cold and users != [1]:
         raise click.UsageError("--cold unloads the model for each message, so it takes one typist.")
     if html_file and not find_spec("matplotlib"):

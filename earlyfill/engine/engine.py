@@ -162,7 +162,7 @@ class Engine:
         if not sequence.is_replying:
             self._retire(sequence)
             sequence.roll_back(sequence.sent)
-            sequence.typing = False
+            sequence.typing, sequence.rolled_back = False, 0
             self.memory.trim(sequence)
 
     def close(self, sequence: Sequence) -> None:

@@ -19,6 +19,7 @@ from .engine_notes import EngineNotes
 from .first_message import FirstMessage
 from .forecast import new_session, resumed_session
 from .prefix_files import Found, PrefixFile
+from .summary import Totals
 
 _ENTER_SECONDS = 0.3  # a key may be the Enter, whose message mustn't meet a warm-up
 # While keys go on, the pause between two warm-ups doubles, so that two terminals on one slot don't
@@ -53,7 +54,7 @@ class Launch(Watcher):
         self._asked_at = self._tool_called_at = -math.inf
         self._due: asyncio.TimerHandle | None = None
         self._last_session: LastSession | None = None
-        self._remarks, self._requests = "", 0
+        self._totals, self._remarks, self._requests = Totals(), "", 0
 
     def warm(self) -> None:
         """Warm the chat's next turn, or before any message, the prefix that is expected."""
@@ -92,6 +93,7 @@ class Launch(Watcher):
             self._asked_at, self._requests = math.inf, self._requests + 1
 
     def end(self, completion: Completion) -> None:
+        self._totals.add(completion)
         if (first := self._first) and completion is first.completion:
             first.waited = completion.box.first_token_at - completion.arrived_at
             if completion.request.tools:  # else it may yet prove to be for a title
@@ -112,6 +114,11 @@ class Launch(Watcher):
             is_due = self._requests <= _FEW_REQUESTS and self._tool_called_at == -math.inf
             self._keeper.want(wish) if is_due else self._keeper.withdraw(wish.name)
 
+    async def make_way(self) -> None:
+        """Codex's title begins as its chat does, and so cuts the prefix off before it is saved."""
+        if self._keeper.has_wishes:
+            await self._keeper.finish()
+
     def lose_track(self) -> None:
         self._chat = self._expected = None
         self._last_session = LastSession(2**31, None, time.time())
@@ -127,21 +134,23 @@ class Launch(Watcher):
         self.save()
         if not (last := chat.request if chat else self._expected and self._expected.request):
             return
-        backend = self._proxy.backend
+        written = self._count("cache_files_total", event="written")
+        await self._keeper.finish(*self._wishes() * bool(chat))
+        if chat and self._count("cache_files_total", event="written") > written:
+            await self._tracker.settled(
+                self._tracker.warm_next_turn(chat, is_awaited=True)
+            )  # from RAM
+        self._advise()
         try:
-            before = await asyncio.wait_for(backend.last_use(last), _LOOKING_SECONDS)
+            mark, is_ours = await asyncio.wait_for(
+                self._proxy.backend.last_use(last), _LOOKING_SECONDS
+            )
         except TimeoutError:  # the engine is in a long batch
             return
-        if backend.info.saves_files:
-            await self._keeper.finish(*self._wishes())
-            if chat and await backend.last_use(last) != before:  # the chat may be in RAM now
-                await self._tracker.settled(self._tracker.warm_next_turn(chat, is_awaited=True))
-        mark, is_ours = await backend.last_use(last)
         if is_ours and self._found:
             self._notes.note_use(mark, self._found.path.stem)
             if chat and self._last_session:
                 self._last_session = self._last_session._replace(last_use=mark)
-        self._advise()
 
     def save(self) -> None:
         if not (first := self._first) or first.was_refused:
@@ -165,9 +174,8 @@ class Launch(Watcher):
     def summary(self) -> str:
         if not (first := self._first):
             return f"earlyfill {self._warming(None)}. No message was sent."
-        wait = "got no text" if first.waited == math.inf else f"waited {first.waited:.2f} s"
-        warming = self._restoring() or first.warming
-        return f"earlyfill {warming}. The first message {wait}.{self._remarks}"
+        was_restored = bool(self._count("restored_tokens_total"))
+        return self._totals.line(first.waited, was_restored, first.warming) + self._remarks
 
     def _new_session(self, last: LastSession | None) -> Prefix | None:
         return self._found and new_session(self._proxy, self._found.prefix, self._file.folder, last)
@@ -214,28 +222,34 @@ class Launch(Watcher):
             due = max(self._loop.time() + _ENTER_SECONDS, self._warmed_at + self._pause)
             self._due = self._loop.call_at(due, self.warm)
 
-    def _restoring(self) -> str:
-        tokens = self._proxy.backend.metrics.registry.get_sample_value(
-            "earlyfill_restored_tokens_total"
-        )
-        return f"restored {tokens:,.0f} tokens from a slot file" if tokens else ""
+    def _count(self, metric: str, **labels: str) -> float:
+        registry = self._proxy.backend.metrics.registry
+        return registry.get_sample_value(f"earlyfill_{metric}", labels) or 0
 
     def _warming(self, sent: WireRequest | None) -> str:
+        """Tell what has been done so far, for the case that no message gains by it."""
         start, box = self._expected, self._box
         if self._proxy.settings.chosen_mode == "off":
             return "warmed nothing, since the mode is off"
         if not start:
             return "warmed nothing, since it had no prefix for this program and engine"
-        if restoring := self._restoring():
-            return restoring
-        is_stale = sent and start.fingerprint().chars_beyond(Fingerprint.of(sent))
-        prefix = "a prefix that had changed" if is_stale else "the prefix"
-        if box and box.warmed_tokens:
-            return f"warmed about {box.warmed_tokens:,} tokens of {prefix}"
-        registry = self._proxy.backend.metrics.registry
-        if registry.get_sample_value("earlyfill_extra_requests_total", {"kind": "warm_up"}):
-            return f"began to warm {prefix}"
-        return f"warmed nothing, since {(box and box.session.state.refusal) or 'it had no time to'}"
+        if not (
+            self._count("extra_requests_total", kind="warm_up")
+            or self._count("restored_tokens_total")
+        ):
+            refusal = box and box.session.state.refusal
+            return f"warmed nothing, since {refusal or 'it had no time to'}"
+        if box and box.session.state.has_failed:
+            return f"warmed nothing, since {box.session.state.refusal}"
+        if sent and start.fingerprint().chars_beyond(Fingerprint.of(sent)):
+            return "warmed a prefix that had changed"
+        if not (box and box.warmed_tokens):
+            return "began to warm the prefix"
+        return (
+            "saved nothing, since the engine had the prefix already"
+            if sent
+            else "had the prefix ready"
+        )
 
 
 def _chat_of(request: WireRequest) -> int:

@@ -16,6 +16,7 @@ from .idle import CachedChat, IdleChats
 HINT_SECONDS = 50  # a hint that nothing follows is then dropped
 HINT_BURST_SECONDS = 2
 KEPT_HINTS = 16  # all hints together may take the memory of so many of the largest
+_LEAST_QUOTED, _SEARCHED_CHARS = 8, 2**14
 _TELLING_CHARS = 100  # two messages that start with this much of the same are one person's
 
 SYSTEM, HISTORY, LAST = "messages.system", "messages.history", "messages.last"
@@ -100,9 +101,9 @@ class Channels:
         ranks = {c: _rank(c, name, sent) for c in self._by_owner.get(sent.key.owner, {}).values()}
         nearest = max(reversed(ranks), key=ranks.__getitem__, default=None)
         if not (nearest and ranks[nearest].is_its_own):
-            # Only a hint with this very text may have been meant for it. Others are strangers'.
+            # Only a hint whose text is in it may have been meant for it. Others are strangers'.
             hints = (c.request for each in self._by_owner.values() for c in each.values())
-            alike = next((each for each in hints if each.last_text == sent.last_text), None)
+            alike = next((each for each in hints if _may_carry(sent, each.last_text)), None)
             return self._unhinted(sent, (alike and first_difference(alike, sent)) or NO_HINT)
         difference = first_difference(nearest.request, sent) or NOT_DRAFTED
         chat = self._remove(nearest)
@@ -124,6 +125,14 @@ class Channels:
         if channel.expiry:
             channel.expiry.cancel()
         return channel.chat
+
+
+def _may_carry(sent: WireRequest, typed: str) -> bool:
+    """An application may put passages or a template around the text."""
+    is_telling = len(typed := typed.strip()) >= _LEAST_QUOTED
+    return typed == sent.last_text.strip() or (
+        is_telling and typed in sent.last_text[-_SEARCHED_CHARS:]
+    )
 
 
 def first_difference(hinted: WireRequest, sent: WireRequest) -> str | None:

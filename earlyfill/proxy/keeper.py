@@ -56,6 +56,10 @@ class Keeper:
             del self._wishes[next(iter(self._wishes))]
         self.postpone()
 
+    @property
+    def has_wishes(self) -> bool:
+        return bool(self._wishes)
+
     def withdraw(self, name: str) -> None:
         self._wishes.pop(name, None)
 
@@ -81,15 +85,16 @@ class Keeper:
             self._disk.submit(_logged, partial(delete_chat, name))
 
     async def finish(self, *last: Wish) -> None:
-        """No message will follow. A chat goes first, since saving its prefix cuts it back."""
+        """Save without waiting for quiet. A chat goes first, since saving a prefix cuts it back."""
         if self._due:
             self._due.cancel()
-        await asyncio.gather(*self._tasks)
+        await asyncio.shield(asyncio.gather(*self._tasks))
         wishes = {each.name: each for each in (*filter(None, [self._chat]), *last)}
         wishes |= {name: wish for name, (wish, _) in self._wishes.items() if name not in wishes}
-        self._wishes = {}
         for wish in sorted(wishes.values(), key=lambda each: each.kind):
-            await self._backend.save(wish._replace(is_last=True))
+            if await self._backend.save(wish._replace(is_last=True)):
+                self.withdraw(wish.name)
+        self.postpone()
 
     def close(self) -> None:
         for each in filter(None, (*self._tasks, self._due, self._pruning)):

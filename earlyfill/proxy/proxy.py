@@ -1,6 +1,7 @@
 """The proxy takes hints, and answers completions from the work that they began."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
@@ -16,6 +17,7 @@ from ..wire.interface import AnswerPiece, Envelope, Json, Wire, WireRequest
 from .channels import Channels, Match
 from .clients import Clients
 from .envelopes import credentials_in
+from .explainer import Explainer
 from .forms import Forms
 from .keeper import Keeper
 from .known_chats import Ending
@@ -48,6 +50,7 @@ class Proxy:
         self.ties = Ties(
             self._channels, self.tracker, self.read_early, self.settings, self._metrics
         )
+        self._explainer = Explainer(self.backend, self.settings.backend)
         self.keeper = Keeper(self.backend, self.settings, self.tracker)
         self.tracker.watcher = Clients(
             speculator, self.tracker, self.keeper, self.ties.chats, self.read_early
@@ -101,7 +104,7 @@ class Proxy:
     ) -> AsyncGenerator[AnswerPiece]:
         """Yield the answer in pieces, or raise EarlyfillError."""
         wire, name, body, envelope = post
-        arrived_at = asyncio.get_running_loop().time()
+        arrived_at = (loop := asyncio.get_running_loop()).time()
         request = self._read(wire, body, envelope, size)
         arrival = self.ties.arrive(request) if self.settings.chosen_mode != "off" else None
         # The next message may be typed while a tool runs, and its hint must stay.
@@ -115,15 +118,18 @@ class Proxy:
         tally = self._tally(completion, match, bool(sends))
         is_chats = completion.is_compaction or not completion.is_side
         box.session.may_restore = is_chats and not completion.is_held_out
+        span = None
         try:
             if arrival and arrival.page:
                 arrival.page.untie()  # its chat moves on
             await self.tracker.hold(completion, hang_up)
+            span = self._explainer.begin(loop.time())  # nobody is waiting for a title that is held
             async with aclosing(self._answer(tally, hang_up)) as pieces:
                 async for piece in pieces:
                     completion.status, reader = piece.status, piece.reader  # only a success has one
                     yield piece
-        except BaseException:
+        except BaseException as error:
+            tally.has_failed = isinstance(error, EarlyfillError)
             box.close()
             raise
         else:
@@ -133,7 +139,15 @@ class Proxy:
                 self._channels.idle.give_back(match.chat, request)
         finally:
             completion.reply, usage = (reader.reply, reader.usage) if reader else (None, Usage())
-            tally.close(self._metrics, self.settings.chosen_mode, completion.status, usage)
+            if span:
+                span.first_text_at, span.ended_at = tally.first_text_at, loop.time()
+                if completion.status == 200 and span.first_text_at < math.inf:
+                    completion.slow_turn = self._explainer.end(
+                        span, request, usage, box.work, completion.calls_tool
+                    )
+            if reader and reader.id:
+                self._channels.holdout.remember_response(reader.id, completion.is_held_out)
+            tally.close(self._metrics, self.settings.chosen_mode, completion, usage)
             self.tracker.end(completion, arrival.origin if arrival else None)
             if arrival:
                 self.ties.end(arrival, request, Ending(completion.reply, has_output=bool(reader)))
@@ -161,10 +175,19 @@ class Proxy:
         request, is_side = completion.request, completion.is_side
         holdout, channel = self._channels.holdout, match.channel
         completion.is_held_out = channel.is_held_out if channel else holdout.takes(request, is_side)
-        if not is_side:
-            holdout.remember(request, completion.is_held_out)
+        # What was typed has turned out to be the opening of a conversation in the other group.
+        is_mixed = (
+            not is_side
+            and holdout.settle(request, completion.is_held_out) != completion.is_held_out
+        )
+        if is_mixed:
+            completion.is_held_out ^= True
+            match.chat.box.clear()
         kind: Kind = "tool" if _is_tool_step(request) else "side" if is_side else "message"
-        return Tally(request, match, kind, completion.is_held_out, has_page, completion.arrived_at)
+        is_held_out, arrived_at = completion.is_held_out, completion.arrived_at
+        return Tally(
+            request, match, kind, is_held_out, has_page, arrived_at, self.backend.info, is_mixed
+        )
 
     async def _answer(
         self, tally: Tally, hang_up: asyncio.Future[None]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from ..backends.interface import Prefix
 from ..core import Message
 from ..errors import EarlyfillError
+from ..slow_turns import SlowTurn
 from ..speculation.box import TextBox
 from ..speculation.speculator import Speculator
 from ..wire.interface import WireRequest
@@ -50,6 +51,7 @@ class Completion(Exchanged):
     is_held_out: bool = False
     races: list[Race] = field(default_factory=list)
     status: int = 0  # until an answer begins
+    slow_turn: SlowTurn | None = None
 
 
 class Watcher:
@@ -68,6 +70,9 @@ class Watcher:
 
     def end(self, completion: Completion) -> None:
         """Its answer has ended."""
+
+    async def make_way(self) -> None:
+        """A side request is about to take the engine, and nothing else is running."""
 
     def lose_track(self) -> None:
         """A chat's request has passed unread, so warming an earlier one would cut it back."""
@@ -172,6 +177,8 @@ class ChatTracker:
         if completion.is_side and has_cache_to_keep and is_in_way:
             for race in completion.races:
                 await self.gate.hold(race, names_title(completion.request), hang_up)
+            if self.running == 1 and not (hang_up.done() or completion.is_compaction):
+                await self.watcher.make_way()
 
     def end(self, completion: Completion, origin: str | None) -> None:
         """Once the engine is idle, the newest chat's next turn is warmed, in that chat's box."""

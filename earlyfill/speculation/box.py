@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, get_args
 
-from ..backends.interface import Backend, Owner, Prefix
+from ..backends.interface import Backend, EngineWork, Owner, Prefix
 from ..core import Event, Finish, Message, Mode, Progress, Request, Role, Sampling, User, Verbatim
 from ..errors import EarlyfillError
 from ..predictors.interface import Predictor, Rhythm
@@ -72,6 +72,7 @@ class TextBox:
         self._seed, self.is_closed = secrets.randbits(64), False
         self.warmed_tokens = 0  # of its last prefix
         self.first_token_at = math.inf  # of its last reply that has ended, by the loop's clock
+        self.work = EngineWork()  # likewise
 
     def update(self, text: str, *, history: History = ()) -> None:
         """Take note of an edit, and return at once. It is ignored while a reply is running.
@@ -181,7 +182,7 @@ class TextBox:
         finally:
             reply.abort()
             self._account.time_engine(reply.control)
-            self.first_token_at = reply.control.first_token_at
+            self.first_token_at, self.work = reply.control.first_token_at, reply.control.work
             if self._reply is reply:
                 self._reply = None  # its request may be large
 

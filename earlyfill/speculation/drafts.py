@@ -110,6 +110,7 @@ class Drafts:
         self._drafts: list[Draft] = []  # the newest first
         self._expiries: dict[Draft, asyncio.TimerHandle] = {}
         self._discarded_tokens = 0  # since the last reply, and uncounted by the backend
+        self._cleared_tokens = 0  # those of them that were for a text that has been cleared
 
     def held(self) -> list[Draft]:
         return [each for each in self._drafts if each.control.is_held]
@@ -169,6 +170,14 @@ class Drafts:
 
     def clear(self) -> None:
         self._discard(self._drafts[:])
+        self._cleared_tokens = self._discarded_tokens
+
+    @property
+    def open_cost(self) -> tuple[int, int]:
+        """Return the requests and the tokens that no reply has accounted for yet."""
+        requests = sum(each.control.paid_requests for each in self._drafts)
+        written = sum(each.control.tokens for each in self._drafts) + self._discarded_tokens
+        return requests, self.session.state.speculative_tokens + written
 
     def close(self) -> None:
         """Count whatever no reply has accounted for as wasted."""
@@ -184,7 +193,7 @@ class Drafts:
 
     def add_to(self, progress: Progress) -> Progress:
         """Complete the backend's progress with the tokens that it doesn't count itself."""
-        rolled_back = progress.rolled_back_tokens + self._discarded_tokens
+        rolled_back = progress.rolled_back_tokens + self._discarded_tokens - self._cleared_tokens
         progress = replace(progress, rolled_back_tokens=rolled_back)
         current = (each for each in self._drafts if not each.undo_timer)
         draft = min(current, key=lambda each: each.guessed_chars, default=None)
@@ -197,6 +206,7 @@ class Drafts:
         """Complete the backend's figures for a reply likewise, and add them to the metrics."""
         drafted, discarded = reply.control.early_tokens, self._discarded_tokens
         self._discarded_tokens, early, wasted = 0, usage.speculative_tokens, usage.wasted_tokens
+        self._cleared_tokens = 0
         is_told = early is not None and wasted is not None
         self.metrics.saved_seconds.inc(reply.control.head_start)
         self.metrics.count_speculation(

@@ -65,6 +65,11 @@ class Speculator:
         box.state, box.user = state, user
         return box
 
+    def open_cost(self) -> tuple[int, int]:
+        """Return the early requests and tokens of all messages that haven't been answered."""
+        costs = [box.drafts.open_cost for box in self._boxes if not box.is_closed]
+        return sum(each[0] for each in costs), sum(each[1] for each in costs)
+
     def open(self, owner: Owner, listener: Listener | None = None) -> TextBox:
         """Return a new text box for one of earlyfill's own callers, which builds its requests."""
         self._boxes.add(box := TextBox(self._shared, owner, listener or Listener()))

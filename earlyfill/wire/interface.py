@@ -81,6 +81,8 @@ class WireRequest(Request):
 class AnswerReader(ABC):
     """A reader learns what one answer says, from its events or from the whole of it."""
 
+    id = ""  # if a later request can name this answer in place of a history
+
     @abstractmethod
     def push(self, data: str | bytes) -> list[Text | Reasoning]:
         """Read an event's data, and return its output. An empty piece stands for other output.

@@ -104,6 +104,8 @@ class ItemReader(AnswerReader):
     def push(self, data: str | bytes) -> list[Text | Reasoning]:
         event = from_json(data)
         kind, response = event.get("type") or "", event.get("response") or event
+        if "output" in response:
+            self.id = str(response.get("id") or "")
         if kind in ("error", "response.failed") or response.get("error"):
             raise ReportedError(response.get("error") or event)
         if kind.endswith(".delta"):

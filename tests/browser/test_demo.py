@@ -60,6 +60,12 @@ async def test_the_demo_shows_the_work_both_waits_and_a_race(page):
         await expect(page.locator("#last-edit del")).to_have_text("Spain?")
         for figure in ("#cached", "#rolled-back", "#drafted"):
             await expect(page.locator(figure)).to_have_text(ABOVE_ZERO)
+        await widget.box.fill("")
+        await expect(page.locator("#activity")).to_contain_text("Idle")
+        await widget.box.fill("What is the")
+        await expect(page.locator("#mirror mark")).to_have_text("What is the")
+        await expect(page.locator("#rolled-back")).to_have_text("0")
+        await widget.box.fill("What is the capital of France?")
         await widget.box.press("Enter")
         await expect(widget.replies).to_contain_text("Paris")
         await compared(page)
@@ -81,6 +87,22 @@ async def test_the_demo_shows_the_work_both_waits_and_a_race(page):
             assert await page.evaluate(COLLISIONS) == []
 
 
+async def test_a_loss_is_called_a_loss(page):
+    async def slow_if_early(request):
+        await asyncio.sleep(0 if calls else 1.5)
+        calls.append(request)
+        yield "Because."
+
+    calls = []
+    async with demo_of(slow_if_early) as server:
+        widget = await Widget(page).open(server.http)
+        await widget.box.fill("Why is the sky blue?")
+        await expect(page.locator("#activity")).not_to_contain_text("Idle")
+        await page.wait_for_timeout(300)
+        await widget.box.press("Enter")
+        await expect(page.locator("#saving")).to_contain_text("later. One measurement can be noise")
+
+
 async def test_waits_of_over_a_second_fit_a_narrow_screen(page):
     async def slow(request):
         await request.submitted()
@@ -100,7 +122,7 @@ async def test_waits_of_over_a_second_fit_a_narrow_screen(page):
         assert await page.evaluate(COLLISIONS) == []
 
 
-@pytest.mark.parametrize(("width", "height"), [(1280, 800), (360, 640), (360, 340)])
+@pytest.mark.parametrize(("width", "height"), [(1280, 800), (360, 640), (320, 520), (360, 340)])
 async def test_one_message_puts_both_waits_on_the_screen(page, width, height):
     await page.set_viewport_size({"width": width, "height": height})
     async with demo_of() as server:

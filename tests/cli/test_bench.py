@@ -137,6 +137,9 @@ async def test_a_services_cost_is_its_requests_and_a_failed_run_spares_the_repor
         (path := tmp_path / "changed.jsonl").write_text(json.dumps(trace))
         flags = [f"--url={app.server.http}", f"--traces={path}", f"--html={html}"]
         await bench(*flags, "--modes=off,draft")
+        unspent = (await bench(*flags[:2], "--modes=off,prefill", "--html")).stdout
+    assert ("the CPU time" in unspent, "p90 and p95 say little" in unspent) == (False, True)
+    assert ("tokens, in all" in unspent, "#a8500a" in unspent) == (True, True)
     page = html.read_text()
     assert re.search(r"With draft, it came after .* That cost [1-9]\.0 extra requests", page)
     assert ("<dt>Adopted" in page, "CPU seconds" in page) == (True, False)

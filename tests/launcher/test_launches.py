@@ -3,6 +3,7 @@
 import asyncio
 import html
 import json
+import re
 import stat
 from datetime import datetime, timedelta
 
@@ -36,7 +37,7 @@ async def test_the_second_launch_has_only_the_message_to_compute(machine):
     assert await machine.send(chat(TASK, user="session 1")) > len(SYSTEM)
     assert "warmed nothing, since it had no prefix" in machine.summary
     assert await machine.send(chat("And beavers?", user="session 2")) < LITTLE
-    assert " tokens of the prefix. The first message waited 0." in machine.summary
+    assert re.search(r" tokens, which saved about .* The first message waited 0\.", machine.summary)
     assert 1 < sum(each.is_warm_up for each in machine.engine.work) < 10
 
 
@@ -428,3 +429,32 @@ async def test_a_title_is_a_side_request_even_if_it_names_another_caller(machine
         await app.complete(chat(TASK, prompt_cache_key="session"))
         await app.complete(chat(f"Make a title: {TASK}", tools=None, prompt_cache_key="title"))
         assert app.metric("completions_total", outcome="side") == 1
+
+
+async def test_the_last_line_adds_up_what_was_warmed_after_a_break(machine):
+    async with machine.launch() as app:
+        turns = [OTHER, said(await app.complete(chat(OTHER)))]
+        await settled()
+        machine.engine.unload()
+        app.launch.note_sign()
+        await settled()
+        await app.complete(chat(*turns, "Why?"))
+    told = re.match(
+        r"earlyfill warmed about ([\d,]+) tokens, which saved about (\d+)", app.launch.summary()
+    )
+    chars = sum(each.computed for each in machine.engine.work if each.is_warm_up)
+    assert int(told[1].replace(",", "")) == pytest.approx(chars / 4, 0.2)
+    assert int(told[2]) == pytest.approx(chars * 0.3 / 384, 0.2)  # the time that the engine tells
+
+
+async def test_the_last_line_claims_nothing_for_a_prefix_that_was_cached_or_an_engine_that_is_down(
+    machine,
+):
+    await machine.send(chat(TASK))
+    await machine.send(chat("And beavers?"), is_cold=False)
+    assert machine.summary.startswith("earlyfill saved nothing, since the engine had the prefix")
+    down = {"backend_url": [f"http://127.0.0.1:{free_port()}"]}
+    for _ in range(2):
+        async with machine.launch(**down) as app:
+            await app.complete(chat(TASK))
+    assert "warmed nothing, since the engine was not answering" in app.launch.summary()

@@ -139,7 +139,7 @@ async def test_the_first_launch_saves_the_prefix_alone_and_the_next_restores_it(
     again, computed = await one_message(engine, TASK)
     assert (again, computed < FEW, file.stat().st_mtime_ns) == (reply, True, saved_at)
     assert engine.tokens < FEW or (kind == "window" and engine.is_early_build)
-    assert engine.summary.startswith("earlyfill restored 9")
+    assert engine.summary.startswith("earlyfill restored or warmed about 9")
 
 
 @pytest.mark.parametrize("wire", [RESPONSES, MESSAGES], ids=lambda each: each.path)
@@ -184,7 +184,7 @@ async def test_other_apis_are_rendered_as_the_engine_does(engine, models, wire):
             await settled()
             before = engine.tokens
             answer = await app.http.post(
-                wire.path, json=body | {"model": "small", wire.turns_field: sent}
+                wire.path, json=body | {"model": "small", "temperature": 0, wire.turns_field: sent}
             )
             assert answer.status_code == 200, answer.text
             computed = engine.tokens - before
@@ -294,6 +294,14 @@ async def test_a_prefix_that_is_cut_at_a_quote_is_not_saved_in_mid_session(
         before = engine.tokens
         await asyncio.sleep(0.5)
         assert engine.tokens < before + FEW
+
+
+async def test_the_prefix_is_saved_before_a_title_cuts_it_off(engine, models):
+    engine.restart(models["plain"])
+    async with engine.launch() as app:
+        await ask(app, TASK, system=f"{SYSTEM} {OTHER[:4000]}")
+        await app.complete(chat("Make a title.", tools=None, max_tokens=1))
+        assert any(each.name for each in all_records())
 
 
 async def test_a_server_restores_for_a_message_that_had_no_sign_before_it(engine, models, no_quiet):

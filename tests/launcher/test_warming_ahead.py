@@ -108,7 +108,13 @@ async def test_the_recipes_in_the_docs_warm_the_folder(machine, tmp_path, recipe
     else:
         (task,) = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])["tasks"]
         typed = f"cd 'a project'; {task['command']}\n"
-    options = {"cwd": tmp_path, "env": with_our_programs() | {"HISTFILE": ""}, "start_new_session": True}
-    shell = await asyncio.create_subprocess_exec("bash", "--norc", "-i", stdin=PIPE, stderr=PIPE, **options)
+    options = {
+        "cwd": tmp_path,
+        "env": with_our_programs() | {"HISTFILE": ""},
+        "start_new_session": True,
+    }
+    shell = await asyncio.create_subprocess_exec(
+        "bash", "--norc", "-i", stdin=PIPE, stderr=PIPE, **options
+    )
     await shell.communicate(typed.encode())
     await eventually(lambda: SYSTEM in machine.engine.cached)

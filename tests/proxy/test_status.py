@@ -6,6 +6,8 @@ import random
 import re
 
 import pytest
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
 from benchmarks.service import Service
 from earlyfill.comparison import quantile
@@ -150,3 +152,84 @@ async def test_a_draft_that_is_adopted_before_its_first_token_wastes_nothing(is_
         assert (await app.complete(body)).headers["x-earlyfill"] == "draft"
         await settled()
         assert app.metric("speculative_tokens_total", outcome="wasted") == 0
+
+
+class Failing(Service):
+    async def answer(self, body):
+        return JSONResponse({"error": {"message": "no"}}, 500)
+
+
+async def figures(app):
+    return (await app.http.get("/status.json")).json()
+
+
+async def test_a_fresh_server_and_a_failing_service_are_not_said_to_work():
+    async with in_front_of_a_service(Failing(), metrics_key="sesame") as app:
+        assert (await app.http.get("/status.json")).status_code == 401
+        app.http.auth = "anyone", "sesame"
+        assert "too early to say" in await status(app)
+        for text in ("Why do otters float?", "Why do beavers build?"):
+            await app.hint(body := asking(text))
+            await settled()
+            await app.complete(body)
+        assert "No. Each of the last 2 messages has failed, with status 500" in await status(app)
+        assert ((await figures(app))["is_working"], (await figures(app))["misses"]) == (False, [])
+
+
+async def test_a_draft_that_missed_on_a_service_with_no_cache_is_no_gain_and_its_cost_shows():
+    async with in_front_of_a_service(draft_requests=9) as app:
+        for animals, passage, fields in (("otters", "", {"top_p": 0.5}), ("bees", "Facts. ", {})):
+            typed = f"Why do {animals} dance? {'Tell me. ' * 40}Really?"
+            await app.hint(asking(typed))
+            await settled()
+            answer = await app.complete(asking(passage + typed) | fields)
+            assert answer.headers["x-earlyfill"] == "miss"
+        told, page = await figures(app), await status(app)
+        early = [each for each in app.service.requests if each.get("store") is False]
+    assert told["verdict"].startswith("No. 0 of 2 messages")
+    assert {each["field"] for each in told["misses"]} == {"top_p", "messages.last"}
+    assert ("the field top_p" in page, "wasn't the text" in page, "`" in page) == (
+        True,
+        True,
+        False,
+    )
+    assert told["cost"]["extra_requests"] == len(early) > 1
+    assert told["cost"]["unused_tokens"] >= len(early) * len(typed.split())
+
+
+async def test_conversations_that_open_alike_keep_their_group():
+    random.seed(1)
+    async with in_front_of_a_service(holdout=0.5) as app:
+
+        async def is_held_out(*texts):
+            await app.hint(asking(*texts[:-1], texts[-1][:1]))
+            await app.hint(body := asking(*texts))
+            return (await app.complete(body)).headers["x-earlyfill"] == "holdout"
+
+        openings = [f"Hello {n % 4}" for n in range(20)]
+        first = [await is_held_out(each) for each in openings]
+        assert [
+            await is_held_out(each, "Yes.", f"And {n}?") for n, each in enumerate(openings)
+        ] == first
+
+
+async def test_a_conversation_that_the_service_keeps_keeps_its_group():
+    class Keeping(Service):
+        def routes(self):
+            async def respond(_):
+                self.begun += 1
+                return JSONResponse({"id": f"r{self.begun}", "status": "completed", "output": []})
+
+            return [*super().routes(), Route("/v1/responses", respond, methods=["POST"])]
+
+    random.seed(0)
+    async with in_front_of_a_service(Keeping(), holdout=0.5) as app:
+        groups = []
+        for n in range(12):
+            outcomes, last = set(), {}
+            for turn in range(3):
+                answer = await app.http.post("/v1/responses", json={"input": f"{n} {turn}"} | last)
+                outcomes.add(answer.headers["x-earlyfill"] == "holdout")
+                last = {"previous_response_id": answer.json()["id"]}
+            groups.append(outcomes)
+    assert {frozenset(each) for each in groups} == {frozenset([True]), frozenset([False])}

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 from ...core import Message, Request
 from ...wire.interface import WireRequest
 from ..fingerprint import Fingerprint
-from ..interface import QUIET_SECONDS, SLOT_FOLDER_ADVICE, Prefix, Wish
+from ..interface import QUIET_SECONDS, SLOT_FOLDER_ADVICE, EngineWork, Prefix, Wish
 from ..slot_records import SlotRecord
 from .cache import CHARS_PER_TOKEN, LONG_CHARS
 from .call import Call
-from .held import Held, Lease
+from .held import Early, Held, Lease
 from .llama_process import lacks_ram_cache
 from .llama_server import LlamaServer
 from .llama_slots import LlamaSlots
@@ -46,7 +46,7 @@ class Archivist:
         is_plain = isinstance(request, WireRequest) and not {"lora", "id_slot"} & {*request.body}
         return is_plain and self._replica.uses_files
 
-    async def before_message(self, lease: Lease) -> None:
+    async def before_message(self, lease: Lease, work: EngineWork) -> None:
         """A message is a sign of someone too, however quickly it has come."""
         request, cache, model = self._call.request, self._cache, self._model
         if not self.applies or self._files.has_folder is False:
@@ -63,7 +63,7 @@ class Archivist:
             is_alone = cache.replying <= {lease} and not self._replica.flights.running
             is_cold = model.is_known and self._most_shared(wanted) < LONG_CHARS
             if is_alone and (is_cold or is_restored):
-                await self._leave_checkpoints(wanted, lease, slot)
+                await self._leave_checkpoints(wanted, lease, slot, work)
 
     async def restore(self, wanted: Fingerprint, lease: Lease, slot: int, is_sent: bool) -> bool:
         """Restore the file that has most of this prompt, unless the engine may have more of it."""
@@ -95,11 +95,12 @@ class Archivist:
         if not (wish.is_last or self._is_quiet(max(self._model.used_at, self._cache.wanted_at))):
             return False
         with suppress(*FAULTS):
-            await self._replica.look_at(prefix.request, must_be_fresh=True)
-            if self._cache.is_unloaded(self._model.name) or not await self._has_folder(wanted):
+            is_loaded = await self._replica.dialect.process(self._call.model) is not None
+            if not (is_loaded and await self._has_folder(wanted)):
                 return True
             if self._has_file(wish, wanted, await self._slots.weights()):
                 return True
+            await self._replica.look_at(prefix.request, must_be_fresh=True)
             if (tail := self._tail_after(wanted, wish)) is None:
                 return False
             if tail > LONG_CHARS and not await self._can_copy_to_ram():
@@ -110,7 +111,16 @@ class Archivist:
             if not await self._may_begin(wish):
                 return False
             await files.run(
-                self._save(Saving(wish.kind, wish.name, wanted, tokens, tail > LONG_CHARS))
+                self._save(
+                    Saving(
+                        wish.kind,
+                        wish.name,
+                        wanted,
+                        tokens,
+                        tail > LONG_CHARS,
+                        self._seconds_for(wanted),
+                    )
+                )
             )
             return not files.is_wanted
         return True
@@ -185,12 +195,17 @@ class Archivist:
 
     async def _restore(self, file: SlotRecord, lease: Lease, slot: int) -> bool:
         model, names_slots = self._model, self._replica.dialect.names_slots
-        real = slot
+        # An engine that may have had it anyway is saved nothing.
+        is_gain = model.is_known or file.process != model.process
+        real, have = slot, self._most_shared(file.prompt)
         if model.last_use != "" or model.slots:  # else no slot has been used yet
             real = await self._slots.vacate(slot if names_slots else None)
         model.displace(slot)
         if is_sound := await self._files.restore(self._slots, real, file, model.process):
-            self._hold(slot, file.prompt, lease, len(file.tokens)).is_guess = file.kind == "chat"
+            held = self._hold(slot, file.prompt, lease, len(file.tokens))
+            held.is_guess, held.seconds = file.kind == "chat", file.seconds
+            share = is_gain * (1 - have / file.prompt.chars)
+            held.early = Early(have, share * len(file.tokens), share * file.seconds)
             self._replica.metrics.restored_tokens.inc(len(file.tokens))
             lease.restored_tokens = len(file.tokens)
         return is_sound
@@ -205,14 +220,17 @@ class Archivist:
                 log.warning("A slot file could not be saved: %s", type(error).__name__)
                 cache.forget(model)
                 return
+        self._replica.metrics.cache_files.labels("written").inc()
         slot = real if self._replica.dialect.names_slots else slot
         lease = held.lease if (held := model.slots.get(slot)) else Lease()
         if saving.cuts_chat or not is_held:
             model.displace(slot)
         if is_held:
-            self._hold(slot, saving.prompt, lease, len(saving.tokens))
+            self._hold(slot, saving.prompt, lease, len(saving.tokens)).seconds = saving.seconds
 
-    async def _leave_checkpoints(self, wanted: Fingerprint, lease: Lease, slot: int) -> None:
+    async def _leave_checkpoints(
+        self, wanted: Fingerprint, lease: Lease, slot: int, work: EngineWork
+    ) -> None:
         """Compute a cold first message's prefix apart, which is work that it would cause anyway.
 
         A hybrid can then go back to the prefix to save it, and to the instructions in a folder
@@ -240,14 +258,23 @@ class Archivist:
                 is_named = self._replica.names_slot(start, prompt, slot)
                 held = Held(prompt, "raw", lease, time.monotonic(), is_named, is_raw=True)
                 call = replace(self._call, request=start, slot=slot if is_named else None)
-                call = replace(call.as_warm_up(), prompt=rendered.rstrip())
-                await self._replica.complete(call, slot, held)
+                call = replace(call.as_warm_up(), prompt=rendered.rstrip(), is_unsent=False)
+                started = time.monotonic()
+                usage = (await self._replica.complete(call, slot, held))[0].usage
+                work.first_tokens += (usage.prompt_tokens or 0) - (usage.reused_tokens or 0)
+                work.first_seconds += time.monotonic() - started
 
     def _hold(self, slot: int, prompt: Fingerprint, lease: Lease, tokens: int) -> Held:
         is_named = self._replica.dialect.names_slots
         held = Held(prompt, "raw", lease, time.monotonic(), is_named, tokens=tokens, is_raw=True)
         self._cache.hold(self._model, slot, held)
         return held
+
+    def _seconds_for(self, wanted: Fingerprint) -> float:
+        """Return how long the engine has been seen to take for this much of a prompt."""
+        cached = (*self._model.slots.values(), *self._model.displaced)
+        shares = ((each, each.prompt.shared_chars(wanted)) for each in cached)
+        return max((each.seconds * n / each.prompt.chars for each, n in shares if n), default=0)
 
     def _most_shared(self, wanted: Fingerprint) -> int:
         """A chat that was restored on a wrong guess may have no checkpoint for a new session."""

@@ -76,6 +76,7 @@ class HttpBackend(Backend):
             bills=first.profile.bills,
             has_one_slot=first.cache.has_slots and first.cache.slots == 1,
             takes_guesses=not (first.profile.bills or first.profile.drops_aborted),
+            has_reused=not first.profile.bills or any(each.has_reused for each in self.replicas),
             has_slots=first.cache.has_slots,
             saves_files=first.uses_files and first.files.has_folder is not False,
             lacks_slot_folder=first.files.has_folder is False,

@@ -42,12 +42,21 @@ class ModelCache:
     is_foreign: bool = False  # another client has used it since we did
     last_use: str | None = None
     process: str = ""
+    lost_at: float = -math.inf  # when it was last seen unloaded, or its engine restarted
+    seen_process: str = ""  # at the last look or glance
+    loaded_early: tuple[float, float] = (0, 0)  # from when to when, if no message has used that
     in_flight: int = 0
     used_at: float = -math.inf
     own_options: Json | None = None  # with which we last used it, and the context that they gave
     own_context: int | None = None
     is_hosted: bool = False  # so the engine never has it loaded
     effect: Effect = field(default_factory=Effect)
+
+    def note_process(self, process: str | None, now: float) -> None:
+        """With None, the model isn't in memory."""
+        if process is None or (self.seen_process and process not in ("", self.seen_process)):
+            self.lost_at = now
+        self.seen_process = process or self.seen_process
 
     def displace(self, slot: int, by: Fingerprint | None = None) -> None:
         """Empty the slot. A prompt that the next one doesn't go on from may be restored later."""
@@ -90,6 +99,8 @@ class EngineCache:
             if model.process and seen.process not in ("", model.process):
                 model.slots, model.displaced, model.last_use = {}, deque(), None
             model.process = seen.process or model.process
+            is_gone = loaded is not None and model.name not in loaded and not model.is_hosted
+            model.note_process(None if is_gone else seen.process, now)
             if loaded is not None and (model.name not in loaded or seen.last_use == ""):
                 if not (model.in_flight or model.is_hosted):  # a request may be loading it
                     model.slots, model.displaced = {}, deque()

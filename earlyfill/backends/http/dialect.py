@@ -85,9 +85,13 @@ class Dialect:
         """Return the models in memory by `cache_name`, if the engine loads and unloads them."""
         return None
 
-    async def process(self) -> str | None:
-        """Return a mark that changes when the engine restarts, or None while it sleeps."""
-        return ""
+    async def process(self, model: str) -> str | None:
+        """Return None unless the model is in memory, and else a mark that changes at a restart.
+
+        Unlike a look at the slots, this never waits for a batch.
+        """
+        loaded = await self.loaded_models()
+        return "" if loaded is None or self.cache_name(model) in loaded else None
 
     async def load(self, call: Call) -> None:
         """Return once the call's model is in memory, on an engine that `unloads_models`."""

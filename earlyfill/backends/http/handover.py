@@ -4,6 +4,7 @@ import logging
 import secrets
 
 from ...core import Request
+from ..interface import EngineWork
 from .errors import EngineError
 from .llama_slots import LlamaSlots
 from .warmer import Warmer
@@ -16,7 +17,10 @@ _PROCESS = secrets.token_hex(4)
 async def hand_over(source: Warmer, target: Warmer, request: Request) -> None:
     """If anything fails, the target simply computes the prompt itself."""
     giver, taker = (LlamaSlots(w.replica.dialect.client, w.replica.model) for w in (source, target))
-    was_warmed, held = bool(source.work and source.work.text), await source.claim(request)
+    was_warmed, held = (
+        bool(source.work and source.work.text),
+        await source.claim(request, EngineWork()),
+    )
     if not was_warmed:
         return
     # One file for each slot, so that the folder doesn't grow with the conversations.

@@ -1,7 +1,7 @@
 """These say what one of an engine's slots holds, and for whom."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..fingerprint import Fingerprint
 
@@ -21,6 +21,14 @@ class Lease:
     held: "Held | None" = None  # on an engine without slots
 
 
+class Early(NamedTuple):
+    """This is the end of a prompt that early work has computed, and no message has used yet."""
+
+    start: int = 0  # in characters
+    tokens: float = 0
+    seconds: float = 0
+
+
 @dataclass(eq=False)
 class Held:
     prompt: Fingerprint
@@ -32,6 +40,8 @@ class Held:
     tokens: int = 0  # at least; all of them if it `is_counted`
     is_counted: bool = False
     is_raw: bool = False  # it went as a start of the rendered request
+    seconds: float = 0  # that computing all of it has taken, as far as we have seen
+    early: Early = field(default_factory=Early)
     is_guess: bool = False  # it is a remembered chat, which nobody has gone on with yet
     piece_end: int = 0  # in the rendered prompt, if it is just a start of that
 

@@ -55,7 +55,7 @@ class LlamaServer(Dialect):
             listed = (await self.client.json("/v1/models"))["data"]
             gone = ("unloaded", "sleeping")
             return {m["id"]: LoadedModel() for m in listed if m["status"]["value"] not in gone}
-        if (process := await self.process()) is None:  # /slots would wake it
+        if (process := await self.process("")) is None:  # /slots would wake it
             return {}
         tasks = None
         with suppress(EngineError, *UNKNOWN_SHAPE):  # that route may be turned off
@@ -63,8 +63,10 @@ class LlamaServer(Dialect):
             tasks = " ".join(str(each["id_task"]) for each in slots if each.get("id_task", -1) >= 0)
         return {"": LoadedModel(last_use=tasks, process=process)}
 
-    async def process(self) -> str | None:
+    async def process(self, model: str) -> str | None:
         """It draws this marker at each start."""
+        if self.unloads_models:
+            return await super().process(model)
         props = await self.client.json("/props")
         return None if props.get("is_sleeping") else str(props.get("media_marker", ""))
 

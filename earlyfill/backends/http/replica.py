@@ -25,6 +25,7 @@ from .held import Held
 from .pieces import PieceSizer
 from .plan import SHORT_CHARS, Engine
 from .profiles import Traits
+from .savings import carry_over, settle, source_of, was_displaced
 from .slot_files import SlotFiles
 from .template import Template
 
@@ -91,7 +92,7 @@ class Replica:
         )
         self.down = False  # from a failure until it answers again
         self.shows_reuse = self.profile.shows_reuse  # or a later version has been seen to
-        self.backing_off = Backoff()
+        self.has_reused, self.backing_off = False, Backoff()
         self.has_safe_options = CHAT_COMPLETIONS.is_safe_early(settings.backend_options)
         dialect.after_reply, dialect.client.on_answer = self.template.after_reply, self._note_answer
         self._pieces = PieceSizer(self.profile.piece_seconds), PieceSizer(_TEXT_PIECE_SECONDS)
@@ -140,17 +141,32 @@ class Replica:
         return Engine(self.cache, model, model.traits or Traits(), *self._pieces, *steps)
 
     async def notice_restart(self, model: ModelCache) -> None:
-        """Unlike a look, this never has to wait for a batch."""
-        if not model.in_flight and (
-            not model.process or await self.dialect.process() != model.process
-        ):
+        if model.in_flight:
+            return
+        if not model.process or await self.dialect.process(model.name) != model.process:
             await self._look(0)
+
+    def glance_at(self, request: Request) -> None:
+        """While a message is on its way, find out what would explain a long wait for it."""
+        name, model = self.model_for(request), self.cache.model(self.cache_name(request))
+
+        async def glance() -> None:
+            with suppress(EngineError, *UNKNOWN_SHAPE):
+                process = await self.dialect.process(name)
+                if not await self.dialect.is_hosted(name):
+                    model.note_process(process, now)
+                    model.traits = model.traits or await self.dialect.traits(name)
+
+        if self.cache.has_slots and not model.in_flight:
+            now = time.monotonic()
+            self._once("glance", glance, again=True).cancel()  # which leaves the work running
 
     async def render(self, request: Request, ends_in_system: bool) -> str:
         call = Call(self.model_for(request), request, is_unsent=True)
-        with suppress(EngineError, *UNKNOWN_SHAPE), self.using(call):
-            rendered = await self.template.render_prefix(call, ends_in_system)
-            if self.cache.is_unloaded(self.cache_name(request)):  # that has loaded it
+        with suppress(EngineError, *UNKNOWN_SHAPE), self.using(call) as model:
+            with self._loading_early(model):
+                rendered = await self.template.render_prefix(call, ends_in_system)
+            if self.cache.is_unloaded(model.name):  # that has loaded it
                 await self._look(0)
             return rendered
         return ""  # the request that follows finds out whether the engine is unwell
@@ -173,6 +189,9 @@ class Replica:
             latest = max(model.slots.values(), key=lambda each: each.at, default=None)
             if not before and latest and not latest.prompt.shared_chars(held.prompt):
                 before = latest  # it may have been warmed for this request, and in vain
+            source = source_of(held, model, before)
+            if control:
+                control.work.was_displaced = was_displaced(held, model, before)
             self.cache.hold(model, slot, held)
             is_held, held.tokens = False, before.tokens_in(held.prompt) if before else 0
             try:
@@ -187,6 +206,7 @@ class Replica:
                 if not (is_held or (control and control.tokens)):
                     self.cache.doubt(model, slot, held)
         usage, held.at = finish.usage, time.monotonic()
+        self.has_reused |= bool(usage.reused_tokens)
         self.shows_reuse |= bool(usage.reused_tokens) and not self.profile.bills
         usage = usage if self.shows_reuse else replace(usage, reused_tokens=None)  # or a false 0
         held.tokens, held.is_counted = usage.prompt_tokens or held.tokens, bool(usage.prompt_tokens)
@@ -195,6 +215,10 @@ class Replica:
             seconds = held.at - started
         elif not seconds and control and len(control.written) > 1:
             seconds = control.first_token_seconds * bool(control.written[0].text)
+        carry_over(source, held, usage, seconds, is_early=call.is_unsent and not control)
+        if control:
+            control.work.is_counted = self.shows_reuse or self.profile.bills
+            settle(held, model, control.work)
         if not (model.is_hosted or self.profile.bills):
             for kind in model.effect.check(before, held, usage, seconds * is_alone):
                 log.warning(_PAUSE, _KINDS[kind], call.model, self.name, self.profile.cache_advice)
@@ -306,6 +330,19 @@ class Replica:
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return asyncio.shield(self._tasks[name])
 
+    @contextmanager
+    def _loading_early(self, model: ModelCache) -> Iterator[None]:
+        """Time an early request that loads the model, if it does."""
+        if not self.cache.is_unloaded(model.name):
+            yield
+            return
+        model.loaded_early = (started := time.monotonic()), math.inf
+        try:
+            yield
+        finally:
+            if model.loaded_early[0] == started:
+                model.loaded_early = started, time.monotonic()
+
     def _look(self, age: float) -> asyncio.Future[None]:
         """Ask for the engine's models, unless the last look is no older than that."""
 
@@ -322,7 +359,8 @@ class Replica:
         if self.dialect.unloads_models and not await self.dialect.is_hosted(call.model):
             await self._look(5 * _FRESH_SECONDS)
             if self.cache.is_unloaded(name := self.dialect.cache_name(call.model)):
-                await self._once(f"load {name}", lambda: self.dialect.load(call), again=True)
+                with self._loading_early(self.cache.model(name)):
+                    await self._once(f"load {name}", lambda: self.dialect.load(call), again=True)
                 await self._look(0)
 
     def _note_answer(self, answer: httpx.Response) -> None:

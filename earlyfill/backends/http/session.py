@@ -168,7 +168,7 @@ class HttpSession(Session):
             if replica.info and not replica.model_for(request):
                 raise needs_model(replica.info)
             await replica.get_ready_for_chat(request)
-        held = await home.claim(request, self.may_restore)
+        held = await home.claim(request, control.work, self.may_restore)
         if self._prefiller:
             await hand_over(self._prefiller, home, request)
         queue_ms = round((time.monotonic() - control.submitted.result()) * 1000, 2)

@@ -36,6 +36,7 @@ class Saving(NamedTuple):
     prompt: Fingerprint
     tokens: list[int]
     cuts_chat: bool  # the engine has a long chat after this prompt, and must keep it
+    seconds: float  # that computing it takes
 
 
 class SlotFiles:
@@ -104,7 +105,7 @@ class SlotFiles:
 
     async def save(self, slots: LlamaSlots, model: ModelCache, saving: Saving) -> tuple[int, bool]:
         """Return the slot that it has used, and whether that now holds the prompt."""
-        kind, name, prompt, tokens, cuts_chat = saving
+        kind, name, prompt, tokens, cuts_chat, seconds = saving
         weights = await slots.weights()
         if cuts_chat:
             await slots.copy_to_ram(tokens)
@@ -122,6 +123,7 @@ class SlotFiles:
             file.name, file.tokens, file.blocks = name, tokens, StoredFingerprint.of(prompt)
             file.weights, file.process, file.odds = weights, model.process, probe.odds
             file.saved_at = file.used_at = time.time()
+            file.seconds = seconds
             if path := await asyncio.to_thread(find_slot_file, file.file, file.size):
                 file.locate(path)
             self._keep_within_size(file.write())

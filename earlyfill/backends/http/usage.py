@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...core import Messages, Request, Usage
 from ...text import shared_length
+from .cache import CHARS_PER_TOKEN
 from .replica import Replica
 
 _PROMPTS_KEPT, _CHARS_KEPT = 32, 2**20
@@ -37,6 +38,11 @@ class UsageTracker:
         """A service bills a prompt even if it is then aborted. An estimate stands until it ends."""
         if self._is_billed and self.speculated is not None:
             self.speculated += round(request.estimated_tokens)
+
+    def add_aborted(self, new_chars: int) -> None:
+        """An engine reports nothing of a request that was aborted, so this is an estimate."""
+        if not self._is_billed and self.speculated is not None:
+            self.speculated += new_chars // CHARS_PER_TOKEN
 
     def remove_request(self, request: Request) -> None:
         """It has become the real request, so its prompt would have been billed anyway."""

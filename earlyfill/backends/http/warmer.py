@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...core import Finish, Progress, Reasoning, Request
 from ...wire.interface import WireRequest
 from ..fingerprint import Fingerprint
-from ..interface import Control, Owner, Report
+from ..interface import Control, EngineWork, Owner, Report
 from .archivist import Archivist
 from .cache import ACTIVE_SECONDS, CHARS_PER_TOKEN
 from .call import Call
@@ -78,16 +78,22 @@ class Warmer:
         if self._working:
             await asyncio.wait([self._working])
 
-    async def claim(self, sent: Request, may_restore: bool = False) -> Held:
+    async def claim(self, sent: Request, work: EngineWork, may_restore: bool = False) -> Held:
         """Get the engine ready for a sent request, and return what its slot will then hold."""
         self.stop()
-        if may_restore and self.replica.uses_files:
-            await Archivist(self.replica, sent).before_message(self.lease)
-        await self.replica.files.settled()
-        cache, prompt = self.replica.cache, Fingerprint.of(sent)
-        model = cache.model(self.replica.cache_name(sent))
+        replica, cache, arrived_at = self.replica, self.replica.cache, time.monotonic()
+        model, prompt = cache.model(replica.cache_name(sent)), Fingerprint.of(sent)
+        if isinstance(sent, WireRequest):
+            replica.glance_at(sent)
+        if may_restore and replica.uses_files:
+            await Archivist(replica, sent).before_message(self.lease, work)
+        await replica.files.settled()
         slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent")
-        await self.replica.flights.make_way(prompt, slot)
+        await replica.flights.make_way(prompt, slot)
+        (began, ended), model.loaded_early = model.loaded_early, (0, 0)
+        work.queued_seconds = time.monotonic() - arrived_at - work.first_seconds
+        loading = min(ended, time.monotonic()) - began if model.lost_at <= ended else 0
+        work.saved_seconds = loading - work.queued_seconds
         self.slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent") or 0
         return self._held(sent, prompt, "sent")
 
@@ -116,6 +122,8 @@ class Warmer:
             try:
                 _, has_cut = await replica.complete(call.as_warm_up(), self.slot, replace(held))
                 self._unsent.note_hidden(has_cut, now)
+                if call.control:
+                    call.control.work.hiding_seconds = time.monotonic() - now
             except EngineError as error:
                 if error.kind == "down":  # else the request itself gets the engine's answer
                     raise
@@ -138,9 +146,10 @@ class Warmer:
         # A draft may have ended long ago, and its slot have gone to someone else.
         if not (control.began_early and before and before.lease is not self.lease):
             is_named = bool(before and before.is_named)
-            cache.hold(
-                model, self.slot, Held(prompt, "sent", self.lease, now, is_named, calls_tool)
-            )
+            held = Held(prompt, "sent", self.lease, now, is_named, calls_tool)
+            if before:
+                held.seconds = before.seconds
+            cache.hold(model, self.slot, held)
         self.lease.active_until = now + ACTIVE_SECONDS
 
     def stop(self) -> None:
@@ -203,9 +212,8 @@ class Warmer:
             step = self._obstacle(target) or plan(
                 engine, self.lease, target, work, time.monotonic()
             )
-            if not replica.takes_unsent_text(
-                replica.model_for(target.request), engine.model.is_hosted
-            ):
+            model = replica.model_for(target.request)
+            if replica.info and not replica.takes_unsent_text(model, engine.model.is_hosted):
                 step = Refuse("nothing may be sent early to this service")
             match step:
                 case Send() | Render() if not replica.is_ready_for(target.request):
@@ -332,9 +340,16 @@ class Warmer:
     async def _complete_early(self, call: Call, held: Held) -> Finish:
         chat, draft, work = call.request.messages, call.control, self.work
         self.usage.add_request(call.request)
+        model = self.replica.cache.model(self.replica.cache_name(call.request))
+        before = self.replica.cache.held(model, self.slot, self.lease, time.monotonic())
+        new_chars = held.prompt.chars_beyond(before.prompt if before else Fingerprint())
         is_for_prefix = bool(self._target and self._target.prefix)
         try:
             finish = await self.complete(call, held)
+        except asyncio.CancelledError:
+            if not (draft and draft.submitted.done()):
+                self.usage.add_aborted(new_chars)
+            raise
         except EngineError as error:
             # What one conversation's request may have caused is no reason to pause the others.
             if error.kind in ("busy", "down"):

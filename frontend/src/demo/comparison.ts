@@ -57,17 +57,14 @@ function verdictOn(wait: Wait): string {
   if (!isEarly(wait)) return "This message was sent without earlyfill.";
   if (stage === "replying") return "The comparison follows when this reply ends.";
   if (stage === "comparing") return "Sending it again, without earlyfill…";
-  const saving = (name: string, before?: number | null, after?: number | null) =>
-    before && after && before / after >= CLEAR_FACTOR
-      ? `The ${name} came ${milliseconds(before - after)} sooner.`
-      : "";
   if (!baseline) return `There is nothing to compare. ${problem ?? ""}`;
   if (!hadEarlyWork(wait)) return "Nothing was ready early, so there is no saving to show.";
-  return (
-    saving("first line", baseline.firstLineMs, felt.firstLineMs) ||
-    saving("first text", baseline.firstTextMs, felt.firstTextMs) ||
-    "earlyfill saved nothing this time."
-  );
+  const [before, after] = [baseline.firstTextMs, felt.firstTextMs];
+  if (!before || !after) return "One of the replies had no text, so there is nothing to compare.";
+  if (Math.max(before, after) / Math.min(before, after) < CLEAR_FACTOR)
+    return "The first text took about as long both ways.";
+  const change = `${milliseconds(Math.abs(before - after))} ${after < before ? "sooner" : "later"}`;
+  return `The first text came ${change}. One measurement can be noise.`;
 }
 
 function cause(wait: Wait): string {

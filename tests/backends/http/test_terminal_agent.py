@@ -83,7 +83,7 @@ async def test_the_second_launch_warms_and_no_secret_goes_anywhere(
                 )
             first, tap.seen = tap.seen, []
             line = await launch(tap, base, is_warmed=True)
-    assert re.search(r"warmed about \d{3} tokens of the prefix. The first message waited", line)
+    assert re.search(r"warmed about \d{3} tokens.*\. The first message waited", line)
     answer = next(answer for asked, answer in tap.seen if MESSAGE in asked)
     if engine == "llama-server":  # Ollama tells its reuse only by its speed
         assert int(re.findall(r'"cache_n":(\d+)', answer)[0]) > 300
