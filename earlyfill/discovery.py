@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.message import Message
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPSConnection, InvalidURL
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -66,7 +66,10 @@ def ask(url: str, path: str, body: Mapping[str, str] | None = None) -> Answer:
     parts = urlsplit(without_secrets(url))
     kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
     method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-    connection = kind(parts.netloc, timeout=_SECONDS)
+    try:
+        connection = kind(parts.netloc, timeout=_SECONDS)
+    except InvalidURL:
+        return Answer()
     try:
         headers = {"Content-Type": "application/json"} if data else {}
         connection.request(method, parts.path.removesuffix("/v1") + path, data, headers)

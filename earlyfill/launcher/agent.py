@@ -26,17 +26,26 @@ class Agent(BaseModel):
     api: str = "/v1/chat/completions"
     address_variable: str = ""  # if the user has pointed this elsewhere, the agent is left alone
     provider_flags: list[str] = []  # and so it is with any of these
-    subcommands: list[str] = []  # and these, which need no model
+    provider_variables: list[str] = []  # or these
+    subcommands: list[str] = []  # or these, which need no model
+    model_variable: str = ""  # in which the user may have named one
     prefix_tokens: int  # a little under what precedes the task
     arguments: list[str] = []  # these go before the user's
     model_arguments: list[str] = []  # and so do these, unless the user's name a model
     variables: dict[str, str] = {}  # the user's own win
     cache_variables: dict[str, str] = {}  # for a local engine, and any program: it may be a wrapper
 
-    def needs_set_up(self, command: Sequence[str]) -> bool:
+    def needs_set_up(self, command: Sequence[str], variables: Mapping[str, str]) -> bool:
         flags = {each.partition("=")[0] for each in command[1:]}
         is_chat = not {*command[1:2]} & {*self.subcommands, *_ASKING}
-        return is_chat and not flags & {*self.provider_flags}
+        has_provider = flags & {*self.provider_flags} or any(
+            map(variables.get, self.provider_variables)
+        )
+        return is_chat and not has_provider
+
+    def users_model(self, command: Sequence[str], variables: Mapping[str, str]) -> str:
+        named = model_in(command) or variables.get(self.model_variable, "")
+        return named.removeprefix("earlyfill/")
 
     def set_up(
         self, command: Sequence[str], variables: Mapping[str, str], url: str, model: str, key: str

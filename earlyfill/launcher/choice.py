@@ -39,9 +39,11 @@ def find_engines(variables: Mapping[str, str], backend: str | None) -> list[Engi
         servers = [*filter(None, threads.map(identify, urls))]
     servers = [each for each in servers if named or not is_earlyfill(each.url)]
     engines = [each for each in servers if each.backend != "openai"]
-    engines = engines or [each for each in servers if each.models]  # a gateway, and no other site
     if found := [each for each in engines if backend in (None, each.backend)]:
         return found
+    unknown = [each for each in servers if each.models and each not in engines]  # no other site
+    if unknown and backend in (None, "self-hosted"):
+        return unknown
     if named:
         raise SetupError(f"No engine answers at {urls[0]}, which OLLAMA_HOST names. Start it.")
     ports = ", ".join(map(str, _USUAL_PORTS))

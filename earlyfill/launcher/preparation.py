@@ -14,8 +14,8 @@ from ..errors import SetupError
 from ..settings import Settings, without_secrets
 from .agent import Agent, agent_for, all_agents
 from .choice import choose, engine_with, find_engines
-from .commands import current_folder, model_in, prefix_path
-from .variables import Variables, variables_for, without_keys
+from .commands import current_folder, prefix_path
+from .variables import PATHS, Variables, address_of, keys_for, variables_for
 
 _PLACEHOLDER_KEY = "none"
 _CHAT, _MESSAGES = "/v1/chat/completions", "/v1/messages"
@@ -30,7 +30,7 @@ class Preparation:
     engine: Engine | None = None  # unless it is the embedded one, or a service
     agent: Agent | None = None  # if that is to be set up
     model: str = ""  # that it is set up with
-    is_found: bool = False  # the user hasn't named this engine
+    is_found: bool = False  # the user has named neither its kind nor its address
 
     @classmethod
     def of(
@@ -49,17 +49,20 @@ class Preparation:
         )
         agent = agent_for(command)
         # A fixed port is for an agent that the user has set up.
-        is_wanted = agent and agent.needs_set_up(command) and (model or not given.port)
+        is_wanted = agent and agent.needs_set_up(command, outer) and (model or not given.port)
         agent = agent if is_wanted else None
         if backend in ("local", "openai"):
             settings = given
             is_embedded = backend == "local"
             model = settings.embedded_model if is_embedded else model
+            agent = None if agent and _is_elsewhere(agent, outer, urls) else agent
             return cls(
                 command, outer, settings, None, agent if model else None, model or ""
             )._checked()
         engines = _given_engines(urls) if urls else find_engines(outer, backend)
-        theirs = model_in(command).removeprefix("earlyfill/") if agent else ""
+        if agent and _is_elsewhere(agent, outer, [*urls, *(each.url for each in engines)]):
+            agent = None
+        theirs = agent.users_model(command, outer) if agent else ""
         model = theirs if theirs and any(each.model(theirs) for each in engines) else model
         engine = engine_with(engines, model) if model else engines[0]
         if agent and not model and (choice := choose(engines, is_required=not urls)):
@@ -67,9 +70,8 @@ class Preparation:
         is_swap = backend == "llama-server" and engine.product == "llama-swap"
         found = {"backend": engine.backend if is_swap or not backend else backend}
         settings = read(**found, **({} if urls else {"backend_url": (engine.url,)}))
-        return cls(
-            command, outer, settings, engine, agent if model else None, model or "", not urls
-        )._checked()
+        agent, is_found = agent if model else None, not (urls or backend)
+        return cls(command, outer, settings, engine, agent, model or "", is_found)._checked()
 
     def launch(self, url: str) -> tuple[Sequence[str], Variables]:
         """Return the program's command and variables, given the address of our proxy."""
@@ -79,10 +81,15 @@ class Preparation:
             for each in all_agents().values():
                 values = each.cache_variables | values
         if not self.agent:
+            if self.is_found and not settings.api_key:  # so no key was meant for this engine
+                values |= dict.fromkeys(keys_for(values, url), _PLACEHOLDER_KEY)
             return self.command, variables._replace(values=values)
+        if name := self.agent.address_variable:  # or it would call its maker's service
+            values[name] = url + PATHS[name]
         key = settings.api_key.get_secret_value() if settings.api_key else _PLACEHOLDER_KEY
-        if is_local or self.is_found or settings.api_key:
-            values = without_keys(values, url)
+        if is_local or self.engine or settings.api_key:
+            keys = keys_for(values, url)
+            values = {name: value for name, value in values.items() if name not in keys}
         elif self.agent.api != _MESSAGES:  # the user has named this service, which wants their key
             key = values.get("OPENAI_API_KEY") or key
         elif values.get("ANTHROPIC_API_KEY"):
@@ -115,10 +122,15 @@ class Preparation:
 
     def _checked(self) -> Self:
         settings = self.settings
-        left = variables_for(self.outer, settings, "").left
-        if not (agent := self.agent) or agent.address_variable in left:
-            self.agent, self.model = None, ""
+        if not (agent := self.agent):
+            self.model = ""
             return self
+        is_service, name = settings.backend == "openai" and not self.engine, agent.address_variable
+        if is_service and name and name not in variables_for(self.outer, settings, "").values:
+            raise SetupError(
+                f"{agent.title} needs {agent.api}. If the service has that, "
+                f"set {name} to its address."
+            )
         is_embedded = settings.backend == "local"
         if agent.api != _CHAT and (
             is_embedded or (self.engine and lacks_route(self.engine, agent.api))
@@ -131,6 +143,12 @@ class Preparation:
         if settings.api_key:  # the program gets none of the user's secrets, so it has its own
             self.settings = settings.model_copy(update={"api_key": SecretStr(token_hex(16))})
         return self
+
+
+def _is_elsewhere(agent: Agent, outer: Mapping[str, str], urls: Sequence[str]) -> bool:
+    """Tell whether the user has pointed the agent at another server."""
+    given = outer.get(agent.address_variable, "").strip()
+    return bool(given) and address_of(given) not in map(address_of, urls)
 
 
 def _given_engines(urls: Sequence[str]) -> list[Engine]:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from ..settings import Settings
 
 _OPENAI, _ANTHROPIC, _OLLAMA = "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "OLLAMA_HOST"
-_PATHS = {_OPENAI: "/v1", _ANTHROPIC: "", _OLLAMA: ""}
+PATHS = {_OPENAI: "/v1", _ANTHROPIC: "", _OLLAMA: ""}
 _KEYS = {_OPENAI: ["OPENAI_API_KEY"], _ANTHROPIC: ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"]}
 _OURS = {f"EARLYFILL_{name.upper()}" for name in (*Settings.model_fields, "token")}
 _THIS_MACHINE = ("", "localhost", "::1", "::", "0.0.0.0")
@@ -24,7 +24,7 @@ def variables_for(outer: Mapping[str, str], settings: Settings, base: str) -> Va
     # An address or an option of ours may hold a password too, so the program gets no setting.
     values = {name: value for name, value in outer.items() if name.upper() not in _OURS}
     ours, left = set(map(address_of, (*settings.backend_url, base))), []
-    for name, path in _PATHS.items():
+    for name, path in PATHS.items():
         given, is_served = outer.get(name, "").strip(), name in _served(settings)
         if address_of(given, name == _OLLAMA) in ours if given else is_served:
             values[name] = base + path
@@ -33,11 +33,10 @@ def variables_for(outer: Mapping[str, str], settings: Settings, base: str) -> Va
     return Variables(values | _bypassing(outer, urlsplit(base).hostname or ""), left)
 
 
-def without_keys(variables: Mapping[str, str], base: str) -> dict[str, str]:
-    """Leave out the keys that would now go to our proxy, and so to the engine."""
+def keys_for(variables: Mapping[str, str], base: str) -> set[str]:
+    """Return the names of the keys that would now go to our proxy, and so to the engine."""
     ours = [name for name in _KEYS if variables.get(name, "").startswith(base)]
-    keys = {key for name in ours for key in _KEYS[name]}
-    return {name: value for name, value in variables.items() if name not in keys}
+    return {key for name in ours for key in _KEYS[name] if variables.get(key)}
 
 
 def address_of(url: str, is_ollamas: bool = False) -> str:
@@ -56,7 +55,7 @@ def _served(settings: Settings) -> tuple[str, ...]:
     if settings.backend == "openai":
         is_anthropics = any("anthropic" in address_of(each) for each in settings.backend_url)
         return (_ANTHROPIC if is_anthropics else _OPENAI,)
-    return {"local": (_OPENAI,), "ollama": (*_PATHS,)}.get(settings.backend, (_OPENAI, _ANTHROPIC))
+    return {"local": (_OPENAI,), "ollama": (*PATHS,)}.get(settings.backend, (_OPENAI, _ANTHROPIC))
 
 
 def _bypassing(outer: Mapping[str, str], host: str) -> dict[str, str]:

@@ -9,6 +9,8 @@ from .outline import Outline, Parting
 
 _LEAST_TOKENS = 128  # fewer explain a wait only if the engine says that they took that long
 _PASTE_TOKENS = 500
+_SERVICE_TOKENS = 2000  # a service may take a second for any prompt
+_REPLY_COST = 10  # a token takes at least so many times longer to write than to read
 _LOOK_SECONDS = 0.05  # a look at the engine just before a request still tells its state
 
 
@@ -31,23 +33,29 @@ class Evidence(NamedTuple):
     prefill: float | None  # by the engine's own clock
     prompt_tokens: int | None
     computed_tokens: int | None
-    shows_text_at_once: bool  # a slot's engine has streamed it, so the wait wasn't for the reply
+    reply_tokens: int = 0  # that were written within the wait, as when it isn't streamed
+    has_slots: bool = True
+    is_whole: bool = True  # the service keeps no earlier part of the prompt
 
 
 def cause_of(seen: Evidence) -> tuple[Cause, str | None]:
     """Return the cause, and for a change, where that is."""
     half, was_loading = seen.wait / 2, seen.work.lost_at >= seen.arrived_at - _LOOK_SECONDS
+    otherwise: Cause = "unloaded" if was_loading else "unknown"
     is_prompt = seen.prefill is not None and seen.prefill >= half
     is_short = seen.computed_tokens is not None and seen.computed_tokens < _LEAST_TOKENS
     if seen.work.queued_seconds >= half or (seen.behind >= half and (is_short or not is_prompt)):
         return "queued", None
     if not is_prompt and (seen.prefill is not None or is_short):  # the time went elsewhere
-        is_queued = seen.prefill is not None and seen.shows_text_at_once
-        return "unloaded" if was_loading else "queued" if is_queued else "unknown", None
+        return otherwise, None
     cause, where, tokens = _largest_part(seen)
-    if tokens >= _LEAST_TOKENS or (is_prompt and cause == "new_text" and tokens):
-        return cause, where
-    return "unloaded" if was_loading else "unknown", None
+    if is_prompt:
+        least = 1 if cause == "new_text" else _LEAST_TOKENS
+    elif cause == "new_text" and not seen.has_slots:
+        least = _SERVICE_TOKENS
+    else:
+        least = max(_LEAST_TOKENS, _REPLY_COST * seen.reply_tokens)
+    return (cause, where) if seen.is_whole and tokens >= least else (otherwise, None)
 
 
 def _largest_part(seen: Evidence) -> tuple[Cause, str | None, float]:
@@ -72,6 +80,12 @@ def _largest_part(seen: Evidence) -> tuple[Cause, str | None, float]:
         return loss or "unknown", None, lost
     if changed > new and parting.cause:
         return parting.cause, parting.where, changed
+    if (
+        earlier
+        and not earlier.is_same_chat
+        and 2 * outline.chars_of(earlier.outline) * density > new
+    ):
+        return "unknown", None, 0  # a subagent has the chat's history, or the mode is wholly new
     # With no count, a little new text doesn't rule out a loss that we haven't seen.
     is_sure = seen.computed_tokens is not None or new >= min(_PASTE_TOKENS, matched)
     return "new_text", None, new * is_sure
@@ -83,6 +97,8 @@ def _loss(seen: Evidence, earlier: Earlier, parting: Parting) -> Cause | None:
     must_roll_back = parting.shared_chars < earlier.outline.chars
     if work.lost_at > earlier.ended_at:
         return "unloaded"
+    if not seen.has_slots:
+        return None
     if work.was_displaced and not work.keeps_displaced:
         return "displaced"
     if earlier.is_latest and not work.was_displaced:

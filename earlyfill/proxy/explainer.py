@@ -12,6 +12,7 @@ from .causes import Earlier, Evidence, cause_of
 from .outline import Outline
 
 _KEPT_REQUESTS, _KEPT_HASHES = 64, 200_000
+_COMPARED = 8  # of the latest that could be the same chat's
 _SAME_MOMENT = 0.1  # seconds; an engine starts the next request before the last has reached us
 
 
@@ -58,7 +59,9 @@ class Explainer:
                 (usage.prefill_ms or 0) / 1000 + work.first_seconds if has_time else None,
                 usage.prompt_tokens,
                 computed,
-                info.has_slots and request.is_streamed and not calls_tool,
+                0 if request.is_streamed and not calls_tool else usage.output_tokens or 0,
+                info.has_slots,
+                not any(map(request.body.get, ("previous_response_id", "conversation"))),
             )
             cause, where = cause_of(evidence)
             turn = SlowTurn(
@@ -89,7 +92,9 @@ class Explainer:
         # Two chats may open alike, so the one that has most of these turns is this one.
         known = {*outline.turns}
         if same:
-            return max(same, key=lambda each: len(known.intersection(each.outline.turns)))
+            return max(
+                same[:_COMPARED], key=lambda each: len(known.intersection(each.outline.turns))
+            )
         return max(
             found, key=lambda each: outline.parting_from(each.outline).shared_chars, default=None
         )
@@ -111,4 +116,4 @@ def is_counted(work: EngineWork) -> bool:
 
 
 def _size(outline: Outline) -> int:
-    return len(outline.lines) + len(outline.tools) + 3 * len(outline.turns)
+    return len(outline.lines) + len(outline.tools) + 4 * len(outline.turns)

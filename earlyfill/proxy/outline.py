@@ -13,14 +13,8 @@ from ..wire.interface import Json, WireRequest
 from ..wire.parts import as_object, as_objects, is_text
 from .shapes import leading_texts
 
-_NO_PROMPT = {
-    "role",
-    "content",
-    "type",
-    "id",
-    "status",
-    "cache_control",
-}  # no template prints these
+# No template prints these.
+_NO_PROMPT = {"role", "content", "type", "id", "status", "cache_control"}
 _TOOL_NAME = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _LONGEST_ITEM = 20_000  # a longer one is an image, which has far fewer tokens than its bytes say
 
@@ -39,6 +33,7 @@ class Outline(NamedTuple):
     turns: Sequence[int]  # after the system prompt
     ends: Sequence[int]  # in characters, of the start and then of each turn
     asked: Sequence[int]  # the places of the person's messages among the turns
+    answered: frozenset[int]  # those of these turns that another follows
 
     @classmethod
     def of(cls, request: WireRequest) -> Self:
@@ -55,6 +50,7 @@ class Outline(NamedTuple):
             hashes.append(hash((message.role, text, rest)))
             sizes.append(len(text) + min(len(rest), _LONGEST_ITEM))
         first = len(leading_texts(request))
+        asked = [n - at for n in range(first, at + len(hashes)) if messages[n].role == "user"]
         return cls(
             (str(request.body.get("model")), request.key.caller),
             list(map(hash, system.split("\n"))),
@@ -62,7 +58,8 @@ class Outline(NamedTuple):
             [(name, hash(data)) for name, data in tools],
             hashes,
             list(accumulate(sizes, initial=len(system) + sum(len(data) for _, data in tools))),
-            [n - at for n in range(first, at + len(hashes)) if messages[n].role == "user"],
+            asked,
+            frozenset(hashes[each] for each in asked if each < len(hashes) - 1),
         )
 
     @property
@@ -80,13 +77,18 @@ class Outline(NamedTuple):
         """Tell whether the two are one chat's. A subagent shares the history, but not the start."""
         if self.owner != earlier.owner or not (self.asked and earlier.asked):
             return False
-        answered = {self.turns[each] for each in self.asked if each < len(self.turns) - 1}
         ends = {earlier.turns[earlier.asked[each]] for each in (0, -1)}
-        is_retry = self.turns == earlier.turns
-        is_alike = self.tools == earlier.tools or 2 * len({*self.lines} & {*earlier.lines}) > len(
-            {*self.lines}
-        )
-        return is_alike and (is_retry or not answered.isdisjoint(ends))
+        has_history = not self.answered.isdisjoint(ends)
+        if not (has_history or self.turns == earlier.turns):
+            return False
+        # Two assistants with no tools may both be greeted alike.
+        if self.tools == earlier.tools and (has_history or self.tools or len(self.lines) == 1):
+            return True
+        return 2 * len({*self.lines} & {*earlier.lines}) > len({*self.lines})
+
+    def chars_of(self, other: Self) -> int:
+        """Return the length of the first turns that both have, whatever precedes them."""
+        return self.ends[shared_length(self.turns, other.turns)] - self.ends[0]
 
     def parting_from(self, earlier: Self) -> Parting:
         """A template may put the tools before the system prompt, or after it."""

@@ -202,6 +202,39 @@ async def test_what_the_user_passes_wins(at_usual_ports, monkeypatch):
     assert (values["ANTHROPIC_API_KEY"], "ANTHROPIC_AUTH_TOKEN" in values) == ("sesame", False)
 
 
+class Unknown(Gateway):
+    def pages(self):
+        return super().pages() | {"/v1/messages": ()}
+
+
+@pytest.mark.parametrize("command", ["claude", "qwen", "pi", "a-wrapper"])
+async def test_an_unknown_server_gets_the_requests_and_no_key(at_usual_ports, monkeypatch, command):
+    monkeypatch.setenv("ANTHROPIC_API_KEY" if command == "claude" else "OPENAI_API_KEY", "sesame")
+    url = await at_usual_ports(Unknown("small"))
+    for flags in [{}] + [{"backend_url": (url,)}] * (command != "a-wrapper"):
+        values = (await prepare(command, **flags)).launch(OURS)[1].values
+        assert "sesame" not in values.values()
+        assert command != "claude" or values["ANTHROPIC_BASE_URL"] == OURS
+    assert (await prepare(command, backend="self-hosted")).settings.backend_url == (url,)
+    with pytest.raises(SetupError, match="set ANTHROPIC_BASE_URL to its address"):
+        await prepare("claude", backend="openai", backend_url=(url,), model="small")
+
+
+async def test_the_users_variables_settle_the_model(at_usual_ports, monkeypatch):
+    await at_usual_ports(Complete("small", "large"))
+    for command, name, value, model in (
+        ("qwen", "OPENAI_MODEL", "large", "large"),
+        ("claude", "ANTHROPIC_MODEL", "large", "large"),
+        ("claude", "ANTHROPIC_BASE_URL", "https://gateway.example", ""),
+        ("opencode", "OPENCODE_CONFIG_CONTENT", "{}", ""),
+    ):
+        monkeypatch.setenv(name, value)
+        assert (await prepare(command)).model == model
+    monkeypatch.setenv("OLLAMA_HOST", "local host")
+    with pytest.raises(SetupError, match="No engine answers"):
+        await prepare("pi")
+
+
 async def test_any_program_on_a_local_engine_has_what_spoils_the_cache_turned_off(at_usual_ports):
     url = await at_usual_ports(Complete("small"))
     for flags, value in (({}, "0"), ({"backend": "openai", "backend_url": (url,)}, None)):

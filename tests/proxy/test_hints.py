@@ -145,7 +145,7 @@ async def test_a_warm_up_is_the_request_for_one_token():
         await eventually(
             lambda: app.service.requests and not app.metric("queue_depth", kind="typing")
         )
-        assert await outcome(app, asking("x" * 2000 + ". And?", top_k=3)) == "prefill"
+        assert await outcome(app, asking("x" * 2000 + ". And?", top_k=3)) == "miss"
     warm_up, _ = app.service.requests
     assert (warm_up["max_completion_tokens"], warm_up["top_k"]) == (1, 3)
     assert not {"max_tokens", "seed", "temperature"} & warm_up.keys()

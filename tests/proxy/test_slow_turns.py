@@ -13,7 +13,11 @@ from benchmarks.llama_server import TOOLS_TEMPLATE, start_llama_server
 from benchmarks.loopback import free_port
 from benchmarks.ollama import start_ollama
 from benchmarks.service import Service
+from earlyfill.backends.fingerprint import Fingerprint
+from earlyfill.backends.http.held import Early, Held, Lease
+from earlyfill.backends.http.savings import carry_over
 from earlyfill.backends.interface import EngineWork
+from earlyfill.core import Usage
 from earlyfill.proxy import explainer
 from earlyfill.proxy.causes import Earlier, Evidence, cause_of
 from earlyfill.proxy.outline import Outline
@@ -161,10 +165,38 @@ def outline(body, wire=CHAT_COMPLETIONS):
     return Outline.of(wire.read(json.loads(json.dumps(body)), Envelope(), 0))
 
 
-def judged(before, after):
+def judged(before, after, **seen):
     ours, theirs = outline(after), outline(before)
     earlier = Earlier(theirs, 0, ours.goes_on_from(theirs), True)
-    return cause_of(Evidence(ours, earlier, EngineWork(), 99, 9, 0, None, None, None, True))
+    return cause_of(
+        Evidence(ours, earlier, EngineWork(), 99, 9, 0, None, None, None)._replace(**seen)
+    )
+
+
+def test_what_the_evidence_leaves_open_is_unknown():
+    first, long = chat("Why?"), [text(900, n) for n in range(4)]
+    counts = {"prompt_tokens": 1500, "computed_tokens": 1500}
+    for before, after, seen in (
+        (first, chat("How?"), counts | {"has_slots": False}),
+        (first, chat("How?"), {"prefill": 0.1}),
+        (first, chat(long[0]), {"reply_tokens": 900}),
+        (first, chat(long[0]), {"is_whole": False}),
+        (chat(*long[:3]), chat(*long, "So?", lines=["Plan."], tool="Other."), {}),
+    ):
+        assert judged(before, after, **seen) == ("unknown", None)
+    one, other = (chat("Hi", lines=each) | {"tools": None} for each in (LINES[:6], LINES[6:]))
+    assert judged(one, other)[0] == "new_text"
+
+
+@pytest.mark.parametrize(("seconds", "saved"), [(0.1, 40), (40, 0), (0, 0)])
+def test_with_no_count_only_a_short_time_shows_a_saving(seconds, saved):
+    def held(*texts, **fields):
+        request = CHAT_COMPLETIONS.read(chat(*texts), Envelope(), 0)
+        return Held(Fingerprint.of(request), "sent", Lease(), 0, **fields)
+
+    warmed, sent = held("", seconds=40, early=Early(0, 1500, 40)), held("Why?")
+    carry_over(warmed, sent, Usage(), seconds, is_early=False)
+    assert sent.early.seconds == pytest.approx(saved, abs=0.1)
 
 
 def test_a_history_changes_if_it_is_trimmed_or_loses_its_thinking():

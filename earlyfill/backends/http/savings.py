@@ -7,6 +7,7 @@ from .held import Early, Held
 
 _FEW_TOKENS = 16  # an engine computes so many again even of a prompt that it has
 _OVERHEAD_SECONDS = 0.3  # of a request, at most
+_MOST_OF_IT = 0.9  # of the time that a whole prompt would take
 
 
 def source_of(held: Held, model: ModelCache, before: Held | None) -> Held | None:
@@ -34,6 +35,8 @@ def carry_over(
         if usage.reused_tokens is not None:
             density = source.tokens / source.prompt.chars or held.tokens / max(1, chars)
             shared = min(shared, usage.reused_tokens / (density or 1))
+        elif not seconds or seconds > _OVERHEAD_SECONDS + _MOST_OF_IT * rate * chars:
+            shared = 0  # nothing shows that the engine had any of it
         elif rate:  # without a count, the time tells, with room for a longer prompt's slower pace
             shared -= min(
                 shared, max(0, (seconds - _OVERHEAD_SECONDS) / rate - 2 * (chars - shared))
