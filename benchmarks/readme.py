@@ -30,15 +30,19 @@ def headline(page: str) -> str:
         row = find(section, case)
         return [_change(row["`off`"], row["`draft`"], tail=False), ""]
 
+    def launch(section: str, case: str) -> list[str]:
+        row = find(section, case)
+        alone, ours = row["engine alone"].removesuffix(" s"), row["with earlyfill"].split(" (")[0]
+        return [first, f"{alone} → {ours}", ""]
+
     first, line, paint = "first text", "first 60 characters", "paint"
-    agent = find("terminal", "opencode")
-    launches = (
-        f"{agent['first launch'].removesuffix(' s')} → {agent['second launch'].split(' (')[0]}"
-    )
-    task = f"cold: a task typed for {agent['its typing']}"
+    task = "cold: a task typed for 2 s"
     enter, click = "warm: sent with Enter", "warm: sent with a click"
     rows = [
-        ["opencode and Ollama", task, first, launches, ""],
+        ["opencode and llama-server", task, *launch("slot-files", "opencode, plain: a new")],
+        ["", "cold: a resumed session", *launch("slot-files", "opencode, plain: a resumed")],
+        ["opencode and Ollama", task, *launch("terminal-ollama", "typed for 2 s")],
+        ["", "cold: a paste after `earlyfill warm`", *launch("terminal-ollama", "pasted")],
         ["Open WebUI and Ollama", "cold: a new chat", paint, *cold("open-webui", "A first")],
         ["Ollama, with a long system prompt", "cold: a new chat", paint, *cold("cold", "A new")],
         ["", "cold: a reopened chat", paint, *cold("cold", "A reopened chat")],
