@@ -6,7 +6,7 @@ COPY . .
 RUN python3 -m venv /tools && /tools/bin/pip wheel --no-deps --wheel-dir /wheels ./slim
 
 FROM python:3.11-slim-bookworm
-RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl uvloop
+RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl redis uvloop
 USER 65534:65534
 ENV EARLYFILL_HOST=0.0.0.0 EARLYFILL_API=true
 EXPOSE 8000

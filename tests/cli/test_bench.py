@@ -129,7 +129,11 @@ async def test_a_server_without_trials_gets_the_earlier_messages_and_no_history(
     assert ("otters" in prompt, "And why?" in prompt, "They do." in prompt) == (True, True, False)
 
 
-async def test_a_services_cost_is_its_requests_and_a_failed_run_spares_the_report(tmp_path):
+async def test_a_services_cost_is_its_requests_and_a_failed_run_spares_the_report(
+    tmp_path, monkeypatch
+):
+    # This server shares its process with the service and the client, whose CPU time counts too.
+    monkeypatch.setattr("earlyfill.bench.summary._LEAST_CPU_SECONDS", 5)
     html = tmp_path / "report.html"
     async with in_front_of_a_service(model="small", allow_trials=True) as app:
         events = [[0, 0, 0, "Is it so?"], [1500, 0, 9, "And why?"]]

@@ -1,5 +1,6 @@
 """The stores in this package keep finished turns. Unsent text never comes here."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -19,6 +20,8 @@ def open_store(settings: Settings, read_only: bool = False) -> Store:
     if place == "memory":
         return MemoryStore(retention)
     if place and place.startswith(("redis://", "rediss://", "redis+sentinel://", "unix://")):
+        if not find_spec("redis"):
+            raise SetupError("A Redis store needs the redis package: pip install redis")
         from .redis import RedisStore  # most servers have no use for its import
 
         return RedisStore(place, retention)
