@@ -90,12 +90,8 @@ async def test_the_slim_one_is_small_and_drafts_in_front_of_an_engine(programs):
         run(programs / "earlyfill", "serve", "--port=0")
     with pytest.raises(AssertionError, match="pip install prompt-toolkit"):
         run(programs / "earlyfill", "chat")
+    flags = ["--backend=sglang", "--backend-url=http://127.0.0.1:9", "--store=redis://127.0.0.1:9"]
     with pytest.raises(AssertionError, match="pip install redis"):
-        flags = [
-            "--backend=sglang",
-            "--backend-url=http://127.0.0.1:9",
-            "--store=redis://127.0.0.1:9",
-        ]
         run(programs / "earlyfill", "serve", "--port=0", *flags)
     body, command = asking("What is the capital of France?"), [programs / "earlyfill", "serve"]
     body |= {"max_tokens": 5, "stream": True}
