@@ -15,7 +15,7 @@ from ..text import shared_length
 from ..wire.interface import WireRequest
 
 _LEAST_BLOCK, _BLOCK_SHARE = 256, 16  # blocks grow along a message, so that a long one has few
-_LONGEST_ITEM = 20_000  # a longer one is an image, which has far fewer tokens than its bytes say
+LONGEST_ITEM = 20_000  # a longer one is an image, which has far fewer tokens than its bytes say
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
@@ -36,7 +36,7 @@ class Fingerprint(NamedTuple):
             tools, turns = request.body.get("tools"), request.wire.turns(request.body)
             for at, turn in enumerate(turns[: len(texts)]):
                 if not texts[at] and request.messages[at].role != "user":  # a call, or its result
-                    texts[at] = to_json(turn)[:_LONGEST_ITEM].decode("latin-1")
+                    texts[at] = to_json(turn)[:LONGEST_ITEM].decode("latin-1")
                 elif context := request.wire.context_of(turn):
                     contexts[at] = context
         roles = [each.role for each in request.messages]

@@ -8,6 +8,7 @@ whole string.
 import json
 import tomllib
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from string import Template
 
@@ -61,6 +62,7 @@ class Agent(BaseModel):
         return [command[0], *arguments, *command[1:]], ours | theirs
 
 
+@cache
 def all_agents() -> dict[str, Agent]:
     return {each.stem: Agent(**tomllib.loads(each.read_text())) for each in _HERE.glob("*.toml")}
 

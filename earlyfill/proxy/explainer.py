@@ -10,6 +10,7 @@ from ..slow_turns import SLOW_SECONDS, SlowTurn, cure_for
 from ..wire.interface import WireRequest
 from .causes import Earlier, Evidence, cause_of
 from .outline import Outline
+from .shapes import kept_history
 
 _KEPT_REQUESTS, _KEPT_HASHES = 64, 200_000
 _COMPARED = 8  # of the latest that could be the same chat's
@@ -61,7 +62,7 @@ class Explainer:
                 computed,
                 0 if request.is_streamed and not calls_tool else usage.output_tokens or 0,
                 info.has_slots,
-                not any(map(request.body.get, ("previous_response_id", "conversation"))),
+                not kept_history(request),
             )
             cause, where = cause_of(evidence)
             turn = SlowTurn(

@@ -7,7 +7,7 @@ from cachetools import LRUCache
 from ..comparison import is_held_out
 from ..wire.interface import WireRequest
 from ..wire.parts import as_object
-from .shapes import conversation_of, has_history
+from .shapes import conversation_of, has_history, kept_history
 
 _KEPT_CHATS = 100_000
 
@@ -48,7 +48,7 @@ class Holdout:
 
 def _name_of(request: WireRequest) -> bytes | None:
     """Return None for a conversation's first request. A service may keep the history itself."""
-    kept = request.body.get("previous_response_id") or request.body.get("conversation")
+    kept = kept_history(request)
     if kept := as_object(kept).get("id", kept):
         return str(kept).encode()
     return conversation_of(request) if has_history(request) else None

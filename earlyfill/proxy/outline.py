@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, Self
 
 from pydantic_core import to_json
 
+from ..backends.fingerprint import LONGEST_ITEM
 from ..slow_turns import Cause
 from ..text import shared_length
 from ..wire.interface import Json, WireRequest
-from ..wire.parts import as_object, as_objects, is_text
+from ..wire.parts import as_object, as_objects, is_text, without
 from .shapes import leading_texts
 
 # No template prints these.
 _NO_PROMPT = {"role", "content", "type", "id", "status", "cache_control"}
 _TOOL_NAME = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_LONGEST_ITEM = 20_000  # a longer one is an image, which has far fewer tokens than its bytes say
 
 
 class Parting(NamedTuple):
@@ -48,7 +48,7 @@ class Outline(NamedTuple):
         for message, turn in zip(messages[at:], wire.turns(request.body)[at:], strict=False):
             text, rest = "".join(wire.context_of(turn)) + message.text.strip(), _beside_text(turn)
             hashes.append(hash((message.role, text, rest)))
-            sizes.append(len(text) + min(len(rest), _LONGEST_ITEM))
+            sizes.append(len(text) + min(len(rest), LONGEST_ITEM))
         first = len(leading_texts(request))
         asked = [n - at for n in range(first, at + len(hashes)) if messages[n].role == "user"]
         return cls(
@@ -123,9 +123,7 @@ def _name_of(tool: Json) -> str:
 
 def _printed(item: Any) -> Any:
     is_marked = isinstance(item, dict) and "cache_control" in item
-    return (
-        {key: value for key, value in item.items() if key != "cache_control"} if is_marked else item
-    )
+    return without(["cache_control"], item) if is_marked else item
 
 
 def _beside_text(turn: Json) -> bytes:

@@ -114,6 +114,11 @@ def conversation_of(request: WireRequest) -> bytes:
     return request.key.caller + first.strip()[:LONG_START_CHARS].encode()
 
 
+def kept_history(request: WireRequest) -> object:
+    """Return what names the earlier turns, if the service keeps those itself."""
+    return request.body.get("previous_response_id") or request.body.get("conversation")
+
+
 def leading_texts(request: WireRequest) -> list[str]:
     """Return the text of each turn before the person's first message."""
     texts: list[str] = []

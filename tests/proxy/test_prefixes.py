@@ -6,11 +6,11 @@ import random
 import pytest
 from starlette.responses import JSONResponse
 
-from earlyfill.backends.http import cache, replica
 from earlyfill.proxy import titles, tracker
 from earlyfill.text import filler
 from tests.support.application import application, asking, in_front_of_a_service, said
 from tests.support.one_slot import in_front_of_one_slot, render
+from tests.support.pauses import shorten_pauses
 from tests.support.servers import eventually, serve, settled
 from tests.support.visitor import visitor
 
@@ -23,10 +23,7 @@ LITTLE = 130  # characters: a message, the template around it, and less than a b
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr(tracker, "_SIGN_SECONDS", 0)
-    monkeypatch.setattr(tracker, "_IDLE_SECONDS", 0.02)
-    monkeypatch.setattr(replica, "_FRESH_SECONDS", 0)
-    for module in (cache, replica):
-        monkeypatch.setattr(module, "SETTLE_SECONDS", 0.01)
+    shorten_pauses(monkeypatch)
 
 
 @pytest.fixture

@@ -46,14 +46,13 @@ class Archivist:
         is_plain = isinstance(request, WireRequest) and not {"lora", "id_slot"} & {*request.body}
         return is_plain and self._replica.uses_files
 
-    async def before_message(self, lease: Lease, work: EngineWork) -> None:
+    async def before_message(self, wanted: Fingerprint, lease: Lease, work: EngineWork) -> None:
         """A message is a sign of someone too, however quickly it has come."""
-        request, cache, model = self._call.request, self._cache, self._model
+        cache, model = self._cache, self._model
         if not self.applies or self._files.has_folder is False:
             return
         await self._files.settled()
         with suppress(*FAULTS):
-            wanted = Fingerprint.of(request)
             if self._files.nearest(model, wanted, 0):
                 await self._replica.notice_restart(model)
             slot = cache.slot_for(model, lease, wanted, time.monotonic(), "sent")

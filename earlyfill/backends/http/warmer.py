@@ -86,7 +86,7 @@ class Warmer:
         if isinstance(sent, WireRequest):
             replica.glance_at(sent)
         if may_restore and replica.uses_files:
-            await Archivist(replica, sent).before_message(self.lease, work)
+            await Archivist(replica, sent).before_message(prompt, self.lease, work)
         await replica.files.settled()
         slot = cache.slot_for(model, self.lease, prompt, time.monotonic(), "sent")
         await replica.flights.make_way(prompt, slot)
