@@ -111,8 +111,9 @@ async def test_each_cause_is_named_on_llama_server(models, caplog):
         await asyncio.to_thread(app.restart)
         turns += [" the the", "Well?"]
         assert await cause(app, chat(*turns, **options)) == ("unloaded", None)
-        long = asyncio.create_task(app.complete(asking(text(2500, "long"), max_tokens=2)))
+        long = asyncio.create_task(app.complete(asking(text(4000, "long"), max_tokens=2)))
         await eventually(lambda: app.metric("queue_depth", kind="reply"))
+        await asyncio.sleep(0.4)  # or a short request overtakes it while the engine tokenizes
         assert await cause(app, asking("Hi", max_tokens=2, stream=True)) == ("queued", None)
         await long
         shown = "".join(
