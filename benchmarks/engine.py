@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from earlyfill.bench.target import start_server
 from earlyfill.engine.runners.interface import Chunk
 from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.runners.kernels.from_transformers import pack
 from earlyfill.settings import DEFAULT_MODEL
 from earlyfill.text import filler
 
@@ -90,7 +91,7 @@ def _milliseconds(work: Callable[[], Any]) -> float:
 def _time_passes(name: str, reference: Any) -> dict[str, str]:
     """Time passes without a socket, and with logits for every token as when checking guesses."""
     model = AutoModelForCausalLM.from_pretrained(name)
-    runner = KernelRunner(model, torch.get_num_threads())
+    runner = KernelRunner(pack(model), torch.get_num_threads())
     tokens = random.Random(0).choices(range(model.config.vocab_size), k=max(_CONTEXTS))
     cache = runner.new_cache()
     (logits,) = runner.run([Chunk(cache, 0, tokens, range(len(tokens)))])

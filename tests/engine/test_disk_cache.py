@@ -4,6 +4,7 @@ from safetensors.numpy import load_file
 
 from earlyfill.engine.runners.interface import Chunk
 from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.runners.kernels.from_transformers import pack
 from earlyfill.engine.runners.transformers_runner import TransformersRunner
 from tests.support.models import Reference, save_tiny_model, tiny_model
 from tests.support.servers import ask, eventually, serve
@@ -99,7 +100,7 @@ async def test_a_folder_that_has_gone_costs_no_turn(tiny, stored):
         assert (await ask(chat, "why")).text
 
 
-@pytest.mark.parametrize("make", [lambda model: KernelRunner(model, 2), TransformersRunner])
+@pytest.mark.parametrize("make", [lambda model: KernelRunner(pack(model), 2), TransformersRunner])
 @pytest.mark.parametrize("length", [5, 32, 50])
 def test_an_export_has_no_trace_of_later_positions_or_later_writes(make, length):
     runner = make(tiny_model(head_dim=40))

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from benchmarks.run import Run
 from earlyfill.engine.runners.interface import Chunk
 from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.runners.kernels.from_transformers import pack
 from earlyfill.engine.runners.kernels.vectors import WIDTH
 from earlyfill.engine.runners.transformers_runner import TransformersRunner
 from tests.support.models import Reference, save_tiny_model
@@ -98,7 +99,7 @@ def as_pages(layers, length):
 @pytest.mark.parametrize(
     ("family", "runner", "layout"),
     [
-        ("llama", lambda model: KernelRunner(model, 2), as_pages),
+        ("llama", lambda model: KernelRunner(pack(model), 2), as_pages),
         ("gpt2", TransformersRunner, as_rows),
     ],
 )

@@ -1,5 +1,6 @@
 """Tiny random models as GGUF files."""
 
+import itertools
 import json
 import os
 from importlib.util import find_spec
@@ -8,6 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
+from earlyfill import Settings
+from earlyfill.backends.embedded.gguf_file import GgufFile
+from earlyfill.engine.sampler import Sampler
 from tests.support.models import tiny_model, tiny_tokenizer
 
 WIDTH, HEADS, KV_HEADS, HIDDEN, VOCABULARY = 64, 4, 2, 96, 290
@@ -20,9 +24,20 @@ def need_llama_cpp():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("earlyfill[gguf] isn't installed")
 
 
+def on_llama_cpp(path, context_tokens=2048, system_tokens=20, **settings):
+    """Load a file there, even if the kernels could run it."""
+    need_llama_cpp()
+    from earlyfill.backends.embedded.llama_cpp_model import LlamaCppModel
+
+    settings = Settings(model=path, **settings)
+    model = LlamaCppModel(settings, GgufFile(settings).tokenizer, Sampler())
+    return model.load(context_tokens, system_tokens)
+
+
 def save_tiny_gguf(folder, family="llama", splitter="gpt-2", unmerged="", **sampling):
     """A `llama` has the weights of `tiny_model(**LLAMA_SIZES)`."""
-    need_llama_cpp()
+    if family != "llama":
+        need_llama_cpp()
     writer = gguf.GGUFWriter(path := folder / f"{family}.gguf", family)
     writer.add_context_length(2048)
     writer.add_embedding_length(WIDTH)
@@ -153,6 +168,79 @@ def save_quantised_gguf(folder, kind, window=0):
     options, path = llama_cpp.llama_model_quantize_default_params(), folder / f"{kind}.gguf"
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), options)
+    return str(path)
+
+
+def random_blocks(rng, kind, outputs, inputs):
+    """Any bytes are valid codes. Only the float16 factors need sane values."""
+    kind = gguf.GGMLQuantizationType[kind]
+    count, size = gguf.GGML_QUANT_SIZES[kind]
+    if count == 1:
+        return gguf.quantize(rng.normal(0, 0.08, (outputs, inputs)).astype(np.float32), kind)
+    blocks = rng.integers(0, 256, (outputs, inputs // count, size), np.uint8)
+    factors = {"Q4_1": [1, -7.5], "Q5_1": [1, -15.5], "Q4_K": [1, 7.5], "Q5_K": [1, 15.5]}
+    factors = np.array(factors.get(kind.name, [1]))
+    place = slice(-2, None) if kind.name == "Q6_K" else slice(2 * len(factors))
+    for _ in range(2):  # the first round finds the spread that a factor of 1 gives
+        spread = rng.uniform(0.8, 1.2, (*blocks.shape[:2], 1)) * factors
+        blocks[..., place] = spread.astype(np.float16).view(np.uint8)
+        factors = factors * 0.08 / gguf.dequantize(blocks, kind).std()
+    return blocks.reshape(outputs, -1)
+
+
+def save_mixed_gguf(folder, kinds, family="llama", unpacked=False, extra=None, **metadata):
+    """A model of the Llama family, whose matrices take the given types in turn.
+
+    `extra` adds tensors by shape, or drops those with None. In `metadata`, `__` stands for a dot.
+    """
+    width, inner, size = 256, 512, 32
+    writer = gguf.GGUFWriter(path := folder / f"{family}-{unpacked}.gguf", family)
+    usual = {
+        "context_length": 2048,
+        "embedding_length": width,
+        "block_count": 4 if family == "smollm3" else 2,  # its fourth layer has no RoPE
+        "feed_forward_length": inner,
+        "attention__layer_norm_rms_epsilon": 1e-6,
+        "attention__head_count": width // size,
+        "attention__head_count_kv": KV_HEADS,
+    }
+    for name, value in (usual | metadata).items():
+        kind = (
+            gguf.GGUFValueType.get_type(value)
+            if type(value) is not int
+            else gguf.GGUFValueType.UINT32
+        )
+        writer.add_key_value(f"{family}.{name.replace('__', '.')}", value, kind)
+    _add_tokenizer(writer, "gpt-2", "")
+    queries = width // size * metadata.get("attention__key_length", size)
+    keys = queries // (width // size) * KV_HEADS
+    each = {
+        **dict.fromkeys(["attn_norm.weight", "ffn_norm.weight"], (width,)),
+        **dict.fromkeys(["attn_k.weight", "attn_v.weight"], (keys, width)),
+        **dict.fromkeys(["ffn_gate.weight", "ffn_up.weight"], (inner, width)),
+        "attn_q.weight": (queries, width),
+        "attn_output.weight": (width, queries),
+        "ffn_down.weight": (width, inner),
+    }
+    if family == "qwen3":
+        each |= dict.fromkeys(["attn_q_norm.weight", "attn_k_norm.weight"], (keys // KV_HEADS,))
+    else:
+        each |= {"attn_q.bias": (queries,), "attn_k.bias": (keys,), "attn_v.bias": (keys,)}
+    layers = range(usual["block_count"])
+    shapes = {f"blk.{layer}.{name}": shape for layer in layers for name, shape in each.items()}
+    shapes |= {"output_norm.weight": (width,), "token_embd.weight": (VOCABULARY, width)}
+    rng, kinds = np.random.default_rng(0), itertools.cycle(kinds)
+    for name, shape in (shapes | (extra or {})).items():
+        if shape and len(shape) == 1:
+            writer.add_tensor(name, rng.uniform(0.5, 1.5, shape).astype(np.float32))
+        elif shape:
+            blocks = random_blocks(rng, kind := next(kinds), *shape)
+            kind = gguf.GGMLQuantizationType[kind]
+            if unpacked:
+                writer.add_tensor(name, gguf.dequantize(blocks, kind))
+            else:
+                writer.add_tensor(name, blocks, raw_dtype=kind)
+    _write(writer, {})
     return str(path)
 
 

@@ -10,6 +10,7 @@ from earlyfill.engine.engine import Engine
 from earlyfill.engine.jobs import Generation, Prefill
 from earlyfill.engine.requests import SpeculativeRequest, Submission
 from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.runners.kernels.from_transformers import pack
 from earlyfill.engine.sampler import Sampler
 from earlyfill.engine.scheduler import PassSizes
 from earlyfill.engine.sequence import Meter
@@ -26,7 +27,7 @@ class Rig:
     def __init__(self, reference, sizes=None, runner=None, memory=2**30, keeps_passes=True):
         self.reference, self.tenant = reference, Meter()
         self.template = Template(reference.tokenizer, None)
-        self.runner = runner or KernelRunner(reference.model, threads=2)
+        self.runner = runner or KernelRunner(pack(reference.model), threads=2)
         self.metrics, self.memory, self.users = Metrics(), memory, []
         self.time = itertools.count(step=0.01)
         self.engine = Engine(

@@ -7,7 +7,6 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -131,8 +130,6 @@ def _open(settings: Settings) -> Source:
         from .hugging_face import HuggingFaceModel
 
         return HuggingFaceModel(settings)
-    if not find_spec("llama_cpp"):
-        raise SetupError("A GGUF file needs the extra earlyfill[gguf]: pip install '.[gguf]'")
     from .gguf_file import GgufFile
 
     return GgufFile(settings)
@@ -170,5 +167,5 @@ def _disk_cache(settings: Settings, runner: Runner[Any], metrics: Metrics) -> Di
     if not (folder := settings.cache_dir):
         return None
     if not isinstance(runner, ExportingRunner):
-        raise SetupError("--cache-dir doesn't work with a GGUF file or a recurrent model.")
+        raise SetupError("--cache-dir doesn't work on llama.cpp, or with a recurrent model.")
     return DiskKVCache(folder, settings.cache_dir_size, settings.retention_seconds, runner, metrics)

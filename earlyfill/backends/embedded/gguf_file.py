@@ -1,19 +1,17 @@
-"""This module loads a GGUF file. llama.cpp runs its weights, and transformers its tokenizer."""
+"""This module loads a GGUF file. The kernels run it if they can, and llama.cpp otherwise."""
 
-import ctypes
 import logging
-from collections import deque
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import llama_cpp as llama
 from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations import gguf
 
-from ...engine.runners.llama_check import make_exact
-from ...engine.runners.llama_runner import LlamaRunner, footprint, is_recurrent
+from ...engine.runners.kernel_runner import KernelRunner
+from ...engine.runners.kernels.dots import PORTABLE, usable_paths
+from ...engine.runners.kernels.from_gguf import GgufWeights
 from ...engine.sampler import Sampler
 from ...errors import SetupError, explained
 from ...settings import DEFAULT_KV_BYTES, Settings
@@ -21,8 +19,6 @@ from .source import Loaded, threads
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_CONVERSATIONS = 8  # of a recurrent model, each of which needs a state however short it is
-_SPARE_TOKENS = 64
 # llama.cpp splits digits off first for these. transformers doesn't know them by name.
 _SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 # For these, llama.cpp takes a word that is in the vocabulary as one token, whatever the merges say.
@@ -30,18 +26,13 @@ _IGNORE_MERGES = (
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "minicpm5"),
     *("youtu", "glm4", "glm5", "tekken", "tekken-num3", "pixtral", "inkling2"),
 )
-_SAMPLE = "It's 12,345.6 °C\n\n1. naïve 日本語\tx_y  (z)!"
-_VECTORS = ("AVX", "NEON", "VSX", "VXE", "RISCV_V", "LSX")
-_FAILED = "this model failed the check of its logits on this build of llama.cpp"
-_ERROR_LEVEL = 4  # in ggml.h
-
-_errors: deque[str] = deque(maxlen=4)  # llama.cpp's latest
-
-
-@llama.llama_log_callback  # type: ignore[untyped-decorator]
-def _note_error(level: int, text: bytes, _: object) -> None:
-    if level == _ERROR_LEVEL:
-        _errors.append(text.decode(errors="replace").strip())
+# A file names only some of the tokens that end a reply. llama.cpp knows the others by their text.
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_TEXTS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<｜end▁of▁sentence｜>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    "<reponame>",
+)
 
 
 class GgufFile:
@@ -58,72 +49,53 @@ class GgufFile:
         self.longest_context: int | None = self._metadata.get(f"{family}.context_length")
 
     def load(self, context_tokens: int, system_tokens: int) -> Loaded:
-        llama.llama_log_set(_note_error, None)
-        llama.llama_backend_init()
-        settings, rounding = self._settings, self._why_inexact()
-        model = self._load_weights(may_repack=bool(rounding))
-        vocab = llama.llama_model_get_vocab(model)
-        self._compare_tokenizers(vocab)
-        memory = DEFAULT_KV_BYTES if settings.kv_memory is None else settings.kv_memory
-        with explained(f"Can't make a cache for {self._path}. Lower --kv-memory"):
-            if settings.kv_memory is None:  # llama.cpp takes it all at once
-                position, state = footprint(model)
-                tokens = context_tokens + system_tokens + context_tokens // 100 + _SPARE_TOKENS
-                memory = min(
-                    memory,
-                    2 * _DEFAULT_CONVERSATIONS * state + tokens * position * (1 + bool(state)),
-                )
-            make = partial(LlamaRunner, model, threads(settings), memory, context_tokens)
-            runner, size = make(keeps_order=not rounding), llama.llama_vocab_n_tokens(vocab)
-            if not (rounding or make_exact(runner, size)):
-                runner.close(keeps_model=True)
-                runner, rounding = make(keeps_order=False), _FAILED
-        ends = {token for token in range(size) if llama.llama_vocab_is_eog(vocab, token)}
-        shares = not runner.has_checkpoints
-        return Loaded(runner, memory, size, ends, self._sampler(), rounding, shares, runner.tile)
+        weights = GgufWeights(self._path, self._metadata)
+        with explained(f"Can't read {self._path} as a GGUF model"):
+            obstacle = weights.why_unsupported()
+        if self._settings.device not in ("auto", "cpu"):
+            obstacle = f"it is to run on {self._settings.device}"
+        if not find_spec("llama_cpp"):
+            if obstacle:
+                advice = "Install the extra earlyfill[gguf]: pip install '.[gguf]'"
+                raise SetupError(f"{self._path} needs llama.cpp, since {obstacle}. {advice}")
+            return self._on_kernels(weights)
 
-    def _why_inexact(self) -> str:
-        """Tell what is sure to make the rounding vary, before the weights are read."""
-        if self._settings.device != "cpu" and llama.llama_supports_gpu_offload():
-            return "llama.cpp picks its kernels for a GPU by the size of a pass"
-        options = llama.llama_model_default_params()
-        options.vocab_only = True
-        has_state = is_recurrent(header := self._open(options))
-        llama.llama_model_free(header)
-        return "llama.cpp can't keep a recurrent or hybrid model's sums in order" * has_state
+        from .llama_cpp_model import LlamaCppModel
 
-    def _load_weights(self, may_repack: bool) -> Any:
-        device, options = self._settings.device, llama.llama_model_default_params()
-        build = llama.llama_print_system_info().decode().strip(" |")
-        log.info("Running %s on llama.cpp, built with %s", self._path, build)
-        if not any(each in build for each in _VECTORS):
-            log.warning("This llama.cpp has no vector instructions, so it will be slow on a CPU")
-        if device not in ("auto", "cpu") and not llama.llama_supports_gpu_offload():
-            raise SetupError(f"Can't use the device {device}: llama.cpp was built without it.")
-        options.n_gpu_layers = 0 if device == "cpu" else -1
-        # A mapped file would be in memory beside the repacked weights.
-        options.load_mode = llama.LLAMA_LOAD_MODE_NONE
-        # Repacked weights take other kernels for every four rows, and padding a lone token to four
-        # doubles its time. They also bring in AMX, whose set-up GCC 12 compiles into a crash.
-        options.use_extra_bufts = may_repack and "AMX" not in build
-        return self._open(options)
+        theirs = LlamaCppModel(self._settings, self.tokenizer, self._sampler())
+        if theirs.uses_gpu:
+            obstacle = obstacle or "it can use a GPU"
+        elif usable_paths()[0] is PORTABLE:
+            obstacle = obstacle or "the kernels have no tuned path for this processor"
+        if not obstacle:
+            return self._on_kernels(weights)
+        log.info("Running %s on llama.cpp, since %s", self._path, obstacle)
+        return theirs.load(context_tokens, system_tokens)
 
-    def _open(self, options: Any) -> Any:
-        _errors.clear()
-        if not (model := llama.llama_model_load_from_file(bytes(Path(self._path)), options)):
-            raise SetupError(
-                f"llama.cpp can't load {self._path}: {next(iter(_errors), 'no reason')}"
-            )
-        return model
+    def _on_kernels(self, weights: GgufWeights) -> Loaded:
+        settings, path = self._settings, usable_paths()[0]
+        log.info(
+            "Preparing the CPU kernels (%s) for %d threads; a first start compiles them",
+            path.name,
+            threads(settings),
+        )
+        with explained(f"Can't load {self._path}"):
+            packed = weights.pack(path)
+        return Loaded(
+            KernelRunner(packed, threads(settings)),
+            DEFAULT_KV_BYTES if settings.kv_memory is None else settings.kv_memory,
+            packed.vocabulary,
+            self._end_tokens(),
+            self._sampler(),
+            rounding="",
+            shares_caches=True,
+        )
 
-    def _compare_tokenizers(self, vocab: Any) -> None:
-        text = _SAMPLE.encode()
-        tokens = (ctypes.c_int32 * (len(text) + 1))()
-        count = llama.llama_tokenize(vocab, text, len(text), tokens, len(tokens), False, False)
-        if tokens[:count] != self.tokenizer.encode(_SAMPLE, add_special_tokens=False):
-            log.warning(
-                "Some text is cut into other tokens than by llama.cpp, which may harm replies"
-            )
+    def _end_tokens(self) -> set[int]:
+        ends = [self._metadata.get(f"tokenizer.ggml.{role}_token_id") for role in _END_ROLES]
+        ends += map(self.tokenizer.backend_tokenizer.token_to_id, _END_TEXTS)
+        ends.append(self.tokenizer.get_added_vocab().get("</s>"))  # in some, it is plain text
+        return {token for token in ends if token is not None}
 
     def _sampler(self) -> Sampler:
         def given(name: str, default: Any) -> Any:

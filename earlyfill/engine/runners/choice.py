@@ -16,7 +16,7 @@ from ...errors import SetupError, explained
 from ...settings import DEFAULT_KV_BYTES, Settings
 from .interface import Chunk, Logits, Runner
 from .kernel_runner import KernelRunner
-from .kernels.packing import why_unsupported
+from .kernels.from_transformers import pack, why_unsupported
 from .recurrent_runner import RecurrentRunner
 from .transformers_runner import TransformersRunner
 
@@ -41,7 +41,7 @@ def load_runner(settings: Settings, config: Any, threads: int) -> tuple[Runner[A
         log.info("Preparing the CPU kernels for %d threads; a first start compiles them", threads)
         try:
             check = _Check(model, in_float32=True)
-            kernels = KernelRunner(model, threads, consume=True)
+            kernels = KernelRunner(pack(model, consume=True), threads)
             if (error := check.error_of(kernels)) <= _TOLERANCE:
                 return kernels, model.generation_config
             kernels.close()

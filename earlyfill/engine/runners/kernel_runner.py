@@ -5,16 +5,28 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
 from .interface import Chunk, Logits, PassInterruptedError
-from .kernels.attention import page_floats, page_views
+from .kernels.attention import page_items, page_views
 from .kernels.compiling import prepare_forward
 from .kernels.forward import forward, plan_stages
-from .kernels.layout import PAGE_TOKENS, TILE_ROWS, Activations, Batch, Matrix, Weights
-from .kernels.packing import aligned_zeros, pack
+from .kernels.layout import (
+    DOWN,
+    GATE,
+    HEAD,
+    KEY,
+    PAGE_TOKENS,
+    QUERY,
+    TILE_ROWS,
+    Activations,
+    Batch,
+    Matrix,
+    Weights,
+)
+from .kernels.packing import aligned_zeros
+from .kernels.rounding import rounded_bytes
 from .kernels.tickets import interrupt, new_tickets, was_interrupted
 from .kernels.vectors import WIDTH, Array
 
@@ -28,13 +40,10 @@ class PagedCache:
 
 
 class KernelRunner:
-    """With `consume`, the runner frees the weights as it packs them, leaving `model` unusable."""
-
     has_checkpoints = False
 
-    def __init__(self, model: Any, threads: int, consume: bool = False) -> None:
-        self._weights = pack(model, consume)
-        self._vocabulary = model.config.vocab_size
+    def __init__(self, weights: Weights, threads: int) -> None:
+        self._weights = weights
         self._threads = threads
         self._tickets = new_tickets()
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="earlyfill-kernel")
@@ -61,13 +70,14 @@ class KernelRunner:
         if was_interrupted(self._tickets):
             raise PassInterruptedError
         ends = list(accumulate(len(chunk.logit_rows) for chunk in chunks))
-        return np.split(work.logits[:, : self._vocabulary], ends[:-1])
+        return np.split(work.logits[:, : weights.vocabulary], ends[:-1])
 
     def interrupt(self) -> None:
         interrupt(self._tickets)
 
     def size(self, length: int, shared: int) -> int:
-        return (_pages_for(length) - shared // PAGE_TOKENS) * page_floats(self._weights) * 4
+        page_bytes = page_items(self._weights) * self._weights.cache_item_bytes
+        return (_pages_for(length) - shared // PAGE_TOKENS) * page_bytes
 
     def export(self, cache: PagedCache, length: int) -> Array:
         pages = np.stack(cache.pages[: _pages_for(length)])
@@ -106,7 +116,8 @@ class KernelRunner:
             cache.pages.append(self._new_page())
 
     def _new_page(self) -> Array:
-        return aligned_zeros((page_floats(self._weights),), np.float32)
+        is_half = self._weights.cache_item_bytes == 2
+        return aligned_zeros((page_items(self._weights),), np.float16 if is_half else np.float32)
 
     def _activations(self, batch: Batch) -> Activations:
         weights, rows = self._weights, len(batch.tokens)
@@ -115,18 +126,24 @@ class KernelRunner:
             return np.zeros(shape, np.float32)
 
         def outputs(matrix: Matrix) -> int:
-            return len(matrix.bias[0])
+            return int(matrix["panels"]) * WIDTH
 
+        layer = weights.matrices[0]
+        widest = int(layer["inputs"].max())
         return Activations(
-            hidden=zeros(rows, outputs(weights.down)),
-            normed=zeros(rows, outputs(weights.down)),
-            qkv=zeros(rows, outputs(weights.qkv)),
+            hidden=zeros(rows, outputs(layer[DOWN])),
+            normed=zeros(rows, outputs(layer[DOWN])),
+            queries=zeros(rows, outputs(layer[QUERY])),
+            keys=zeros(rows, outputs(layer[KEY])),
+            values=zeros(rows, outputs(layer[KEY])),
             attended=zeros(rows, weights.heads * weights.head_size),
-            gated=zeros(rows, outputs(weights.gate_up) // 2),
+            gated=zeros(rows, outputs(layer[GATE])),
+            rounded=np.zeros(rounded_bytes(rows, widest) if weights.is_quantised else 0, np.uint8),
+            sums=aligned_zeros((self._threads, rows, WIDTH), np.float32),
             rotation=zeros(rows, 2, len(weights.rope_frequencies)),
             scores=zeros(self._threads, TILE_ROWS, batch.pages.shape[1] * PAGE_TOKENS),
             divisors=zeros(self._threads, TILE_ROWS),
-            logits=zeros(len(batch.logit_rows), outputs(weights.head)),
+            logits=zeros(len(batch.logit_rows), outputs(weights.vocabulary_matrices[HEAD])),
         )
 
 

@@ -20,9 +20,13 @@ from .llama_cells import RESERVED_SEQUENCES, Cells, OrderedCells
 
 # llama.cpp would take other kernels from 8 rows on. It reads this once, at its first pass.
 os.environ.setdefault("GGML_CPU_TILED_MM", "0")
+# With this, a lone token's attention is split among threads, at a length that the check never has.
+os.environ.pop("LLAMA_KV_ROWS_DISABLE", None)
 
 _MOST_ROWS = 512  # twice the largest pass size
-_MOST_EXACT_ROWS = 60  # from 64 on, attention sums in tiles
+# An exact pass has one of these sizes, so that the check can try each. From 64 rows on, attention
+# sums in tiles.
+_EXACT_ROWS = (*range(1, 9), 16, 32, 60)
 
 _MOST_CACHES = 120
 # For a branch that is forked before it has room, and for a system prompt that is being replaced.
@@ -68,7 +72,7 @@ class LlamaRunner:
     ) -> None:
         self.has_checkpoints = is_recurrent(model)
         self.tile = 1  # rows are padded to a multiple of this, if a kernel differs for fewer
-        self._most_rows = _MOST_EXACT_ROWS if keeps_order else _MOST_ROWS
+        self._sizes = _EXACT_ROWS if keeps_order else range(1, _MOST_ROWS + 1)
         self._model, self._memory_bytes = model, memory
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         position, state = footprint(model)
@@ -88,6 +92,11 @@ class LlamaRunner:
         self._stop = ctypes.create_string_buffer(2)
         if not self.has_checkpoints:  # a state that is half written can't be repaired
             llama.llama_set_abort_callback(self._context, _IS_SET, ctypes.addressof(self._stop))
+
+    @property
+    def pass_rows(self) -> list[int]:
+        """List the numbers of rows, and of rows with logits, that llama.cpp is ever given."""
+        return [size for size in self._sizes if size % self.tile == 0]
 
     def new_cache(self) -> LlamaCache:
         self._reclaim()
@@ -120,8 +129,11 @@ class LlamaRunner:
         results = [np.empty((len(c.logit_rows), self._vocabulary), np.float32) for c in chunks]
         rows = [row for each in zip(chunks, results, strict=True) for row in self._rows(*each)]
         try:
-            for start in range(0, len(rows), self._most_rows):
-                self._decode(rows[start : start + self._most_rows])
+            while rows:
+                padded = len(rows) + -len(rows) % self.tile
+                size = max(each for each in self.pass_rows if each <= padded)
+                self._decode(rows[:size])
+                del rows[:size]
         except (PassInterruptedError, RuntimeError):
             for chunk in chunks:
                 with suppress(RuntimeError):  # a recurrent state may be past repair
@@ -168,7 +180,8 @@ class LlamaRunner:
     def _decode(self, rows: list[_Row]) -> None:
         padding = [_Row(self._padding, at, 0) for at in range(-len(rows) % self.tile)]
         # The last layer runs only on the rows that have logits, so their number is padded too.
-        batch, lacking = self._batch, -sum(each.logits is not None for each in rows) % self.tile
+        batch, wanted = self._batch, sum(each.logits is not None for each in rows)
+        lacking = min(each for each in (0, *self.pass_rows) if each >= wanted) - wanted
         batch.n_tokens = len(rows) + len(padding)
         for at, row in enumerate(rows + padding):
             batch.token[at], batch.pos[at] = row.token, row.position

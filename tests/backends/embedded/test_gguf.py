@@ -1,118 +1,136 @@
-"""GGUF files, on the real llama.cpp."""
+"""GGUF files on the kernels, and the choice between those and llama.cpp."""
 
-import asyncio
-import itertools
 import random
-import sys
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from earlyfill import Settings, SetupError
-from earlyfill.backends.embedded import backend
+from earlyfill.backends.embedded import backend, gguf_file
 from earlyfill.core import Request
-from earlyfill.engine.runners.interface import Chunk, PassInterruptedError
+from earlyfill.engine.runners.interface import Chunk
+from earlyfill.engine.runners.kernel_runner import KernelRunner
+from earlyfill.engine.runners.kernels.dots import PORTABLE
 from earlyfill.engine.sampler import Sampler
-from earlyfill.engine.scheduler import PassSizes
 from earlyfill.metrics import Metrics
-from tests.support.gguf_files import LLAMA_SIZES, need_llama_cpp, save_tiny_gguf
-from tests.support.models import REAL_MODEL, Reference, save_tiny_model, tiny_model
-from tests.support.rig import Rig, User, converse
+from tests.support.gguf_files import need_llama_cpp, on_llama_cpp, save_mixed_gguf, save_tiny_gguf
+from tests.support.models import REAL_MODEL, Reference
 from tests.support.servers import ask, eventually, serve
 
-ROUNDING = 0.05  # its cache has 16 bits
 TOKENS = random.Random(0).choices(range(2, 290), k=60)
+YARN = {"rope__scaling__type": "yarn", "rope__scaling__original_context_length": 512}
 
 
-def runner_of(path, **settings):
-    return backend._open(Settings(model=path, **settings)).load(2048, 20).runner
+@pytest.fixture
+def no_llama_cpp(monkeypatch):
+    monkeypatch.setattr(gguf_file, "find_spec", lambda _: None)
 
 
-def all_logits(runner, tokens):
-    return runner.run([Chunk(runner.new_cache(), 0, tokens, range(len(tokens)))])[0]
+def load(path, **settings):
+    return backend._open(Settings(model=path, **settings)).load(2048, 20)
 
 
-def test_its_logits_are_those_of_transformers_after_a_rollback_in_a_batch(tmp_path):
-    runner = runner_of(save_tiny_gguf(tmp_path))
-    with torch.no_grad():
-        expected = tiny_model(**LLAMA_SIZES)(torch.tensor([TOKENS])).logits[0].numpy()
-    runner.run([Chunk(original := runner.new_cache(), 0, TOKENS[:40])])
-    fork = runner.fork(original)
-    runner.run([Chunk(fork, 20, TOKENS[::-1])])
-    short, long = runner.run(
-        [Chunk(original, 40, TOKENS[40:], [3, 19]), Chunk(fork, 10, TOKENS[10:], range(50))]
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"extra": {"rope_freqs.weight": (16,), "output.weight": (290, 256)}}),
+        ("llama", {"rope__freq_base": 500.0, "rope__scaling__factor": 2.0}),
+        ("llama", {"attention__sliding_window": 9}),
+        ("qwen2", {**YARN, "rope__scaling__factor": 4.0}),
+        ("qwen3", {"attention__key_length": 48, "attention__value_length": 48}),
+        ("smollm3", {}),
+    ],
+)
+def test_each_family_gives_llama_cpps_logits(tmp_path, family, changes):
+    path = save_mixed_gguf(tmp_path, ["F32"], family, **changes)
+    ours, theirs = load(path), on_llama_cpp(path)
+    assert isinstance(ours.runner, KernelRunner)
+    actual, expected = (
+        each.run([Chunk(each.new_cache(), 0, TOKENS, range(len(TOKENS)))])[0]
+        for each in (ours.runner, theirs.runner)
     )
-    np.testing.assert_allclose(short, expected[[43, 59]], atol=ROUNDING)
-    np.testing.assert_allclose(long, expected[10:], atol=ROUNDING)
+    np.testing.assert_allclose(actual, expected, atol=0.05)  # their attention sums in 16 bits
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2", "mamba"])
-@pytest.mark.parametrize("seed", range(4))
-def test_replies_are_those_of_a_cold_prompt_after_any_edits(tmp_path, reference, family, seed):
-    path, rng = save_tiny_gguf(tmp_path, family), random.Random(seed)
-    runner, cold = runner_of(path, kv_memory="8MiB"), runner_of(path)
-
-    class Checked(User):
-        def expected(self, text):
-            """Each token may be any that ties with the best, within rounding."""
-            prompt, output = self.prompt(text), self.output()
-            rows = all_logits(cold, prompt + output)[len(prompt) - 1 : -1]
-            return [
-                token if row[token] > row.max() - ROUNDING else int(row.argmax())
-                for token, row in zip(output, rows, strict=True)
-            ]
-
-    guessing = 0 if runner.has_checkpoints else rng.randint(4, 16)
-    sizes = PassSizes(rng.randint(1, 70), speculative=rng.randint(1, 40), guessing=guessing, tile=1)
-    rig = Rig(reference, sizes, runner, memory=8 * 2**20, keeps_passes=False)
-    for _ in itertools.zip_longest(*(converse(Checked(rig), rng) for _ in range(3))):
-        rig.engine.step()
-    assert all(user.history for user in rig.users)
+async def test_without_llama_cpp_it_chats_and_keeps_caches_in_files(tmp_path, no_llama_cpp):
+    path = save_mixed_gguf(tmp_path, ["Q4_K", "Q6_K"])
+    files = {"cache_dir": tmp_path / "caches", "store": str(tmp_path / "chats.db")}
+    async with serve(path, max_tokens=6, **files) as server, server.connect() as chat:
+        await ask(chat, "what is the universe " * 9)
+        await eventually(lambda: server.metric("cache_files_total", event="written"))
+        session = chat.ready.session
+        async with server.connect() as other:
+            await ask(other, "what is the universe " * 9)
+            expected = await ask(other, "why?")
+    async with (
+        serve(path, max_tokens=6, **files) as server,
+        server.connect(session=session) as chat,
+    ):
+        assert (await ask(chat, "why?")).text == expected.text
+        assert server.metric("cache_files_total", event="read") == 1
 
 
-def test_an_interrupted_pass_leaves_the_cache_as_it_was(tmp_path):
-    runner = runner_of(save_tiny_gguf(tmp_path))
-    runner.run([Chunk(cache := runner.new_cache(), 0, TOKENS[:30])])
-    stop = threading.Event()
-
-    def interrupt():
-        while not stop.wait(0.0005):
-            runner.interrupt()
-
-    (thread := threading.Thread(target=interrupt)).start()
-    try:
-        with pytest.raises(PassInterruptedError):
-            list(map(runner.run, [[Chunk(cache, 30, TOKENS * 8)]] * 500))
-    finally:
-        stop.set()
-        thread.join()
-    (actual,) = runner.run([Chunk(cache, 30, TOKENS[30:], [29])])
-    np.testing.assert_allclose(actual[0], all_logits(runner, TOKENS)[-1], atol=ROUNDING)
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"family": "gemma2"}, "its architecture is gemma2"),
+        ({"kinds": ["IQ4_NL"]}, "it has weights of the type IQ4_NL"),
+        ({"extra": {"blk.0.ffn_gate_inp.weight": (8, 256)}}, "the tensor blk.0.ffn_gate_inp"),
+        ({"extra": {"blk.0.attn_q.scale": (1,)}}, "the tensor blk.0.attn_q.scale"),
+        ({"rope__scaling__type": "longrope"}, "its RoPE is longrope"),
+        ({"rope__dimension_count": 16}, "its attention is of an unusual kind"),
+    ],
+)
+def test_what_the_kernels_cannot_run_says_what_to_install(tmp_path, no_llama_cpp, changes, reason):
+    with pytest.raises(SetupError, match=rf"needs llama.cpp, since .*{reason}.*earlyfill\[gguf\]"):
+        load(save_mixed_gguf(tmp_path, **{"kinds": ["Q8_0"], **changes}))
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
-async def test_more_conversations_than_fit_are_evicted_and_all_answered(tmp_path, family):
-    path = save_tiny_gguf(tmp_path, family)
-    async with serve(path, kv_memory="128KiB", max_tokens=4, max_connections=200) as server:
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"extra": {"blk.1.ffn_up.weight": None}}, "lacks the tensor blk.1.ffn_up.weight"),
+        ({"extra": {"token_embd.weight": (280, 256)}}, "token_embd.weight has the shape"),
+        ({"extra": {"blk.0.ffn_norm.weight": (255,)}}, "ffn_norm.weight has the shape"),
+        ({"feed_forward_length": 1024}, "ffn_gate.weight has the shape"),
+        ({"attention__head_count_kv": 3}, "heads"),
+        ({"attention__head_count_kv": 0}, "head_count_kv"),
+        ({"attention__head_count": [8, 4]}, "head_count"),
+        ({"block_count": 2**31}, "lacks the tensor blk.2"),
+    ],
+)
+def test_a_file_that_contradicts_itself_is_refused(tmp_path, no_llama_cpp, changes, problem):
+    with pytest.raises(SetupError, match=problem):
+        load(save_mixed_gguf(tmp_path, ["Q8_0"], **changes))
 
-        async def visit(text):
-            async with server.connect() as chat:
-                await chat.input(text)
-                return (await ask(chat, text)).text
 
-        expected = {text: await visit(text) for text in ("why?", "what is the universe " * 9)}
-        for _ in range(7):
-            replies = await asyncio.gather(*map(visit, [*expected] * 10))
-            assert replies == [*expected.values()] * 10
-        assert server.metric("cache_evictions_total", kind="conversation")
-        assert server.metric("cache_bytes") <= 128 * 1024
+def test_llama_cpp_keeps_a_gpu_and_a_processor_without_a_tuned_path(tmp_path, monkeypatch):
+    need_llama_cpp()
+    path = save_tiny_gguf(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("llama_cpp.llama_supports_gpu_offload", lambda: True)
+        assert "GPU" in load(path).rounding
+        assert isinstance(load(path, device="cpu").runner, KernelRunner)
+    monkeypatch.setattr(gguf_file, "usable_paths", lambda: [PORTABLE])
+    assert not isinstance(load(path).runner, KernelRunner)
+    monkeypatch.setattr(gguf_file, "find_spec", lambda _: None)
+    assert isinstance(load(path).runner, KernelRunner)
+
+
+def test_a_real_files_replies_end_at_llama_cpps_tokens(ollama):
+    need_llama_cpp()
+    import llama_cpp
+
+    path = str(ollama.gguf("smol"))
+    header = llama_cpp.Llama(path, vocab_only=True, verbose=False)
+    vocab = llama_cpp.llama_model_get_vocab(header.model)
+    theirs = {each for each in range(header.n_vocab()) if llama_cpp.llama_vocab_is_eog(vocab, each)}
+    assert backend._open(Settings(model=path))._end_tokens() == theirs
 
 
 async def test_a_real_model_drafts_and_keeps_control_tokens_as_text(ollama):
-    need_llama_cpp()
     reference, question = Reference(REAL_MODEL), "What is the capital of France?"
     async with serve(str(ollama.gguf("smol")), max_tokens=8) as server, server.connect() as chat:
         await chat.input(question.replace("France", "Spain"))
@@ -129,6 +147,7 @@ async def test_a_real_model_drafts_and_keeps_control_tokens_as_text(ollama):
 
 @pytest.mark.parametrize(("splitter", "is_whole"), [("llama-bpe", True), ("gpt-2", False)])
 def test_words_are_cut_as_llama_cpp_cuts_them(tmp_path, splitter, is_whole):
+    need_llama_cpp()
     word = "Ġunivers"
     path = save_tiny_gguf(tmp_path, splitter=splitter, unmerged=word)
     import llama_cpp
@@ -137,21 +156,6 @@ def test_words_are_cut_as_llama_cpp_cuts_them(tmp_path, splitter, is_whole):
     tokenizer = backend._open(Settings(model=path)).tokenizer
     assert tokenizer.encode("the univers", add_special_tokens=False) == theirs
     assert (word in tokenizer.convert_ids_to_tokens(theirs)) == is_whole
-
-
-@pytest.mark.parametrize(("build", "repacks"), [("AVX2 = 1", True), ("AMX_INT8 = 1", False)])
-def test_a_build_with_amx_is_kept_from_using_it(tmp_path, monkeypatch, build, repacks):
-    """Few machines have AMX, so this checks the option that decides on it."""
-    path, options = save_tiny_gguf(tmp_path, "lfm2"), []  # only such a model is repacked
-    import llama_cpp
-
-    load = llama_cpp.llama_model_load_from_file
-    monkeypatch.setattr(llama_cpp, "llama_print_system_info", f"CPU : {build} | ".encode)
-    monkeypatch.setattr(
-        llama_cpp, "llama_model_load_from_file", lambda *a: options.append(a[1]) or load(*a)
-    )
-    assert np.isfinite(all_logits(runner_of(path), TOKENS)).all()
-    assert options[-1].use_extra_bufts == repacks
 
 
 async def test_the_files_own_sampling_is_the_default(tmp_path):
@@ -168,8 +172,8 @@ async def test_the_files_own_sampling_is_the_default(tmp_path):
         (lambda path: path.write_bytes(b""), {}, "Can't read"),
         (lambda path: path.write_text("<html>"), {}, "Can't read"),
         (lambda path: path.write_bytes(path.read_bytes()[:900]), {}, "Can't read"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-9000]), {}, "llama.cpp can't load"),
-        (str, {"cache_dir": "caches"}, "--cache-dir"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9000]), {}, "cut short"),
+        (lambda path: path.write_bytes(b"PK" + path.read_bytes()), {}, "not a GGUF file"),
         (str, {"dtype": "float16"}, "--dtype"),
         (str, {"kv_memory": "1KiB"}, "--kv-memory"),
     ],
@@ -179,26 +183,3 @@ def test_what_cannot_be_served_is_refused_in_one_line(tmp_path, capfd, damage, s
     with pytest.raises(SetupError, match=message) as refusal:
         backend.load_backend(Settings(model=path, **settings), Metrics())
     assert "\n" not in str(refusal.value) + capfd.readouterr().err
-
-
-def test_without_the_extra_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(backend, "find_spec", lambda _: None)
-    with pytest.raises(SetupError, match=r"earlyfill\[gguf\]"):
-        backend.load_backend(Settings(model="any.gguf"), Metrics())
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    "save", [save_tiny_gguf, lambda folder: save_tiny_model(folder, "gpt2")], ids=["gguf", "torch"]
-)
-def test_loading_leaves_no_openmp_workers_to_slow_the_engines_own(tmp_path, save):
-    path, tasks, ours = save(tmp_path), Path("/proc/self/task"), torch.get_num_threads()
-    counts = []
-    for threads in (1, 12):  # the first also starts the tokenizer's threads
-        loaded = backend.load_backend(
-            Settings(model=path, device="cpu", threads=threads), Metrics()
-        )
-        counts.append(len(list(tasks.iterdir())))
-        loaded.model.close()
-    torch.set_num_threads(ours)
-    assert counts[1] - counts[0] < 6

@@ -7,10 +7,10 @@ from transformers import AutoConfig
 
 from earlyfill import Settings
 from earlyfill.backends.embedded.source import threads
-from earlyfill.engine.runners import choice, kernel_runner
+from earlyfill.engine.runners import choice
 from earlyfill.engine.runners.choice import load_runner, torch_dtype
 from earlyfill.engine.runners.kernel_runner import KernelRunner
-from earlyfill.engine.runners.kernels.packing import pack
+from earlyfill.engine.runners.kernels.from_transformers import pack
 from earlyfill.engine.runners.transformers_runner import TransformersRunner
 from tests.support.models import save_tiny_model
 from tests.support.servers import ask, serve
@@ -26,20 +26,20 @@ def test_the_llama_family_passes_the_check_in_16_bits(tmp_path, family):
     assert chosen(save_tiny_model(tmp_path, family, dtype=torch.bfloat16)) is KernelRunner
 
 
-def no_compiler(*_):
+def no_compiler(model, consume):
     raise RuntimeError("LLVM")
 
 
 @pytest.mark.parametrize(
     ("faulty_pack", "reason"),
     [
-        (lambda *given: pack(*given)._replace(rope_scale=1.01), "logits are off by"),
-        (lambda *given: pack(*given)._replace(norm_epsilon=np.nan), "logits are off by"),
+        (lambda model, consume: pack(model)._replace(rope_scale=1.01), "logits are off by"),
+        (lambda model, consume: pack(model)._replace(norm_epsilon=np.nan), "logits are off by"),
         (no_compiler, "failed with RuntimeError('LLVM')"),
     ],
 )
 def test_faulty_kernels_give_way_to_transformers(tiny, monkeypatch, caplog, faulty_pack, reason):
-    monkeypatch.setattr(kernel_runner, "pack", faulty_pack)
+    monkeypatch.setattr(choice, "pack", faulty_pack)
     assert chosen(tiny) is TransformersRunner
     assert reason in caplog.text
 

@@ -6,7 +6,7 @@ import torch
 
 from earlyfill.engine.runners.interface import Chunk
 from earlyfill.engine.runners.kernel_runner import KernelRunner
-from earlyfill.engine.runners.kernels.packing import why_unsupported
+from earlyfill.engine.runners.kernels.from_transformers import pack, why_unsupported
 from earlyfill.engine.runners.transformers_runner import TransformersRunner
 from tests.support.models import tiny_model
 
@@ -60,15 +60,15 @@ def expected_logits(model, tokens):
 def test_the_kernels_match_transformers_in_float32(family, changes):
     model = tiny_model(family, **changes)
     assert why_unsupported(model.config) is None
-    actual = all_logits(KernelRunner(model, threads=2), TOKENS)
+    actual = all_logits(KernelRunner(pack(model), threads=2), TOKENS)
     np.testing.assert_allclose(actual, expected_logits(model, TOKENS), atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_kernels_give_the_same_bits_however_the_work_is_cut(seed):
     rng, model = random.Random(seed), tiny_model("mistral", sliding_window=[None, 37][seed % 2])
-    expected = all_logits(KernelRunner(model, threads=1), TOKENS)
-    runner = KernelRunner(model, threads=rng.randint(1, 5))
+    expected = all_logits(KernelRunner(pack(model), threads=1), TOKENS)
+    runner = KernelRunner(pack(model), threads=rng.randint(1, 5))
     cache, neighbour, done = runner.new_cache(), runner.new_cache(), 0
     while done < len(TOKENS):
         noise = rng.choices(range(290), k=rng.randint(1, 40))
@@ -79,7 +79,7 @@ def test_the_kernels_give_the_same_bits_however_the_work_is_cut(seed):
         done += len(tokens)
 
 
-@pytest.mark.parametrize("make", [lambda model: KernelRunner(model, 2), TransformersRunner])
+@pytest.mark.parametrize("make", [lambda model: KernelRunner(pack(model), 2), TransformersRunner])
 @pytest.mark.parametrize("start", [0, 5, 32, 64, 70])
 def test_writing_to_a_fork_leaves_the_original_alone(make, start):
     model = tiny_model()

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -29,7 +30,7 @@ def test_exp_of_a_masked_score_is_exactly_zero():
 
 
 def test_the_kernels_are_right_at_the_width_of_other_processors(tmp_path):
-    """LLVM splits or joins vectors to suit this one, so AVX2 can check AVX-512's layout."""
+    """LLVM splits vectors to suit the processor, here one with neither AVX nor float16."""
     root = Path(__file__).parents[3]
     for name in ("benchmarks", "earlyfill", "tests"):
         shutil.copytree(root / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -40,6 +41,7 @@ def test_the_kernels_are_right_at_the_width_of_other_processors(tmp_path):
     check = "from earlyfill.engine.runners.kernels.vectors import WIDTH; import pytest, sys; "
     check += f"assert WIDTH == {other}; sys.exit(pytest.main(sys.argv[1:]))"
     tests = ["tests/engine/runners/test_runners.py", "tests/engine/test_disk_cache.py"]
-    # Each type takes a long compile, and float16 has the layout of bfloat16.
-    tests += ["-k", "(bfloat16 or not float16) and not one_forward_pass"]
-    subprocess.run([sys.executable, "-c", check, *tests], cwd=tmp_path, check=True)
+    tests += ["tests/engine/runners/test_quants.py"]
+    tests += ["-k", "not (one_forward_pass or test_transformers or arms)"]
+    oldest = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    subprocess.run([sys.executable, "-c", check, *tests], cwd=tmp_path, env=oldest, check=True)

@@ -4,20 +4,29 @@ A page holds PAGE_TOKENS positions of every layer and head. Its keys and values 
 weight panels, so both of attention's products are the matrix kernel's own tile.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
 
 from .layout import PAGE_TOKENS, TILE_ROWS, Activations, Batch, Weights
-from .matmul import accumulate, filled, row_starts
-from .vectors import WIDTH, Array, exp, instruction, kernel, lane, load, maximum, splat, store
+from .matmul import Starts, Tile, accumulate, filled, row_starts
+from .vectors import (
+    WIDTH,
+    Array,
+    exp,
+    float16s_at,
+    floats_at,
+    kernel,
+    lane,
+    load,
+    maximum,
+    put,
+    splat,
+    store,
+)
 
 _KEYS, _VALUES = 0, 1
 
 
-def page_floats(weights: Weights) -> int:
+def page_items(weights: Weights) -> int:
     padded_head = weights.head_size + -weights.head_size % WIDTH
     return len(weights.attention_norm) * weights.kv_heads * 2 * PAGE_TOKENS * padded_head
 
@@ -31,35 +40,48 @@ def page_views(weights: Weights, page: Array) -> tuple[Array, Array]:
     return keys.transpose(0, 1, 4, 2, 3), values.transpose(0, 2, 3, 1, 4)
 
 
-@instruction(types.CPointer(types.float32))
-def _floats_at(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, ir.FloatType().as_pointer())
-
-
 @kernel
-def _panel(weights: Weights, page: int, layer: int, head: int, kind: int, index: int) -> Any:
-    """Point to keys as [dimension, WIDTH positions], or values as [position, WIDTH dimensions]."""
+def _panel(weights: Weights, page: int, layer: int, head: int, kind: int, index: int) -> int:
+    """Locate keys as [dimension, WIDTH positions], or values as [position, WIDTH dimensions]."""
     padded_head = weights.head_size + -weights.head_size % WIDTH
     start = ((layer * weights.kv_heads + head) * 2 + kind) * PAGE_TOKENS * padded_head
     depth = padded_head if kind == _KEYS else PAGE_TOKENS
-    return _floats_at(page + 4 * (start + index * depth * WIDTH))
+    return page + weights.cache_item_bytes * (start + index * depth * WIDTH)
 
 
 @kernel
-def write_cache(weights: Weights, batch: Batch, qkv: Array, layer: int, row: int) -> None:
-    size = weights.head_size
+def _write(source: Array, panel: int, is_half: bool, start: int, stride: int) -> None:
+    if is_half:
+        for i in range(len(source)):
+            put(float16s_at(panel), start + i * stride, source[i])
+    else:
+        for i in range(len(source)):
+            put(floats_at(panel), start + i * stride, source[i])
+
+
+@kernel
+def write_cache(
+    weights: Weights, batch: Batch, work: Activations, layer: int, head: int, row: int
+) -> None:
+    size, is_half = weights.head_size, weights.cache_item_bytes == 2
+    key, value = work.keys[row, head * size :][:size], work.values[row, head * size :][:size]
     page_index, slot = divmod(batch.positions[row], PAGE_TOKENS)
     page = batch.pages[batch.sequences[row], page_index]
-    for head in range(weights.kv_heads):
-        key = (weights.heads + head) * size
-        keys = _panel(weights, page, layer, head, _KEYS, slot // WIDTH)
-        for i in range(size):
-            keys[i * WIDTH + slot % WIDTH] = qkv[row, key + i]
-        value = key + weights.kv_heads * size
-        for start in range(0, size, WIDTH):
-            values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
-            for i in range(min(WIDTH, size - start)):
-                values[slot * WIDTH + i] = qkv[row, value + start + i]
+    keys = _panel(weights, page, layer, head, _KEYS, slot // WIDTH)
+    _write(key, keys, is_half, slot % WIDTH, WIDTH)
+    for start in range(0, size, WIDTH):
+        values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
+        _write(value[start : start + WIDTH], values, is_half, slot * WIDTH, 1)
+
+
+@kernel
+def _accumulate(
+    sums: Tile, x: Array, starts: Starts, panel: int, depth: int, gap: int, item_bytes: int
+) -> Tile:
+    """Pages lie apart, so the processor can't foresee the next. It is `gap` bytes further on."""
+    if item_bytes == 2:
+        return accumulate(sums, x, starts, float16s_at(panel), depth, gap // 2, WIDTH)
+    return accumulate(sums, x, starts, floats_at(panel), depth, gap // 4, WIDTH)
 
 
 @kernel
@@ -94,9 +116,9 @@ def _locate(weights: Weights, head: int, query: int) -> tuple[int, int]:
 
 
 @kernel
-def _query_start(weights: Weights, qkv: Array, head: int, query: int) -> int:
+def _query_start(weights: Weights, queries: Array, head: int, query: int) -> int:
     row, column = _locate(weights, head, query)
-    return row * len(qkv[0]) + column
+    return row * len(queries[0]) + column
 
 
 @kernel
@@ -104,7 +126,9 @@ def attend(
     weights: Weights, batch: Batch, work: Activations, layer: int, task: int, thread: int
 ) -> None:
     """Compute attention for one block of rows and one key head."""
-    block, head = divmod(task, weights.kv_heads)
+    # One head's tasks follow each other, so its keys and values stay in the processor's cache.
+    head, block = divmod(task, len(batch.blocks))
+    item_bytes = weights.cache_item_bytes
     first_row, rows = batch.blocks[block, 0], batch.blocks[block, 1]
     group, size = weights.heads // weights.kv_heads, weights.head_size
     pages, scores = batch.pages[batch.sequences[first_row]], work.scores[thread]
@@ -116,17 +140,18 @@ def attend(
         since = max(0, batch.positions[first // group] + 1 - window) // PAGE_TOKENS * PAGE_TOKENS
         a, b, c, d = row_starts(first, end, 1)
         queries = (
-            _query_start(weights, work.qkv, head, a),
-            _query_start(weights, work.qkv, head, b),
-            _query_start(weights, work.qkv, head, c),
-            _query_start(weights, work.qkv, head, d),
+            _query_start(weights, work.queries, head, a),
+            _query_start(weights, work.queries, head, b),
+            _query_start(weights, work.queries, head, c),
+            _query_start(weights, work.queries, head, d),
         )
         for at in range(since, length, WIDTH):
             page, slot = divmod(at, PAGE_TOKENS)
             keys = _panel(weights, pages[page], layer, head, _KEYS, slot // WIDTH)
-            # Pages lie apart, so the processor can't foresee the next one.
-            ahead = (pages[min(page + 1, len(pages) - 1)] - pages[page]) // 4
-            sums = accumulate(filled(splat(0.0)), work.qkv, queries, keys, size, ahead, WIDTH)
+            gap = pages[min(page + 1, len(pages) - 1)] - pages[page]
+            sums = _accumulate(
+                filled(splat(0.0)), work.queries, queries, keys, size, gap, item_bytes
+            )
             for i in range(count):
                 store(scores[i], at, sums[i])
 
@@ -143,11 +168,14 @@ def attend(
                 page = pages[at // PAGE_TOKENS]
                 values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
                 shares = (a + at, b + at, c + at, d + at)
-                ahead = (pages[min(at // PAGE_TOKENS + 1, len(pages) - 1)] - page) // 4
+                gap = pages[min(at // PAGE_TOKENS + 1, len(pages) - 1)] - page
                 depth = min(PAGE_TOKENS, length - at)
-                sums = accumulate(sums, scores, shares, values, depth, ahead, WIDTH)
+                sums = _accumulate(sums, scores, shares, values, depth, gap, item_bytes)
             for i in range(count):
                 row, column = _locate(weights, head, first + i)
                 mixed = sums[i] / splat(divisors[i])
-                for j in range(min(WIDTH, size - start)):
-                    work.attended[row, column + start + j] = lane(mixed, j)
+                if start + WIDTH <= size:
+                    store(work.attended[row], column + start, mixed)
+                else:
+                    for j in range(size - start):
+                        work.attended[row, column + start + j] = lane(mixed, j)

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from . import layout
 from .attention import attend, write_cache
 from .layout import TILE_ROWS, Activations, Batch, Weights
-from .matmul import project, project_gated, share
+from .matmul import project, project_gated, read_output, share
+from .rounding import round_row
 from .tickets import finish, goes_on, take, wait_for
-from .vectors import WIDTH, Array, kernel, lane, load_weights
+from .vectors import Array, kernel
 
-EMBED, ATTENTION_NORM, QKV, ROTATE, ATTEND, ATTENTION_OUT, MLP_NORM, GATE_UP, DOWN = range(9)
-FINAL_NORM, HEAD = range(9, 11)
+EMBED, ATTENTION_NORM, QKV, ROTATE, ATTEND, ROUND_ATTENDED, ATTENTION_OUT = range(7)
+MLP_NORM, GATE_UP, ROUND_GATED, DOWN, FINAL_NORM, HEAD = range(7, 13)
 
 _TASKS_PER_THREAD = 2
 # A long pass is cut finer, so that the others have work while one thread has lost its core.
@@ -27,29 +29,28 @@ def plan_stages(weights: Weights, batch: Batch, threads: int) -> Array:
     extra = min(2 * ((len(batch.tokens) - 1) // TILE_ROWS), _MOST_EXTRA_TASKS)
     by_column = threads * _TASKS_PER_THREAD + extra
     by_row = min(threads, len(batch.tokens))
-    layer = [
-        (ATTENTION_NORM, 0, by_row),
-        (QKV, 0, by_column),
-        (ROTATE, 0, by_row),
+    by_rounded_row = by_row if weights.is_quantised else 0
+    caching = [(ATTENTION_NORM, 0, by_row), (QKV, 0, by_column), (ROTATE, 0, threads)]
+    rest = [
         (ATTEND, 0, len(batch.blocks) * weights.kv_heads),
+        (ROUND_ATTENDED, 0, by_rounded_row),
         (ATTENTION_OUT, 0, by_column),
         (MLP_NORM, 0, by_row),
         (GATE_UP, 0, by_column),
+        (ROUND_GATED, 0, by_rounded_row),
         (DOWN, 0, by_column),
     ]
-    layers = np.tile(layer, (len(weights.attention_norm), 1))
-    layers[:, 1] = np.arange(len(layers)) // len(layer)
-    head = np.array([(FINAL_NORM, 0, 1), (HEAD, 0, by_column * 12)])
+    layers = np.tile(caching + rest, (len(weights.attention_norm), 1))
+    layers[:, 1] = np.arange(len(layers)) // len(caching + rest)
     embed = np.array([(EMBED, 0, by_row)])
-    return np.concatenate([embed, layers, head] if len(batch.logit_rows) else [embed, layers])
+    if not len(batch.logit_rows):  # nothing needs the last layer's output
+        return np.concatenate([embed, layers[: -len(rest)]])
+    return np.concatenate([embed, layers, [(FINAL_NORM, 0, 1), (HEAD, 0, by_column * 12)]])
 
 
 @kernel
 def _embed(weights: Weights, batch: Batch, work: Activations, row: int) -> None:
-    index, column = divmod(batch.tokens[row], WIDTH)
-    panel = weights.embedding.panels[0, index]
-    for i in range(len(panel)):
-        work.hidden[row, i] = lane(load_weights(panel, i * WIDTH), column)
+    read_output(weights.vocabulary_matrices[layout.EMBEDDING], batch.tokens[row], work.hidden[row])
     for i, frequency in enumerate(weights.rope_frequencies):
         angle = np.float32(batch.positions[row]) * frequency  # rounded as transformers rounds it
         work.rotation[row, 0, i] = math.cos(angle) * weights.rope_scale
@@ -67,17 +68,34 @@ def _normalise(x: Array, gain: Array, epsilon: float, out: Array) -> None:
 
 
 @kernel
-def _rotate(weights: Weights, work: Activations, layer: int, row: int) -> None:
+def _norm_row(weights: Weights, work: Activations, gain: Array, source: int, target: int) -> None:
+    _normalise(work.hidden[source], gain, weights.norm_epsilon, work.normed[target])
+    if weights.is_quantised:
+        round_row(work.normed, target, len(gain), work.rounded)
+
+
+@kernel
+def _rotate(weights: Weights, x: Array, gains: Array, rotation: Array, layer: int) -> None:
+    """Normalise and rotate the head at the start of `x`."""
     half = weights.head_size // 2
-    cos, sin = work.rotation[row, 0], work.rotation[row, 1]
-    for head in range(weights.heads + weights.kv_heads):
-        x = work.qkv[row, head * weights.head_size :]
-        if len(weights.query_norm):
-            gains = weights.query_norm if head < weights.heads else weights.key_norm
-            _normalise(x, gains[layer], weights.norm_epsilon, x)
-        y = x[half:]
-        for i in range(half if weights.rotates[layer] else 0):
-            x[i], y[i] = x[i] * cos[i] - y[i] * sin[i], y[i] * cos[i] + x[i] * sin[i]
+    cos, sin, y = rotation[0], rotation[1], x[half:]
+    if len(gains):
+        _normalise(x, gains[layer], weights.norm_epsilon, x)
+    for i in range(half if weights.rotates[layer] else 0):
+        x[i], y[i] = x[i] * cos[i] - y[i] * sin[i], y[i] * cos[i] + x[i] * sin[i]
+
+
+@kernel
+def _rotate_and_cache(
+    weights: Weights, batch: Batch, work: Activations, layer: int, head: int
+) -> None:
+    """Work by key head, since neighbouring positions of a key share their cache lines."""
+    size, group = weights.head_size, weights.heads // weights.kv_heads
+    for row, rotation in enumerate(work.rotation):
+        for query in range(head * group, (head + 1) * group):
+            _rotate(weights, work.queries[row, query * size :], weights.query_norm, rotation, layer)
+        _rotate(weights, work.keys[row, head * size :], weights.key_norm, rotation, layer)
+        write_cache(weights, batch, work, layer, head, row)
 
 
 @kernel
@@ -85,33 +103,46 @@ def _run_task(
     weights: Weights, batch: Batch, work: Activations, step: Array, task: int, thread: int
 ) -> None:
     stage, layer, tasks = step[0], step[1], step[2]
-    rows = share(len(batch.tokens), task, tasks)
+    rows, matrices = share(len(batch.tokens), task, tasks), weights.matrices[layer]
+    rounded, sums = work.rounded, work.sums[thread]
     if stage == EMBED:
         for row in rows:
             _embed(weights, batch, work, row)
     elif stage in (ATTENTION_NORM, MLP_NORM):
         gains = weights.attention_norm if stage == ATTENTION_NORM else weights.mlp_norm
         for row in rows:
-            _normalise(work.hidden[row], gains[layer], weights.norm_epsilon, work.normed[row])
+            _norm_row(weights, work, gains[layer], row, row)
     elif stage == QKV:
-        project(work.normed, weights.qkv, layer, work.qkv, False, task, tasks)
+        for index, out in enumerate((work.queries, work.keys, work.values)):
+            matrix = matrices[layout.QUERY + index]
+            project(
+                work.normed, rounded, matrix, share(matrix.panels, task, tasks), sums, out, False
+            )
     elif stage == ROTATE:
-        for row in rows:
-            _rotate(weights, work, layer, row)
-            write_cache(weights, batch, work.qkv, layer, row)
+        for head in share(weights.kv_heads, task, tasks):
+            _rotate_and_cache(weights, batch, work, layer, head)
     elif stage == ATTEND:
         attend(weights, batch, work, layer, task, thread)
-    elif stage == ATTENTION_OUT:
-        project(work.attended, weights.attention_out, layer, work.hidden, True, task, tasks)
     elif stage == GATE_UP:
-        project_gated(work.normed, weights.gate_up, layer, work.gated, task, tasks)
-    elif stage == DOWN:
-        project(work.gated, weights.down, layer, work.hidden, True, task, tasks)
+        panels = share(matrices[layout.GATE].panels, task, tasks)
+        project(work.normed, rounded, matrices[layout.GATE], panels, sums, work.gated, False)
+        project_gated(work.normed, rounded, matrices[layout.UP], panels, sums, work.gated)
     elif stage == FINAL_NORM:
         for i, row in enumerate(batch.logit_rows):
-            _normalise(work.hidden[row], weights.final_norm, weights.norm_epsilon, work.normed[i])
+            _norm_row(weights, work, weights.final_norm, row, i)
     elif stage == HEAD:
-        project(work.normed, weights.head, 0, work.logits, False, task, tasks)
+        head = weights.vocabulary_matrices[layout.HEAD]
+        panels = share(head.panels, task, tasks)
+        project(work.normed, rounded, head, panels, sums, work.logits, False)
+    else:  # attention and the MLP end alike, by adding a projection to the hidden state
+        is_attention = stage in (ROUND_ATTENDED, ATTENTION_OUT)
+        x = work.attended if is_attention else work.gated
+        matrix = matrices[layout.ATTENTION_OUT if is_attention else layout.DOWN]
+        if stage in (ROUND_ATTENDED, ROUND_GATED):
+            for row in rows:
+                round_row(x, row, matrix.inputs, rounded)
+        else:
+            project(x, rounded, matrix, share(matrix.panels, task, tasks), sums, work.hidden, True)
 
 
 def _compile() -> Any:

@@ -1,35 +1,49 @@
 """This module lays out the data that the kernels work on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from .vectors import Array
 
 TILE_ROWS = 4
 PAGE_TOKENS = 32
+NO_WINDOW = 2**62
 
+# A layer's projections.
+QUERY, KEY, VALUE, ATTENTION_OUT, GATE, UP, DOWN = range(7)
+EMBEDDING, HEAD = range(2)
+FLOAT32, FLOAT16, BFLOAT16, QUANTISED = range(4)
 
-class Matrix(NamedTuple):
-    """A matrix holds one projection for all layers.
-
-    A panel is the weights of WIDTH outputs, input by input.
-    """
-
-    panels: Array  # [layer, panel, input, WIDTH]
-    bias: Array  # [layer, output]
+# A matrix is a record, since each may have its own type. Its weights lie in panels, each of which
+# has those of WIDTH outputs, input by input.
+MATRIX = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "kind",
+            "inputs",
+            "panels",
+            "panel_bytes",
+            "address",  # of the first panel
+            "bias",  # the address of a float32 for each output
+            "multiply",  # the addresses of a quantised type's routines
+            "read",
+        )
+    ]
+)
+Matrix: TypeAlias = Any
 
 
 class Weights(NamedTuple):
-    embedding: Matrix
+    memory: Array  # what the matrices point into
+    vocabulary_matrices: Array  # EMBEDDING and HEAD
+    matrices: Array  # [layer, projection]
     attention_norm: Array  # [layer, hidden]
-    qkv: Matrix
     query_norm: Array  # [layer, head_size]; no layers if the model has none
     key_norm: Array
-    attention_out: Matrix
     mlp_norm: Array
-    gate_up: Matrix  # panels of gate and up take turns
-    down: Matrix
     final_norm: Array
-    head: Matrix
     windows: Array  # [layer]: how many positions a token sees, with its own
     rotates: Array  # [layer]: whether it has RoPE
     rope_frequencies: Array
@@ -38,6 +52,9 @@ class Weights(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
+    vocabulary: int
+    is_quantised: bool  # whether any matrix is, so that its inputs must be rounded
+    cache_item_bytes: int  # 4 for float32, or 2 for float16
 
 
 class Batch(NamedTuple):
@@ -56,9 +73,13 @@ class Activations(NamedTuple):
 
     hidden: Array
     normed: Array
-    qkv: Array
+    queries: Array
+    keys: Array
+    values: Array
     attended: Array
     gated: Array
+    rounded: Array  # the inputs of the next product, in 8 bits
+    sums: Array  # [thread, row, WIDTH]: the products with one panel
     rotation: Array  # [row, (cos, sin), frequency]
     scores: Array  # [thread, TILE_ROWS, position]
     divisors: Array  # [thread, TILE_ROWS]

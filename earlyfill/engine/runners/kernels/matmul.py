@@ -1,15 +1,20 @@
 """This module multiplies matrices, in tiles of four rows by one vector of columns."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from .layout import TILE_ROWS, Matrix
+from .layout import BFLOAT16, FLOAT16, QUANTISED, TILE_ROWS, Matrix
 from .vectors import (
     WIDTH,
     Array,
     Vector,
+    bfloat16s_at,
     broadcast,
+    call_at,
     exp,
+    float16s_at,
+    floats_at,
     kernel,
+    lane,
     load,
     load_weights,
     multiply_add,
@@ -56,14 +61,55 @@ def accumulate(
 
 
 @kernel
-def _product(x: Array, row: int, rows: int, matrix: Matrix, layer: int, index: int) -> Tile:
-    panel = matrix.panels[layer, index]
-    depth = len(panel)
+def _multiply_floats(x: Array, panel: Any, depth: int, sums: Array) -> None:
+    rows, size = len(sums), depth * WIDTH
+    bias = filled(load(sums, 0))
     # The tiles of this panel share the fetching of the next, so memory and arithmetic overlap.
     step = -(-WIDTH * TILE_ROWS // (rows + -rows % TILE_ROWS))
-    ahead = panel.size + min(row // TILE_ROWS * depth * step, panel.size)
-    bias = filled(load(matrix.bias[layer], index * WIDTH))
-    return accumulate(bias, x, row_starts(row, rows, x.shape[1]), panel, depth, ahead, step)
+    for row in range(0, rows, TILE_ROWS):
+        ahead = size + min(row // TILE_ROWS * depth * step, size)
+        tile = accumulate(bias, x, row_starts(row, rows, x.shape[1]), panel, depth, ahead, step)
+        for i in range(min(TILE_ROWS, rows - row)):
+            store(sums, (row + i) * WIDTH, tile[i])
+
+
+@kernel
+def _multiply(x: Array, rounded: Array, matrix: Matrix, index: int, sums: Array) -> None:
+    """Compute one panel's outputs for each row of `sums`, from `x` or from its rounded form."""
+    panel, bias = matrix.address + index * matrix.panel_bytes, floats_at(matrix.bias)
+    for row in range(len(sums)):
+        store(sums, row * WIDTH, load(bias, index * WIDTH))
+    if matrix.kind == QUANTISED:
+        call_at(
+            matrix.multiply, panel, matrix.inputs, rounded.ctypes.data, len(sums), sums.ctypes.data
+        )
+    elif matrix.kind == BFLOAT16:
+        _multiply_floats(x, bfloat16s_at(panel), matrix.inputs, sums)
+    elif matrix.kind == FLOAT16:
+        _multiply_floats(x, float16s_at(panel), matrix.inputs, sums)
+    else:
+        _multiply_floats(x, floats_at(panel), matrix.inputs, sums)
+
+
+@kernel
+def _read_floats(panel: Any, column: int, inputs: int, out: Array) -> None:
+    for i in range(inputs):
+        out[i] = lane(load_weights(panel, i * WIDTH), column)
+
+
+@kernel
+def read_output(matrix: Matrix, output: int, out: Array) -> None:
+    """Copy one output's weights, as float32."""
+    index, column = divmod(output, WIDTH)
+    panel = matrix.address + index * matrix.panel_bytes
+    if matrix.kind == QUANTISED:
+        call_at(matrix.read, panel, matrix.inputs, column, out.ctypes.data)
+    elif matrix.kind == BFLOAT16:
+        _read_floats(bfloat16s_at(panel), column, matrix.inputs, out)
+    elif matrix.kind == FLOAT16:
+        _read_floats(float16s_at(panel), column, matrix.inputs, out)
+    else:
+        _read_floats(floats_at(panel), column, matrix.inputs, out)
 
 
 @kernel
@@ -73,29 +119,24 @@ def share(total: int, task: int, tasks: int) -> range:
 
 @kernel
 def project(
-    x: Array, matrix: Matrix, layer: int, out: Array, add: bool, task: int, tasks: int
+    x: Array, rounded: Array, matrix: Matrix, panels: range, sums: Array, out: Array, add: bool
 ) -> None:
-    """Compute one task's columns of `out = x @ matrix`, or of `out += x @ matrix`."""
-    rows = len(out)
-    for panel in share(matrix.panels.shape[1], task, tasks):
-        for row in range(0, rows, TILE_ROWS):
-            sums = _product(x, row, rows, matrix, layer, panel)
-            for i in range(min(TILE_ROWS, rows - row)):
-                at = (row + i) * out.shape[1] + panel * WIDTH
-                store(out, at, sums[i] + load(out, at) if add else sums[i])
+    """Compute some columns of `out = x @ matrix`, or of `out += x @ matrix`."""
+    for panel in panels:
+        _multiply(x, rounded, matrix, panel, sums[: len(out)])
+        for row in range(len(out)):
+            at, result = row * out.shape[1] + panel * WIDTH, load(sums, row * WIDTH)
+            store(out, at, result + load(out, at) if add else result)
 
 
 @kernel
-def project_gated(x: Array, matrix: Matrix, layer: int, out: Array, task: int, tasks: int) -> None:
-    """Compute one task's columns of `out = silu(x @ gate) * (x @ up)`."""
-    rows = len(out)
-    for pair in share(matrix.panels.shape[1] // 2, task, tasks):
-        for is_up in range(2):
-            for row in range(0, rows, TILE_ROWS):
-                sums = _product(x, row, rows, matrix, layer, 2 * pair + is_up)
-                for i in range(min(TILE_ROWS, rows - row)):
-                    at = (row + i) * out.shape[1] + pair * WIDTH
-                    if is_up:
-                        store(out, at, load(out, at) * sums[i])
-                    else:
-                        store(out, at, sums[i] / (splat(1.0) + exp(splat(0.0) - sums[i])))
+def project_gated(
+    x: Array, rounded: Array, matrix: Matrix, panels: range, sums: Array, out: Array
+) -> None:
+    """Compute some columns of `out = silu(out) * (x @ matrix)`."""
+    for panel in panels:
+        _multiply(x, rounded, matrix, panel, sums)
+        for row in range(len(out)):
+            at = row * out.shape[1] + panel * WIDTH
+            gate = load(out, at)
+            store(out, at, gate / (splat(1.0) + exp(splat(0.0) - gate)) * load(sums, row * WIDTH))

@@ -1,39 +1,57 @@
-"""This module packs a Llama-family transformers model as the kernels' weights, losing no bits."""
+"""This module lays matrices of any type out in panels, in one piece of memory. No bit is lost."""
 
-import ctypes
 import math
-import mmap
-import sys
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .layout import Matrix, Weights
+from .dots import DotPath, usable_paths
+from .layout import BFLOAT16, FLOAT16, FLOAT32, MATRIX, QUANTISED
+from .quants import Quant, spread_fifth_bits
+from .routines import compile_routines
 from .vectors import CACHE_LINE_BYTES, WIDTH, Array
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")
-_STORAGE: dict[torch.dtype, type[np.generic]] = {
-    torch.bfloat16: np.int16,
-    torch.float16: np.uint16,
-    torch.float32: np.float32,
-}
-_NO_WINDOW = 2**62
+FLOAT_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
 
-def why_unsupported(config: Any) -> str | None:
-    if config.model_type not in _FAMILIES:
-        return f"its type is {config.model_type}"
-    if config.hidden_act != "silu":
-        return f"its activation is {config.hidden_act}"
-    if getattr(config, "quantization_config", None) or config.dtype not in (None, *_STORAGE):
-        return "its weights are not plain floats"
-    if config.rope_parameters["rope_type"] not in _FIXED_ROPES:
-        return f"its RoPE is {config.rope_parameters['rope_type']}"
-    return None
+class Projection(NamedTuple):
+    """This is a matrix before it is packed. Each is read once, so that one at a time is held."""
+
+    kind: torch.dtype | Quant
+    outputs: int
+    inputs: int
+    read: Callable[[], Array]  # gives the bytes, as [output, byte]
+    bias: Array | None = None
+    release: Callable[[], None] = lambda: None
+
+    @property
+    def row_bytes(self) -> int:
+        if isinstance(self.kind, Quant):
+            return self.inputs // self.kind.inputs * self.kind.block.itemsize
+        return self.inputs * self.kind.itemsize
+
+    @property
+    def panels(self) -> int:
+        return -(-self.outputs // WIDTH)
+
+    @property
+    def packed_bytes(self) -> int:
+        size = self.panels * WIDTH * (4 + self.row_bytes)  # with the bias
+        return size + -size % CACHE_LINE_BYTES
+
+
+class Matrices(NamedTuple):
+    """These are the first fields of `Weights`."""
+
+    memory: Array
+    vocabulary_matrices: Array
+    matrices: Array
+
+    @property
+    def is_quantised(self) -> bool:
+        return QUANTISED in self.matrices["kind"] or QUANTISED in self.vocabulary_matrices["kind"]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
@@ -44,93 +62,66 @@ def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-@torch.no_grad()
-def pack(model: Any, consume: bool = False) -> Weights:
-    body, config = model.model, model.config
-    attentions = [layer.self_attn for layer in body.layers]
-    mlps = [layer.mlp for layer in body.layers]
-    matrix = partial(_matrix, consume=consume)
-    tied = model.lm_head.weight.data_ptr() == body.embed_tokens.weight.data_ptr()
-    head = matrix([[model.lm_head]])
-    head_norms = attentions if hasattr(attentions[0], "q_norm") else []
-    return Weights(
-        embedding=head if tied else matrix([[body.embed_tokens]]),
-        attention_norm=_gains([layer.input_layernorm for layer in body.layers]),
-        qkv=matrix([[each.q_proj, each.k_proj, each.v_proj] for each in attentions]),
-        query_norm=_gains([each.q_norm for each in head_norms]),
-        key_norm=_gains([each.k_norm for each in head_norms]),
-        attention_out=matrix([[each.o_proj] for each in attentions]),
-        mlp_norm=_gains([layer.post_attention_layernorm for layer in body.layers]),
-        gate_up=matrix([[each.gate_proj, each.up_proj] for each in mlps], alternate=True),
-        down=matrix([[each.down_proj] for each in mlps]),
-        final_norm=_gains([body.norm])[0],
-        head=head,
-        windows=np.array([_window(config, layer) for layer in range(len(mlps))], np.int64),
-        rotates=np.array([getattr(each, "use_rope", True) for each in attentions], np.bool_),
-        rope_frequencies=body.rotary_emb.inv_freq.float().numpy().copy(),
-        rope_scale=float(body.rotary_emb.attention_scaling),
-        norm_epsilon=float(config.rms_norm_eps),
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=attentions[0].head_dim,
+def pack_matrices(
+    embedding: Projection,
+    head: Projection,
+    layers: Sequence[Sequence[Projection]],
+    path: DotPath | None = None,
+) -> Matrices:
+    """Pack the largest matrices first, while there is the least else in memory."""
+    projections = [head] if head is embedding else [embedding, head]
+    first_layer = len(projections)
+    projections += [each for layer in layers for each in layer]
+    sizes = [each.packed_bytes for each in projections]
+    memory = aligned_zeros((sum(sizes),), np.uint8)
+    places, path = np.split(memory, np.cumsum(sizes)[:-1]), path or usable_paths()[0]
+    records = np.array(
+        [_pack(*each, path) for each in zip(projections, places, strict=True)], MATRIX
     )
+    by_layer = records[first_layer:].reshape(len(layers), -1)
+    return Matrices(memory, records[[0, first_layer - 1]], by_layer)
 
 
-def _window(config: Any, layer: int) -> int:
-    if config.model_type == "mistral":
-        slides = config.sliding_window is not None
+def _pack(projection: Projection, place: Array, path: DotPath) -> tuple[int, ...]:
+    """Fill the matrix's place, and return its record."""
+    kind, panels, panel_bytes = projection.kind, projection.panels, projection.row_bytes * WIDTH
+    bias = place[: 4 * panels * WIDTH].view(np.float32)
+    if projection.bias is not None:
+        bias[: projection.outputs] = projection.bias
+    target = place[bias.nbytes :][: panels * panel_bytes].reshape(panels, panel_bytes)
+    rows = projection.read()
+    if padding := -len(rows) % WIDTH:
+        rows = np.pad(rows, ((0, padding), (0, 0)))
+    sizes = projection.inputs, panels, panel_bytes, target.ctypes.data, bias.ctypes.data
+    if isinstance(kind, Quant):
+        _pack_blocks(rows, kind, target)
+        routines = compile_routines(kind, path)
+        record = QUANTISED, *sizes, routines.multiply, routines.read
     else:
-        kinds = getattr(config, "layer_types", None)
-        slides = config.model_type != "llama" and bool(kinds and kinds[layer] != "full_attention")
-    return config.sliding_window if slides else _NO_WINDOW
+        _pack_floats(rows, kind, target)
+        record = FLOAT_KINDS[kind], *sizes, 0, 0
+    projection.release()
+    return record
 
 
-def _gains(norms: Sequence[Any]) -> Array:
-    if not norms:
-        return np.zeros((0, 0), np.float32)
-    return np.stack([norm.weight.float().numpy() for norm in norms])
+def _pack_floats(rows: Array, dtype: torch.dtype, target: Array) -> None:
+    source = torch.from_numpy(rows).view(dtype).unflatten(0, (-1, WIDTH))
+    packed = torch.from_numpy(target).view(dtype).unflatten(1, (-1, WIDTH))
+    if dtype == torch.bfloat16:  # paired as `load_weights` expects
+        paired = source.unflatten(1, (2, WIDTH // 2)).permute(0, 3, 2, 1)
+        packed.unflatten(2, (WIDTH // 2, 2)).copy_(paired)
+    else:
+        packed.copy_(source.transpose(1, 2))
 
 
-def _matrix(layers: Sequence[Sequence[Any]], consume: bool, alternate: bool = False) -> Matrix:
-    """Fuse each layer's projections into one: end to end, or a panel of each in turn."""
-
-    def fuse(parts: list[torch.Tensor]) -> torch.Tensor:
-        if alternate:
-            return torch.stack([_cut(part) for part in parts], dim=1).flatten(0, 1)
-        return _cut(torch.cat(parts) if len(parts) > 1 else parts[0])
-
-    bias = np.stack([fuse([_bias(part) for part in parts]).flatten().numpy() for parts in layers])
-    dtype, inputs = layers[0][0].weight.dtype, layers[0][0].weight.shape[1]
-    panels = aligned_zeros((len(layers), bias.shape[1] // WIDTH, inputs, WIDTH), _STORAGE[dtype])
-    for target, parts in zip(panels, layers, strict=True):
-        fused, packed = fuse([part.weight for part in parts]), torch.from_numpy(target).view(dtype)
-        if dtype == torch.bfloat16:  # paired as `load_weights` expects
-            fused = fused.unflatten(1, (2, WIDTH // 2)).permute(0, 3, 2, 1)
-            packed.unflatten(2, (WIDTH // 2, 2)).copy_(fused)
-        else:
-            packed.copy_(fused.transpose(1, 2))
-        for part in parts if consume else ():
-            _free(part.weight)
-    return Matrix(panels, bias)
-
-
-def _free(weight: torch.Tensor) -> None:
-    """Free a weight's pages now. A mapped file would keep them until its last view has gone."""
-    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
-    length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if sys.platform != "win32" and length > 0:
-        pages = ctypes.c_void_p(start), ctypes.c_size_t(length)
-        ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
-    weight.data = weight.new_empty(0)
-
-
-def _bias(projection: Any) -> torch.Tensor:
-    bias: torch.Tensor | None = getattr(projection, "bias", None)
-    return torch.zeros(len(projection.weight), 1) if bias is None else bias.float()[:, None]
-
-
-def _cut(weight: torch.Tensor) -> torch.Tensor:
-    """Reshape [output, input] to [panel, WIDTH, input], padding it with zeros."""
-    if padding := -len(weight) % WIDTH:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-    return weight.reshape(-1, WIDTH, weight.shape[1])
+def _pack_blocks(rows: Array, quant: Quant, target: Array) -> None:
+    """Turn [output, block, item] into [panel, block, item, output of the panel]."""
+    blocks = rows.view(quant.block).reshape(len(target), WIDTH, -1)
+    fields = [
+        (name, quant.block[name].base, (*quant.block[name].shape, WIDTH))
+        for name in quant.block.names or ()
+    ]
+    packed = target.view(np.dtype(fields))
+    for name, *_ in fields:
+        items = spread_fifth_bits(blocks[name]) if name == "fifth_bits" else blocks[name]
+        packed[name] = items.transpose(0, 2, 3, 1)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import njit, types
 from numba.core.cgutils import get_or_insert_function, unpack_tuple
 from numba.extending import (
@@ -20,8 +20,10 @@ from numba.extending import (
     type_callable,
 )
 
+from . import halves, processor
+
 # Two registers wide: four rows of sums then keep both multiply-add units busy.
-WIDTH = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+WIDTH = 32 if processor.has("avx512f") else 16
 CACHE_LINE_BYTES = 64
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -95,8 +97,8 @@ def load(builder: Any, data: Any, index: Any) -> Any:
 
 @instruction(_vector)
 def _load_float16(builder: Any, data: Any, index: Any) -> Any:
-    halves = builder.load(_at(builder, data, index, ir.VectorType(ir.HalfType(), WIDTH)), align=2)
-    return builder.fpext(halves, _FLOATS)
+    bits = builder.load(_at(builder, data, index, ir.VectorType(ir.IntType(16), WIDTH)), align=2)
+    return halves.widen(builder, bits)
 
 
 @instruction(_vector)
@@ -125,6 +127,35 @@ def _choose_load(array: Any, index: Any) -> Any:
 @instruction(types.void)
 def store(builder: Any, data: Any, index: Any, value: Any) -> None:
     builder.store(value, _at(builder, data, index, _FLOATS), align=4)
+
+
+@instruction(types.CPointer(types.float32))
+def floats_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.FloatType().as_pointer())
+
+
+@instruction(types.CPointer(types.uint16))
+def float16s_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.IntType(16).as_pointer())
+
+
+@instruction(types.CPointer(types.int16))
+def bfloat16s_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.IntType(16).as_pointer())
+
+
+@instruction(types.void)
+def put(builder: Any, data: Any, index: Any, value: Any) -> None:
+    """Store one float32, which is rounded to float16 if `data` has 16 bits."""
+    if data.type.pointee != value.type:
+        value = halves.narrow(builder, value)
+    builder.store(value, builder.gep(data, [index]))
+
+
+@instruction(types.void)
+def call_at(builder: Any, address: Any, *integers: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in integers])
+    builder.call(builder.inttoptr(address, kind.as_pointer()), integers)
 
 
 @instruction(types.void)
