@@ -62,6 +62,7 @@ SECTIONS: dict[str, Callable[[Run], str]] = {
     "engine": engine.measure,
     "budgets": waits.at_budgets,
     "quantised": quantised.measure,
+    "quantised-kernels": quantised.measure_kernels,
     "retrieval": retrieval.measure,
     "file": widget.attached_file,
     "network": widget.behind_a_network,

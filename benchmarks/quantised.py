@@ -1,11 +1,13 @@
-"""This module compares the embedded engine with Ollama on the same 4-bit GGUF file."""
+"""This module compares the embedded engine with llama-server on the same 4-bit GGUF file."""
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
@@ -19,17 +21,20 @@ from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import Event, Trace
 
 from .engine import message_of
+from .kernels import divergences, shares_of_limits
+from .llama_server import start_llama_server
 from .ollama import start_ollama
 from .page import table, wait
-from .rivals import Rival, ask_earlyfill, ask_in_turn, ask_ollama
+from .rivals import Rival, ask_earlyfill, ask_in_turn, ask_llama_server
 from .run import Run
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-_CONTEXT = 4096  # Ollama's default
+_CONTEXT = 4096
+# Repacking makes its tokens faster, and its prompts slower.
+_LLAMA_SETTINGS = ((), ("--no-repack",))
 _REPLY_TOKENS = 32
-_SHORT_PROMPTS, _SHORT_TOKENS = 7, 64
-_COLD_PROMPTS, _COLD_TOKENS = 3, 500
+_PROMPTS = {64: 7, 500: 3, 2000: 3}  # how many of each length
 _REPLIES = Options(temperature=0, max_tokens=_REPLY_TOKENS)
 _SEEDED = Options(temperature=0.8, seed=1, max_tokens=_REPLY_TOKENS)
 _TRACES, _TYPISTS = 12, 16
@@ -37,53 +42,75 @@ _TRACES, _TYPISTS = 12, 16
 
 def measure(run: Run) -> str:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    with start_ollama() as ollama:
-        ollama.create("rival", MODEL, "float16", quantize="q4_K_M")
-        flags = [f"--model={ollama.gguf('rival')}", f"--context-tokens={_CONTEXT}", "--device=cpu"]
-        with start_server(flags) as server:
-            theirs = partial(ask_ollama, ollama.url, "rival", tokenizer, tokens=_REPLY_TOKENS)
-            ours = partial(ask_earlyfill, server, tokens=_REPLY_TOKENS)
-            speeds = _speeds({"earlyfill": ours, "Ollama": theirs}, tokenizer, run)
-            waits = list(_waits(run, server, partial(theirs, chars=60)))
-            for row, word in zip(speeds, (flags[0], ollama.program), strict=True):
-                row.append(f"{_resident_mb(word):,.0f} MB")
-            same = [asyncio.run(_same_replies(run, server, each)) for each in (_REPLIES, _SEEDED)]
-    with start_server([f"--model={MODEL}", "--device=cpu"]):
-        resident = _resident_mb(f"--model={MODEL}")
-        peak = _peak_mb(f"--model={MODEL}")
-    engines = ["engine", "a token", "first text of 500 cold tokens", "resident memory"]
+    with _file() as file, ExitStack() as stack:
+        server, rivals, processes = _start_all(file, tokenizer, stack)
+        speeds = _speeds(rivals, processes, tokenizer, run)
+        waits = list(_waits(run, server, partial(rivals["llama-server"], chars=60)))
+        same = [asyncio.run(_same_replies(run, server, each)) for each in (_REPLIES, _SEEDED)]
     headings = ["typing", "answered by", "first text", "first 60 characters", "CPU time"]
     return "\n\n".join(
         [
-            table(engines, speeds),
+            speeds,
             table([*headings, "same reply as `off`"], waits),
             table(["replies", "typists at once", "had a draft", "same as `off`"], chain(*same)),
-            f"On the kernels at 16 bits, the model takes {resident:,.0f} MB, "
-            f"and {peak:,.0f} MB while it loads.",
         ]
     )
 
 
-def _speeds(rivals: dict[str, Rival], tokenizer: Any, run: Run) -> list[list[str]]:
-    ask_in_turn(rivals, "Hello")  # loads the model, and caches the system prompt
-    short, long = (
-        [ask_in_turn(rivals, message_of(length, tokenizer, length + n)) for n in range(count)]
-        for length, count in (
-            (_SHORT_TOKENS, run.capped(_SHORT_PROMPTS)),
-            (_COLD_TOKENS, run.capped(_COLD_PROMPTS)),
-        )
-    )
-    return [
+def measure_kernels(run: Run) -> str:
+    with _file() as file:
+        return f"{shares_of_limits(file)}\n\n{divergences(file, MODEL, run)}"
+
+
+@contextmanager
+def _file() -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        with start_ollama() as ollama:
+            ollama.create("model", MODEL, "float16", quantize="q4_K_M")
+            file = ollama.gguf("model").rename(Path(folder, "model.gguf"))
+        yield file
+
+
+def _start_all(
+    file: Path, tokenizer: Any, stack: ExitStack
+) -> tuple[Target, dict[str, Any], dict[str, psutil.Process]]:
+    flags = [f"--model={file}", f"--context-tokens={_CONTEXT}", "--device=cpu"]
+    server = stack.enter_context(start_server(flags))
+    rivals: dict[str, Rival] = {"earlyfill": partial(ask_earlyfill, server, tokens=_REPLY_TOKENS)}
+    children = psutil.Process().children()
+    processes = {"earlyfill": next(each for each in children if flags[0] in each.cmdline())}
+    for options in _LLAMA_SETTINGS:
+        name = f"llama-server `{' '.join(options)}`" if options else "llama-server"
+        theirs = stack.enter_context(start_llama_server(file, "-c", str(_CONTEXT), *options))
+        rivals[name] = partial(ask_llama_server, theirs.url, tokenizer, tokens=_REPLY_TOKENS)
+        processes[name] = psutil.Process(theirs.process.pid)
+    return server, rivals, processes
+
+
+def _speeds(
+    rivals: dict[str, Rival], processes: dict[str, psutil.Process], tokenizer: Any, run: Run
+) -> str:
+    ask_in_turn(rivals, "Hello")  # caches the system prompt, and maps all of a mapped file
+    loading = {name: _peak_mb(process) for name, process in processes.items()}
+    short, medium, long = (
         [
-            name,
-            f"{median(each[name].token_ms for each in short):.1f}",
-            f"{median(each[name].first_text_ms for each in long):,.0f}",
+            ask_in_turn(rivals, message_of(length, tokenizer, length + n))
+            for n in range(run.capped(count))
         ]
-        for name in rivals
-    ]
+        for length, count in _PROMPTS.items()
+    )
+
+    def row(name: str) -> list[str]:
+        tokens = (median(each[name].token_ms for each in answers) for answers in (short, long))
+        waits = [median(each[name].first_text_ms for each in answers) for answers in (medium, long)]
+        memory = loading[name], _peak_mb(processes[name])
+        return [name, *(f"{ms:.1f}" for ms in tokens), *(f"{n:,.0f}" for n in (*waits, *memory))]
+
+    headings = ["engine", "a token", "at 2,000 of context", "500 cold tokens", "2,000"]
+    return table([*headings, "peak memory in loading, MB", "by the end"], map(row, rivals))
 
 
-def _waits(run: Run, server: Target, ollama: Rival) -> Iterator[list[str]]:
+def _waits(run: Run, server: Target, theirs: Rival) -> Iterator[list[str]]:
     contenders = [Contender("off", "off", server), Contender("draft", "draft", server)]
     asyncio.run(warm_up(contenders, _REPLIES))
     for kind in ("click", "enter"):
@@ -92,12 +119,12 @@ def _waits(run: Run, server: Target, ollama: Rival) -> Iterator[list[str]]:
         for trace in run.held_out(kind, _TRACES):
             for each in contenders:
                 results[each.name] += asyncio.run(replay(each, [trace], _REPLIES))
-            answers.append(ask_in_turn({"": ollama}, trace.text)[""])
+            answers.append(ask_in_turn({"": theirs}, trace.text)[""])
         run.save(f"quantised-{kind}", report := summarise(kind, results))
         first = Percentiles.of(each.first_text_ms for each in answers)
         line = Percentiles.of(each.last_text_ms for each in answers)
         typing, (off, draft) = f"{len(answers)} of {kind}", report.modes.values()
-        yield [typing, "Ollama", wait(first), wait(line), "", ""]
+        yield [typing, "llama-server", wait(first), wait(line), "", ""]
         for name, mode in report.modes.items():
             costs = [
                 ratio(draft.cpu_seconds, off.cpu_seconds),
@@ -123,17 +150,7 @@ async def _same_replies(run: Run, server: Target, options: Options) -> list[list
     return rows
 
 
-def _process(word: str) -> psutil.Process:
-    return next(each for each in psutil.Process().children() if word in each.cmdline())
-
-
-def _resident_mb(word: str) -> float:
-    """Return the memory of a process and its children, since Ollama runs a model in a child."""
-    process = _process(word)
-    return sum(each.memory_info().rss for each in (process, *process.children(True))) / 1e6
-
-
-def _peak_mb(word: str) -> float:
+def _peak_mb(process: psutil.Process) -> float:
     """Return the peak resident memory of a process. This works only on Linux."""
-    status = Path(f"/proc/{_process(word).pid}/status").read_text()
+    status = Path(f"/proc/{process.pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

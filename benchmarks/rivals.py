@@ -1,4 +1,4 @@
-"""This module answers a message greedily in three ways, and times each at the caller."""
+"""This module answers a message greedily on several engines, and times each at the caller."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import httpx
 import torch
+from httpx_sse import connect_sse
 
 from earlyfill import Options
 from earlyfill.bench.target import Target
@@ -79,6 +80,20 @@ def ask_ollama(
             for event in map(json.loads, answer.raise_for_status().iter_lines()):
                 timed.tokens = event.get("eval_count", 0)
                 timed.has_become(timed.reply + event["response"])
+    return timed
+
+
+def ask_llama_server(
+    url: str, tokenizer: Any, text: str, *, tokens: int, chars: int | None = None
+) -> Timed:
+    prompt = rendered(tokenizer, text)
+    request = {"prompt": prompt, "temperature": 0, "n_predict": tokens, "stream": True}
+    with httpx.Client(trust_env=False, timeout=None) as http, suppress(_EnoughError):
+        timed = Timed(chars)
+        with connect_sse(http, "POST", f"{url}/completion", json=request) as answer:
+            for event in (each.json() for each in answer.iter_sse()):
+                timed.tokens = event["tokens_predicted"]
+                timed.has_become(timed.reply + event["content"])
     return timed
 
 

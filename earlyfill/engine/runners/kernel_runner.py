@@ -117,7 +117,11 @@ class KernelRunner:
 
     def _new_page(self) -> Array:
         is_half = self._weights.cache_item_bytes == 2
-        return aligned_zeros((page_items(self._weights),), np.float16 if is_half else np.float32)
+        items, dtype = page_items(self._weights), np.float16 if is_half else np.float32
+        # Attention reads the same part of each page. Were their sizes round numbers, those parts
+        # would compete for a few sets of the processor's cache. One head's share more spreads them.
+        heads = len(self._weights.matrices) * self._weights.kv_heads
+        return aligned_zeros((items + items // heads,), dtype)[:items]
 
     def _activations(self, batch: Batch) -> Activations:
         weights, rows = self._weights, len(batch.tokens)

@@ -14,6 +14,7 @@ from .vectors import (
     exp,
     float16s_at,
     floats_at,
+    inline_kernel,
     kernel,
     lane,
     load,
@@ -24,6 +25,7 @@ from .vectors import (
 )
 
 _KEYS, _VALUES = 0, 1
+_KEYS_AHEAD, _VALUES_AHEAD = 2, 3  # pages, between the one that is read and the one that is fetched
 
 
 def page_items(weights: Weights) -> int:
@@ -74,11 +76,11 @@ def write_cache(
         _write(value[start : start + WIDTH], values, is_half, slot * WIDTH, 1)
 
 
-@kernel
+@inline_kernel
 def _accumulate(
     sums: Tile, x: Array, starts: Starts, panel: int, depth: int, gap: int, item_bytes: int
 ) -> Tile:
-    """Pages lie apart, so the processor can't foresee the next. It is `gap` bytes further on."""
+    """Pages lie apart, so the processor can't foresee them. Fetch from `gap` bytes on."""
     if item_bytes == 2:
         return accumulate(sums, x, starts, float16s_at(panel), depth, gap // 2, WIDTH)
     return accumulate(sums, x, starts, floats_at(panel), depth, gap // 4, WIDTH)
@@ -148,7 +150,7 @@ def attend(
         for at in range(since, length, WIDTH):
             page, slot = divmod(at, PAGE_TOKENS)
             keys = _panel(weights, pages[page], layer, head, _KEYS, slot // WIDTH)
-            gap = pages[min(page + 1, len(pages) - 1)] - pages[page]
+            gap = pages[min(page + _KEYS_AHEAD, len(pages) - 1)] - pages[page]
             sums = _accumulate(
                 filled(splat(0.0)), work.queries, queries, keys, size, gap, item_bytes
             )
@@ -168,7 +170,7 @@ def attend(
                 page = pages[at // PAGE_TOKENS]
                 values = _panel(weights, page, layer, head, _VALUES, start // WIDTH)
                 shares = (a + at, b + at, c + at, d + at)
-                gap = pages[min(at // PAGE_TOKENS + 1, len(pages) - 1)] - page
+                gap = pages[min(at // PAGE_TOKENS + _VALUES_AHEAD, len(pages) - 1)] - page
                 depth = min(PAGE_TOKENS, length - at)
                 sums = _accumulate(sums, scores, shares, values, depth, gap, item_bytes)
             for i in range(count):

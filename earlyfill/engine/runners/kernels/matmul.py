@@ -13,6 +13,7 @@ from .vectors import (
     exp,
     float16s_at,
     floats_at,
+    inline_kernel,
     kernel,
     lane,
     load,
@@ -44,7 +45,7 @@ def row_starts(first: int, end: int, stride: int) -> Starts:
     )
 
 
-@kernel
+@inline_kernel
 def accumulate(
     sums: Tile, x: Array, starts: Starts, panel: Array, depth: int, ahead: int, step: int
 ) -> Tile:

@@ -19,12 +19,17 @@ class Routines(NamedTuple):
 
 @cache
 def compile_routines(quant: Quant, path: DotPath) -> Routines:
+    engine = compile_module(write_module(quant, path))
+    address = engine.get_function_address
+    return Routines(address("multiply"), address("read"), engine)
+
+
+def compile_module(source: str) -> Any:
+    """Only machine code is optimised. The source is written as it should run."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
     machine = target.create_target_machine(processor.NAME, processor.FEATURES, opt=3, jit=True)
-    module = binding.parse_assembly(write_module(quant, path))
-    engine = binding.create_mcjit_compiler(module, machine)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(source), machine)
     engine.finalize_object()
-    address = engine.get_function_address
-    return Routines(address("multiply"), address("read"), engine)
+    return engine

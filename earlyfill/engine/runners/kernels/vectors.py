@@ -39,6 +39,12 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, njit(nogil=True, error_model="numpy", _nrt=False)(function))
 
 
+def inline_kernel(function: _Function) -> _Function:
+    """Compile into each caller, so that a tile of sums stays in registers across calls."""
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False, "forceinline": True}
+    return cast(_Function, njit(**options)(function))
+
+
 class _VectorType(types.Type):
     pass
 
