@@ -132,6 +132,7 @@ class SessionState(NamedTuple):
     parallel_drafts: int = 1  # how many it has room to run at once
     refusal: str = ""  # why its last early work was left undone, as the rest of a sentence
     has_failed: bool = False  # that was for an error
+    delays_replies: bool = False  # others' replies are being computed on this machine just now
 
 
 @dataclass

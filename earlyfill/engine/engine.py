@@ -28,7 +28,7 @@ _OVERLOAD_REPLIES = 4
 
 
 class Engine:
-    """Any thread may call `open`, `is_overloaded`, `preempt` and `shut_down`; else use `call`."""
+    """Any thread may ask `is_...`, or call `open`, `preempt` or `shut_down`; else use `call`."""
 
     def __init__(
         self,
@@ -84,6 +84,11 @@ class Engine:
 
     def is_overloaded(self, now: float) -> bool:
         return self.replies.read(now) > _OVERLOAD_REPLIES
+
+    def is_replying_beside(self, sequence: Sequence) -> bool:
+        """Tell whether the pass in flight has a reply, and none of this sequence's."""
+        replying = [each.sequence for each in self._in_flight if each.kind == "reply"]
+        return bool(replying) and sequence not in replying
 
     def preempt(self, sequence: Sequence) -> None:
         """Break off the pass in flight, if it is only other conversations' speculation."""

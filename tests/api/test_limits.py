@@ -7,7 +7,6 @@ import pytest
 import websockets
 
 from earlyfill import EarlyfillError
-from earlyfill.backends.interface import SessionState
 from earlyfill.chat.history import public_id
 from earlyfill.limits import RateLimit
 from tests.support.servers import SECRET, ask, eventually, serve, token
@@ -104,14 +103,18 @@ async def test_a_frame_over_the_limit_closes_the_connection(server):
             await wire.receive()
 
 
-async def test_a_saturated_server_has_its_clients_send_only_at_pauses(server, monkeypatch):
-    monkeypatch.setattr(
-        "earlyfill.backends.embedded.session.EmbeddedSession.state", SessionState(1.0)
-    )
-    async with server.connect() as chat:
+async def test_beside_a_reply_clients_that_type_much_send_only_at_pauses(server, gate):
+    async with server.connect() as chat, server.connect() as other:
+        reply = await other.submit("why")
+        await eventually(lambda: server.services.backend.model.engine._in_flight)
+        for length in range(40):  # its own keys get no work meanwhile, and so aren't counted
+            await other.input("x" * length)
         while not chat.status.debounce_ms:
             await chat.input("x" * random.randint(1, 9))
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.01)
+        gate.allow()
+        await reply.done()
+        assert not other.status.debounce_ms
         frames, send = [], chat._socket.send
         chat._socket.send = lambda frame: frames.append(frame) or send(frame)
         for text in ("w", "wh", "why", "why?"):

@@ -52,7 +52,8 @@ class EmbeddedSession(Session):
         load = self._engine.busy.read(now) - sequence.user.read(now)
         is_overloaded = self._engine.is_overloaded(now)
         costs = sequence.drafting_passes, sequence.speculated, self._engine.pass_seconds
-        return SessionState(load, is_overloaded, *costs, self._model.parallel_drafts)
+        state = SessionState(load, is_overloaded, *costs, self._model.parallel_drafts)
+        return state._replace(delays_replies=self._engine.is_replying_beside(sequence))
 
     async def tokenize(self, request: Request, *, urgent: bool) -> list[int]:
         key = request.messages, request.tools, request.reply_prefix, date.today()  # for templates

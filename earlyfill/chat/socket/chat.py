@@ -94,7 +94,8 @@ class Chat:
         self._check_length(text, edit.reply_prefix)
         if self.client.mode == "off":
             return
-        debounce = self._registry.services.debounce_ms(self._conversation.box.session.state)
+        state = self._conversation.box.session.state
+        debounce = self._registry.services.debounce.count_key(state, self._debounce_ms)
         if debounce > self._debounce_ms:
             self._debounce_ms = debounce
             self._notify(Progress())

@@ -53,8 +53,8 @@ class Runner(Protocol[Cache]):
 class ExportingRunner(Runner[Cache], Protocol):
     """This kind of runner has caches that can be kept in files."""
 
-    def export(self, cache: Cache, length: int) -> NDArray[np.float32]:
+    def export(self, cache: Cache, length: int) -> NDArray[np.floating]:
         """Return the first `length` positions, with no trace of later ones, on any thread."""
 
-    def restore(self, exported: NDArray[np.float32]) -> Cache:
+    def restore(self, exported: NDArray[np.floating]) -> Cache:
         """Make a cache from what `export` returned. Any thread may call this."""
