@@ -43,7 +43,8 @@ _BUDGETS = {
 }
 _CHAT_REPLIES = Options(temperature=0, max_tokens=64)
 _HELD_OUT: list[tuple[str, Kind, int]] = [(DEFAULT_MODEL, "chat", 48), (SMALL_MODEL, "click", 16)]
-_CROWDS = {8: 24, 24: 72, 96: 72, 170: 72}  # typists, and the traces that they share
+_CROWDS = {8: 24, 48: 72, 80: 72}  # typists, and the traces that they share
+_LONGEST_IN_CROWD_MS = 16_000  # a few slow typists would leave the engine idle for most of a run
 
 
 def compare(
@@ -117,8 +118,11 @@ def in_crowds(run: Run) -> str:
     rows = []
     with start_server([f"--model={SMALL_MODEL}"]) as server:
         contenders = [Contender("off", "off", server), Contender("draft", "draft", server)]
+        traces = [
+            each for each in run.traces("click", 300) if each.submit_ms < _LONGEST_IN_CROWD_MS
+        ]
         for users, count in _CROWDS.items():
-            report = _in_both_orders(contenders, run.traces("click", count), users)
+            report = _in_both_orders(contenders, traces[:count], users)
             run.save(f"crowd-of-{users}", report)
             for name, each in report.modes.items():
                 waits = (each.first_text_ms, each.first_60_chars_ms, each.whole_reply_ms)

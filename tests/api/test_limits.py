@@ -104,14 +104,13 @@ async def test_a_frame_over_the_limit_closes_the_connection(server):
 
 
 async def test_beside_a_reply_clients_that_type_much_send_only_at_pauses(server, gate):
-    async with server.connect() as chat, server.connect() as other:
+    async with server.connect() as chat, server.connect() as other, server.connect() as third:
         reply = await other.submit("why")
         await eventually(lambda: server.services.backend.model.engine._in_flight)
-        for length in range(40):  # its own keys get no work meanwhile, and so aren't counted
-            await other.input("x" * length)
         while not chat.status.debounce_ms:
-            await chat.input("x" * random.randint(1, 9))
-            await asyncio.sleep(0.01)
+            for each in (chat, third, other):  # the last one's keys get no work, and don't count
+                await each.input("x" * random.randint(1, 9))
+                await asyncio.sleep(0.01)
         gate.allow()
         await reply.done()
         assert not other.status.debounce_ms

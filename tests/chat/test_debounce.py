@@ -17,16 +17,17 @@ def keys_a_second(typists, state, seconds=120):
         now, typist, keys, asked = heapq.heappop(due)
         gap = rng.lognormvariate(-1.5, 0.8)
         if gap * 1000 > asked:
-            frames, asked = frames + 1, debounce.count_key(state, asked)
+            frames, asked = frames + 1, debounce.count_key(typist, state, asked)
         heapq.heappush(due, (now + gap, typist, (keys + 1) % 60, asked if keys < 59 else 0))
     return frames / seconds
 
 
-@pytest.mark.parametrize(("typists", "most"), [(10, 8), (100, 30)])
+@pytest.mark.parametrize(("typists", "most"), [(10, 9), (100, 30)])
 def test_a_crowds_keys_are_thinned_only_beside_replies(typists, most):
     assert keys_a_second(typists, SessionState(load=1)) > 2.5 * typists
     assert keys_a_second(typists, SessionState(delays_replies=True)) < most
 
 
 def test_one_typist_beside_a_reply_is_left_alone():
-    assert keys_a_second(1, SessionState(delays_replies=True)) == keys_a_second(1, SessionState())
+    debounce, state = Debounce(lambda: 0), SessionState(delays_replies=True)
+    assert not any(debounce.count_key(1, state, 0) for _ in range(100))

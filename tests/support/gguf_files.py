@@ -34,7 +34,7 @@ def on_llama_cpp(path, context_tokens=2048, system_tokens=20, **settings):
     return model.load(context_tokens, system_tokens)
 
 
-def save_tiny_gguf(folder, family="llama", splitter="gpt-2", unmerged="", **sampling):
+def save_tiny_gguf(folder, family="llama", splitter="gpt-2", unmerged="", mark="", **sampling):
     """A `llama` has the weights of `tiny_model(**LLAMA_SIZES)`."""
     if family != "llama":
         need_llama_cpp()
@@ -46,18 +46,19 @@ def save_tiny_gguf(folder, family="llama", splitter="gpt-2", unmerged="", **samp
     writer.add_layer_norm_rms_eps(1e-6)
     for name, value in sampling.items():
         writer.add_key_value(f"general.sampling.{name}", value, gguf.GGUFValueType.get_type(value))
-    _add_tokenizer(writer, splitter, unmerged)
+    _add_tokenizer(writer, splitter, unmerged, mark)
     _write(writer, {"llama": _llama, "lfm2": _lfm2, "mamba": _mamba}[family](writer))
     return str(path)
 
 
-def _add_tokenizer(writer, splitter, unmerged):
-    """No merge leads to the token `unmerged`, though it is in the vocabulary."""
+def _add_tokenizer(writer, splitter, unmerged, mark=""):
+    """No merge leads to the token `unmerged`, though it is in the vocabulary. `mark` is token 0."""
     tokenizer = tiny_tokenizer()
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitter)
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(VOCABULARY)))
+    first, *rest = tokenizer.convert_ids_to_tokens(range(VOCABULARY))
+    writer.add_token_list([mark or first, *rest])
     writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * 288)
     writer.add_token_merges([" ".join(pair) for pair in merges if "".join(pair) != unmerged])
     writer.add_bos_token_id(0)
@@ -188,13 +189,17 @@ def random_blocks(rng, kind, outputs, inputs):
     return blocks.reshape(outputs, -1)
 
 
-def save_mixed_gguf(folder, kinds, family="llama", unpacked=False, extra=None, **metadata):
+def save_mixed_gguf(
+    folder, kinds, family="llama", unpacked=False, extra=None, split=False, **metadata
+):
     """A model of the Llama family, whose matrices take the given types in turn.
 
     `extra` adds tensors by shape, or drops those with None. In `metadata`, `__` stands for a dot.
     """
     width, inner, size = 256, 512, 32
-    writer = gguf.GGUFWriter(path := folder / f"{family}-{unpacked}.gguf", family)
+    writer = gguf.GGUFWriter(
+        path := folder / f"{family}-{unpacked}.gguf", family, split_max_tensors=20 * split
+    )
     usual = {
         "context_length": 2048,
         "embedding_length": width,
@@ -241,7 +246,7 @@ def save_mixed_gguf(folder, kinds, family="llama", unpacked=False, extra=None, *
             else:
                 writer.add_tensor(name, blocks, raw_dtype=kind)
     _write(writer, {})
-    return str(path)
+    return str(writer.format_shard_names(path)[0])
 
 
 def _write(writer, tensors):

@@ -95,7 +95,7 @@ class Chat:
         if self.client.mode == "off":
             return
         state = self._conversation.box.session.state
-        debounce = self._registry.services.debounce.count_key(state, self._debounce_ms)
+        debounce = self._registry.services.debounce.count_key(id(self), state, self._debounce_ms)
         if debounce > self._debounce_ms:
             self._debounce_ms = debounce
             self._notify(Progress())

@@ -101,6 +101,8 @@ class KernelRunner:
         for chunk in chunks:
             self._make_writable(chunk)
         batch = _batch(chunks)
+        if not 0 <= batch.tokens.min() <= batch.tokens.max() < self._weights.vocabulary:
+            raise ValueError("a token is outside the model's vocabulary")  # kernels don't check
         plan = plan_stages(self._weights, batch, self._threads)
         return self._weights, batch, self._activations(batch), plan, new_tickets()
 

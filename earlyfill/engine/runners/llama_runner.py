@@ -20,7 +20,7 @@ from .llama_cells import RESERVED_SEQUENCES, Cells, OrderedCells
 
 # llama.cpp would take other kernels from 8 rows on. It reads this once, at its first pass.
 os.environ.setdefault("GGML_CPU_TILED_MM", "0")
-# With this, a lone token's attention is split among threads, at a length that the check never has.
+# If this is set, a lone token's attention is split among threads, at lengths beyond the check's.
 os.environ.pop("LLAMA_KV_ROWS_DISABLE", None)
 
 _MOST_ROWS = 512  # twice the largest pass size

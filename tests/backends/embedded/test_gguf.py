@@ -8,10 +8,12 @@ import pytest
 
 from earlyfill import Settings, SetupError
 from earlyfill.backends.embedded import backend, gguf_file
+from earlyfill.backends.embedded.gguf_tokenizer import build_tokenizer, end_tokens
 from earlyfill.core import Request
 from earlyfill.engine.runners.interface import Chunk
 from earlyfill.engine.runners.kernel_runner import KernelRunner
 from earlyfill.engine.runners.kernels.dots import PORTABLE
+from earlyfill.engine.runners.kernels.gguf_tensors import read_metadata
 from earlyfill.engine.sampler import Sampler
 from earlyfill.metrics import Metrics
 from tests.support.gguf_files import need_llama_cpp, on_llama_cpp, save_mixed_gguf, save_tiny_gguf
@@ -41,6 +43,7 @@ def load(path, **settings):
         ("qwen2", {**YARN, "rope__scaling__factor": 4.0}),
         ("qwen3", {"attention__key_length": 48, "attention__value_length": 48}),
         ("smollm3", {}),
+        ("llama", {"split": True}),
     ],
 )
 def test_each_family_gives_llama_cpps_logits(tmp_path, family, changes):
@@ -79,6 +82,8 @@ async def test_without_llama_cpp_it_chats_and_keeps_caches_in_files(tmp_path, no
         ({"kinds": ["IQ4_NL"]}, "it has weights of the type IQ4_NL"),
         ({"extra": {"blk.0.ffn_gate_inp.weight": (8, 256)}}, "the tensor blk.0.ffn_gate_inp"),
         ({"extra": {"blk.0.attn_q.scale": (1,)}}, "the tensor blk.0.attn_q.scale"),
+        ({"attention__head_count": [8, 4]}, "layer by layer"),
+        ({"family": "qwen2", "extra": {"rope_freqs.weight": (16,)}}, "the tensor rope_freqs"),
         ({"rope__scaling__type": "longrope"}, "its RoPE is longrope"),
         ({"rope__dimension_count": 16}, "its attention is of an unusual kind"),
     ],
@@ -97,7 +102,8 @@ def test_what_the_kernels_cannot_run_says_what_to_install(tmp_path, no_llama_cpp
         ({"feed_forward_length": 1024}, "ffn_gate.weight has the shape"),
         ({"attention__head_count_kv": 3}, "heads"),
         ({"attention__head_count_kv": 0}, "head_count_kv"),
-        ({"attention__head_count": [8, 4]}, "head_count"),
+        ({"rope__freq_base": 0.0}, "freq_base"),
+        ({"block_count": 1}, "blk.1.* has no place"),
         ({"block_count": 2**31}, "lacks the tensor blk.2"),
     ],
 )
@@ -127,7 +133,26 @@ def test_a_real_files_replies_end_at_llama_cpps_tokens(ollama):
     header = llama_cpp.Llama(path, vocab_only=True, verbose=False)
     vocab = llama_cpp.llama_model_get_vocab(header.model)
     theirs = {each for each in range(header.n_vocab()) if llama_cpp.llama_vocab_is_eog(vocab, each)}
-    assert backend._open(Settings(model=path))._end_tokens() == theirs
+    assert end_tokens(build_tokenizer(path), read_metadata(path)) == theirs
+
+
+def test_marks_keep_the_files_ids_and_no_other_token_reaches_the_kernels(tmp_path, caplog):
+    path = save_tiny_gguf(tmp_path, splitter="deepseek-coder", mark="<｜User｜>")
+    tokenizer, runner = build_tokenizer(path), load(path).runner
+    assert (tokenizer.encode("<｜User｜><|im_end|>"), len(tokenizer)) == ([0, 1], 290)
+    assert tokenizer.decode([0, 1]) == "<｜User｜><|im_end|>"
+    assert "cut into other tokens" in caplog.text
+    with pytest.raises(ValueError, match="outside the model's vocabulary"):
+        runner.run([Chunk(runner.new_cache(), 0, [290])])
+
+
+def test_a_missing_or_truncated_part_is_named(tmp_path):
+    path = save_mixed_gguf(tmp_path, ["Q8_0"], split=True)
+    (second,) = tmp_path.glob("*-00002-of-*")
+    for damage in (lambda: second.write_bytes(second.read_bytes()[:-900]), second.unlink):
+        damage()
+        with pytest.raises(SetupError, match=second.name):
+            load(path)
 
 
 async def test_a_real_model_drafts_and_keeps_control_tokens_as_text(ollama):
@@ -171,7 +196,7 @@ async def test_the_files_own_sampling_is_the_default(tmp_path):
         (Path.unlink, {}, "no file"),
         (lambda path: path.write_bytes(b""), {}, "Can't read"),
         (lambda path: path.write_text("<html>"), {}, "Can't read"),
-        (lambda path: path.write_bytes(path.read_bytes()[:900]), {}, "Can't read"),
+        (lambda path: path.write_bytes(path.read_bytes()[:900]), {}, "cut short"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9000]), {}, "cut short"),
         (lambda path: path.write_bytes(b"PK" + path.read_bytes()), {}, "not a GGUF file"),
         (str, {"dtype": "float16"}, "--dtype"),

@@ -1,64 +1,47 @@
 """This module makes the kernels' weights from a Llama-family GGUF file, keeping their types."""
 
 import re
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import LlamaConfig
-from transformers.integrations.gguf import GgufHeader
-from transformers.integrations.gguf.dequant import GGML_BLOCK, GGML_NAME
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from .dots import DotPath
+from .gguf_tensors import GgufTensors
 from .layout import NO_WINDOW, Weights
 from .packing import Projection, pack_matrices
-from .quants import QUANTS, Quant
 from .vectors import Array
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "smollm3")  # a Mistral's file is a llama
 _ROTATE_NEIGHBOURS = ("llama", "smollm3")  # the kernels rotate a head's halves
 _SMOLLM3_WITHOUT_ROPE = 4  # every so many layers
-_KINDS: dict[int, torch.dtype | Quant] = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
-_KINDS |= {quant.ggml_type: quant for quant in QUANTS}
 _PROJECTIONS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-_HEAD_NORMS = ("attn_q_norm", "attn_k_norm")
+_SIZES = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
+_OWN_PARTS = {"attn_q_norm": "qwen3", "attn_k_norm": "qwen3", "rope_freqs": "llama"}
 _BIASED = {"output", *_PROJECTIONS}
-_PARTS = {
-    "token_embd",
-    "rope_freqs",
-    "attn_norm",
-    "ffn_norm",
-    "output_norm",
-    *_HEAD_NORMS,
-    *_BIASED,
-}
-
-# transformers reads a header far faster than the gguf package, but must be told of Q5_0 and Q5_1.
-for _quant in QUANTS:
-    GGML_BLOCK.setdefault(_quant.ggml_type, (_quant.inputs, _quant.block.itemsize))
+_PARTS = {"token_embd", "attn_norm", "ffn_norm", "output_norm", *_OWN_PARTS, *_BIASED}
 
 
 class GgufWeights:
-    """The kernels check no bounds, so every tensor's shape and place is checked here."""
-
     def __init__(self, path: str, metadata: dict[str, Any]) -> None:
         self._path, self._metadata = path, metadata
         self._family = metadata["general.architecture"]
 
+    @cached_property
+    def _tensors(self) -> GgufTensors:
+        return GgufTensors(self._path, self._metadata.get("split.count", 1))
+
     def why_unsupported(self) -> str | None:
         if self._family not in _FAMILIES:
             return f"its architecture is {self._family}"
-        try:
-            tensors = GgufHeader.from_file(self._path).tensors
-        except ValueError:
-            return "it has an unknown type of weights"
-        for each in tensors:
-            if each.ggml_type not in _KINDS:
-                return f"it has weights of the type {GGML_NAME[each.ggml_type]}"
-            if not self._is_known(each.name):
-                return f"it has the tensor {each.name}"
+        if kind := self._tensors.unknown_type():
+            return f"it has weights of the type {kind}"
+        if unknown := min((n for n in self._tensors.unused if not self._is_known(n)), default=""):
+            return f"it has the tensor {unknown}"
+        if any(isinstance(self._get(name), list) for name in _SIZES):
+            return "it gives sizes layer by layer"
         if (scaling := self._get("rope.scaling.type")) not in (None, "none", "linear", "yarn"):
             return f"its RoPE is {scaling}"
         sizes = [self._get(name) for name in ("attention.value_length", "rope.dimension_count")]
@@ -67,7 +50,7 @@ class GgufWeights:
         return None
 
     def pack(self, path: DotPath | None = None) -> Weights:
-        tensors, size = _Tensors(self._path), self._head_size()
+        tensors, size = self._tensors, self._head_size()
         hidden, inner = self._need("embedding_length"), self._need("feed_forward_length")
         heads, layers = self._need("attention.head_count"), range(self._need("block_count"))
         kv_heads = self._need("attention.head_count_kv", heads)
@@ -106,7 +89,7 @@ class GgufWeights:
         if "rope_freqs.weight" in tensors:
             frequencies /= tensors.floats("rope_freqs.weight", size // 2)
         has_gaps = self._family == "smollm3"
-        return Weights(
+        weights = Weights(
             *matrices,
             attention_norm=gains("attn_norm", hidden),
             query_norm=head_gains("attn_q_norm"),
@@ -125,10 +108,13 @@ class GgufWeights:
             is_quantised=matrices.is_quantised,
             cache_item_bytes=2,
         )
+        if tensors.unused:
+            raise ValueError(f"{min(tensors.unused)} has no place in the model that it describes")
+        return weights
 
     def _is_known(self, name: str) -> bool:
         part, _, role = re.sub(r"^blk\.\d+\.", "", name).partition(".")
-        if part in _HEAD_NORMS and self._family != "qwen3":
+        if _OWN_PARTS.get(part, self._family) != self._family:
             return False
         return (role == "weight" and part in _PARTS) or (role == "bias" and part in _BIASED)
 
@@ -136,7 +122,7 @@ class GgufWeights:
         """Return the frequencies, and the factor on each rotated head."""
         kind, context = self._get("rope.scaling.type", "linear"), self._need("context_length")
         factor = self._get("rope.scaling.factor") or self._get("rope.scale_linear") or 1.0
-        rope = {"rope_type": "default", "rope_theta": self._get("rope.freq_base", 10000.0)}
+        rope = {"rope_type": "default", "rope_theta": self._need("rope.freq_base", 10000.0)}
         if kind != "none" and factor != 1:
             rope |= {"rope_type": kind, "factor": factor}
         if rope["rope_type"] == "yarn":
@@ -156,57 +142,10 @@ class GgufWeights:
     def _get(self, name: str, default: Any = None) -> Any:
         return self._metadata.get(f"{self._family}.{name}", default)
 
-    def _need(self, name: str, default: int | None = None) -> Any:
+    def _need(self, name: str, default: float | None = None) -> Any:
         if not isinstance(value := self._get(name, default), int | float) or value <= 0:
             raise ValueError(f"it has no usable {self._family}.{name}")
         return value
-
-
-class _Tensors:
-    def __init__(self, path: str) -> None:
-        self._header = header = GgufHeader.from_file(path)
-        self._infos = {each.name: each for each in header.tensors}
-        end = header.data_start + max(
-            (each.offset + each.nbytes for each in header.tensors), default=0
-        )
-        if (size := Path(path).stat().st_size) < end:
-            raise ValueError(
-                f"it is cut short: it has {size:,} bytes of {end:,}. Download it again"
-            )
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._infos
-
-    def projection(self, name: str, shape: tuple[int, int]) -> Projection:
-        weight, bias = f"{name}.weight", f"{name}.bias"
-        kind = self._kind(weight, shape)
-        return Projection(
-            kind,
-            *shape,
-            read=lambda: self._bytes(weight).reshape(shape[0], -1),
-            bias=self.floats(bias, shape[0]) if bias in self else None,
-        )
-
-    def floats(self, name: str, length: int) -> Array:
-        if isinstance(kind := self._kind(name, (length,)), Quant):
-            raise ValueError(f"{name} is quantised")
-        return torch.from_numpy(self._bytes(name)).view(kind).float().numpy()
-
-    def _kind(self, name: str, shape: tuple[int, ...]) -> torch.dtype | Quant:
-        if name not in self:
-            raise ValueError(f"it lacks the tensor {name}")
-        info = self._infos[name]
-        kind = _KINDS[info.ggml_type]
-        if info.shape != shape or (isinstance(kind, Quant) and shape[-1] % kind.inputs):
-            raise ValueError(f"{name} has the shape {info.shape}, which doesn't fit the model")
-        return kind
-
-    def _bytes(self, name: str) -> Array:
-        """Read a tensor. A mapped file would stay in memory beside the packed weights."""
-        info, header = self._infos[name], self._header
-        return np.fromfile(
-            header.path, np.uint8, info.nbytes, offset=header.data_start + info.offset
-        )
 
 
 def _in_halves(projection: Projection, head_size: int) -> Projection:
