@@ -2,15 +2,13 @@
 
 import asyncio
 import sys
-import time
 from collections.abc import AsyncGenerator
 
-from earlyfill import Options, Request, Settings, Speculator, create_app
+from earlyfill import Options, Request, Settings, create_app
 from earlyfill.api.listener import create_server
 from earlyfill.bench.replay import Contender, replay, warm_up
-from earlyfill.bench.summary import Percentiles, summarise
+from earlyfill.bench.summary import summarise
 from earlyfill.bench.target import Target
-from earlyfill.bench.traces import Trace
 from earlyfill.listening import listen
 
 from .loopback import free_port, running
@@ -58,32 +56,6 @@ async def _row(run: Run, server: Target, kind: Kind) -> list[str]:
         f"{drafts / len(traces) - draft.adoption['whole']:.1f}",
         f"{draft.same_replies} of {len(traces)}",
     ]
-
-
-def in_process(run: Run) -> str:
-    traces = run.held_out("click")
-    rows = [[mode, *asyncio.run(_in_process(traces, mode))] for mode in ("off", "draft")]
-    return table(["mode", f"{len(traces)} of click", "within 20 ms"], rows)
-
-
-async def _in_process(traces: list[Trace], mode: str) -> list[str]:
-    async def typist(first: int) -> None:
-        box = speculator.box()
-        for trace in traces[first::_TYPISTS]:
-            started = time.perf_counter()
-            for ms, text in trace.boxes():
-                await asyncio.sleep(started + ms / 1000 - time.perf_counter())
-                box.update(text)
-            await asyncio.sleep(started + trace.submit_ms / 1000 - time.perf_counter())
-            clicked = time.perf_counter()
-            arrivals = [time.perf_counter() async for _ in box.submit(trace.text)]
-            waits.append(arrivals[0] - clicked)
-
-    waits: list[float] = []
-    async with Speculator(Settings(mode=mode), backend=agent) as speculator:
-        await asyncio.gather(*map(typist, range(_TYPISTS)))
-    ready = sum(each <= 0.02 for each in waits) / len(waits)
-    return [wait(Percentiles.of(1000 * each for each in waits)), f"{ready:.0%}"]
 
 
 if __name__ == "__main__":

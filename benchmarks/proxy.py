@@ -11,7 +11,6 @@ from typing import NamedTuple
 import httpx
 from pydantic_core import from_json
 
-from earlyfill.bench.network import delayed
 from earlyfill.bench.summary import Percentiles
 from earlyfill.bench.target import Target, start_server
 from earlyfill.bench.traces import Trace
@@ -21,7 +20,7 @@ from earlyfill.wire.interface import Json
 
 from .loopback import free_port, running
 from .page import number, table, wait
-from .run import ROUND_TRIP_MS, Run
+from .run import Run
 from .service import reply_to
 
 SERVICE_SECONDS = 0.6
@@ -71,20 +70,9 @@ def typings(run: Run) -> dict[str, list[Trace]]:
 
 
 def hinted_waits(run: Run) -> str:
-    return _hinted(typings(run), round_trip_ms=0)
-
-
-def hinted_waits_behind_a_network(run: Run) -> str:
-    return _hinted({"chat": run.held_out("chat"), "click": run.held_out("click")}, ROUND_TRIP_MS)
-
-
-def _hinted(kinds: dict[str, list[Trace]], round_trip_ms: float) -> str:
     rows = []
-    for kind, traces in kinds.items():
-        with (
-            before_a_service(SERVICE_SECONDS, "--draft-requests=3") as (_, near),
-            delayed(near, round_trip_ms) as server,
-        ):
+    for kind, traces in typings(run).items():
+        with before_a_service(SERVICE_SECONDS, "--draft-requests=3") as (_, server):
             rows.append(asyncio.run(_row(server, kind, traces)))
     headings = ["typing", "without hints", "with hints", "adopted", "extra requests for a message"]
     return table([*headings, "right reply"], rows)

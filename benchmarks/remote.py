@@ -16,9 +16,9 @@ from earlyfill.bench.target import Target, start_server
 
 from .llama_server import start_llama_server
 from .ollama import start_ollama
-from .page import number, table, wait
+from .page import number, table
 from .run import SMALL_MODEL, Kind, Run
-from .waits import SHORT_REPLIES, compare
+from .waits import compare
 
 _MODEL = "smol"
 _QUESTION = "What is the capital of France?"
@@ -45,12 +45,12 @@ def measure(run: Run) -> str:
         for each in (ollama, second):
             each.create(_MODEL, SMALL_MODEL, "float16")
         engine = _Engine("Ollama", "ollama", (ollama.url, second.url))
-        rows, crowd = [_alone(run, engine)], _four_typists(run, engine)
+        rows = [_alone(run, engine)]
         gguf = ollama.gguf(_MODEL)
         with start_llama_server(gguf) as one, start_llama_server(gguf) as other:
             rows.append(_alone(run, _Engine("llama-server", "llama-server", (one.url, other.url))))
     kinds = [f"{run.capped(count)} of {kind}" for kind, count in _TRACES.items()]
-    return f"{table(['engine', *kinds, 'what `off` adds to a direct call'], rows)}\n\n{crowd}"
+    return table(["engine", *kinds, "what `off` adds to a direct call"], rows)
 
 
 def _alone(run: Run, engine: _Engine) -> list[str]:
@@ -63,14 +63,6 @@ def _alone(run: Run, engine: _Engine) -> list[str]:
             cells.append(f"{number(off)} → {number(draft)} ({number(off / draft)}×)")
         added = asyncio.run(_overhead_ms(engine, contenders[0].target, run.capped(_CALLS)))
     return [*cells, number(added)]
-
-
-def _four_typists(run: Run, engine: _Engine) -> str:
-    with engine.modes() as contenders:
-        report = compare(contenders, run.traces("click", 24), SHORT_REPLIES, users=4)
-    run.save("ollama-crowd-of-4", report)
-    rows = [[name, wait(each.first_text_ms, tail="p95")] for name, each in report.modes.items()]
-    return table(["four typists on Ollama's one slot", "first text, p50 / p95"], rows)
 
 
 async def _overhead_ms(engine: _Engine, server: Target, calls: int) -> float:

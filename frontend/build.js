@@ -24,9 +24,29 @@ const mathApart = {
   },
 };
 
+// marked's bundle can't be cut down, and only its lexer is used. Its source map has the modules.
+const markedLexerOnly = {
+  name: "marked-lexer-only",
+  async setup(bundler) {
+    const map = await readFile(new URL(`${import.meta.resolve("marked")}.map`), "utf8");
+    const { sources, sourcesContent } = JSON.parse(map);
+    const entry = `export { _Lexer as Lexer } from "./Lexer.ts";
+      export { _Tokenizer as Tokenizer } from "./Tokenizer.ts";`;
+    const namespace = "marked";
+    bundler.onResolve({ filter: /^marked$/ }, ({ path }) => ({ path, namespace }));
+    bundler.onResolve({ filter: /./, namespace }, ({ path }) => ({ path, namespace }));
+    bundler.onLoad({ filter: /./, namespace }, ({ path }) => ({
+      contents:
+        path === "marked" ? entry : sourcesContent[sources.indexOf(`../src${path.slice(1)}`)],
+      loader: "ts",
+    }));
+  },
+};
+
 const forNpm = process.argv[2] === "npm";
 const outdir = forNpm ? "dist" : "../earlyfill/api/static";
-const common = { outdir, bundle: true, format: "esm", target: "es2022", plugins: [stylesAsText] };
+const plugins = [stylesAsText, markedLexerOnly];
+const common = { outdir, bundle: true, format: "esm", target: "es2022", plugins };
 
 await rm(outdir, { recursive: true, force: true });
 const credits = [
@@ -49,7 +69,7 @@ if (forNpm) {
     demo: "src/demo/main.ts",
   };
   const small = { minify: true, charset: "utf8" }; // a module is always read as UTF-8
-  await build({ ...common, ...small, entryPoints, banner, plugins: [stylesAsText, mathApart] });
+  await build({ ...common, ...small, entryPoints, banner, plugins: [...plugins, mathApart] });
   // A second minifier takes 3% more off the widget, which has a limit on its size.
   const widget = `${outdir}/earlyfill.js`;
   const again = { module: true, compress: { passes: 3 }, format: { comments: "some" } };

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import re
 import secrets
+import time
 
 from ..errors import EarlyfillError
 from .client_state import ClientState
 from .conversation import Conversation
 from .history import public_id
 from .services import Services
-from .stores.interface import Listed, NotErasedError, Record
+from .stores.interface import Listed, NotErasedError, Record, title_of
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +61,21 @@ class ConversationRegistry:
         return bool(client.owner) and self.services.settings.list_conversations
 
     async def list_conversations(self, client: ClientState) -> list[Listed]:
+        """The store has a conversation only once its first reply has ended."""
+        beginning = [
+            Listed(id, title_of(each.reply.message.text), time.time())
+            for id, each in reversed(self._open.items())
+            if each.reply
+            and not (record := each.history.record).turns
+            and record.owner == client.owner
+        ]
         try:
-            return await self.services.store.list_conversations(client.owner, _MOST_LISTED)
+            stored = await self.services.store.list_conversations(client.owner, _MOST_LISTED)
         except Exception:
             log.exception("The store failed to list conversations")
             raise EarlyfillError("backend_error", "Can't list the chats. Try again soon.") from None
+        ids = {each.id for each in stored}
+        return [*(each for each in beginning if each.id not in ids), *stored][:_MOST_LISTED]
 
     def leave(self, client: ClientState, conversation: Conversation) -> None:
         if not conversation.editor or conversation.editor.client is not client:

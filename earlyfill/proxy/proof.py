@@ -155,9 +155,10 @@ class Proof:
                 return self._fit(screen, chat, ())  # someone else's message only has those words
             before, place = found[0], place if count else found[1]
             user, total = user + shown.letters * shown.is_user, total + shown.letters
-        # A very short reply counts only where the page had proved the same owner's chat before.
+        # After a send, the page's text goes to the chat. So a very short reply then counts only
+        # where the page had proved the same owner's chat before. Without one, it is only warmed.
         has_reply = reply.letters >= _LEAST_REPLY or (
-            chat.reply and send and send.owner == chat.owner
+            chat.reply and (not send or send.owner == chat.owner)
         )
         return Fit(place, Letters(user, total), send, bool(has_reply)) if user else None
 

@@ -16,7 +16,7 @@ PASSAGES, PASSAGE_CHARS = 3, 700
 # Markdown's two kinds, and a line of plain text that asks or announces something.
 HEADING = re.compile(r"#+ .{1,200}|.{1,200}\n[=-]{3,}$|.{1,200}[?:？：]\**$", re.MULTILINE)
 UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")  # Japanese, Chinese, Korean
-WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")  # not \w, which ends at an Indic vowel sign
+WORD = re.compile(r"[^\s\0-/:-@\[-`{-~]+")  # not \w, which ends at an Indic vowel sign
 
 
 def spaced(text: str) -> str:
@@ -73,7 +73,7 @@ class Index:
 
     async def context(self, event: dict[str, Any]) -> str:
         # Quoted, so that nothing typed is taken for the query language.
-        words = [w for w in WORD.findall(spaced(event["text"])) if len(w) > 2 or not w.isascii()]
+        words = WORD.findall(spaced(event["text"]))
         query = " OR ".join(f'"{word}"' for word in words[-100:])
         found = self._db.execute(
             "SELECT rowid, file, text FROM passages(?) ORDER BY rank LIMIT ?",

@@ -19,6 +19,8 @@ class Run {
   /** Words that have reached the store, or that their user gave up. */
   accounted = new Set();
   seenTurns = new Set();
+  /** Sessions whose edits their user gave up, by asking for a delete. */
+  deleted = new Set();
   storage = new Map();
   shares = true;
   /** How often a submit has shown a draft at once, and how often the page took text back. */
@@ -124,16 +126,20 @@ class Run {
     if (this.chat.busy) this.account(this.chat.turns.at(-1).text);
   }
 
-  /** Edits stay behind with their conversation. */
+  /** Edits stay behind with their conversation, and are not lost. */
   leave(session) {
     const edits = JSON.parse(this.storage.get("k")).box.filter(({ replaces }) => replaces);
     this.giveUpReply();
-    this.account(edits);
     if (session === undefined) this.chat.newChat();
     else if (session === this.chat.session) return;
     else this.chat.open(session);
     assert.equal(this.chat.editing, undefined);
     for (const word of words(this.chat.box)) assert.ok(!words(edits).includes(word), word);
+  }
+
+  edits() {
+    const { box, setAside, session } = JSON.parse(this.storage.get("k"));
+    return [...box.map((each) => ({ ...each, session })), ...setAside].filter((e) => e.replaces);
   }
 
   reload() {
@@ -232,7 +238,8 @@ const ACTIONS = {
   resend: [2, (run) => run.awaiting(run.chat.resend())],
   retry: [2, (run) => run.awaiting(run.chat.retry(pick(run.chat.turns)?.id))],
   edit: [3, ({ chat }) => chat.turns[0]?.reason && !chat.busy && chat.edit(pick(chat.turns).id)],
-  escape: [
+  escape: [1, ({ chat }) => chat.setEditAside()],
+  cancelEdit: [
     1,
     (run) => {
       if (run.chat.editing) run.account([run.chat.box, run.chat.attachments]);
@@ -275,6 +282,7 @@ const ACTIONS = {
       const isOurs = run.server.conversations.get(session)?.user === run.user || !run.needsToken;
       const { user } = run;
       run.giveUpReply();
+      run.deleted.add(session);
       run.awaiting(run.chat.delete()).then(
         () => assert.ok(!(isOurs && user === run.user && run.server.conversations.has(session))),
         () => {},
@@ -351,6 +359,7 @@ test("nothing leaks, nothing is lost, and the page ends equal to the store", asy
         const acting = anyAction();
         if (acting === ACTIONS.anotherToken[1]) await acting(run);
         else acting(run);
+        run.account(run.edits().filter(({ session }) => run.deleted.has(session)));
         assert.ok(!(run.chat.state === "closed" && run.chat.busy), "a message waits for ever");
         await new Promise(setImmediate);
       }
@@ -364,7 +373,7 @@ test("nothing leaks, nothing is lost, and the page ends equal to the store", asy
       draftsShown += run.draftsShown;
       withdrawals += run.withdrawals;
       for (; chat.editing; chat.edit()) run.account([chat.box, chat.attachments]);
-      run.account([chat.box, chat.attachments]);
+      run.account([chat.box, chat.attachments, run.edits()]);
       const lost = run.typed.filter((word) => !run.accounted.has(word));
       assert.deepEqual(lost, []);
       chat.close();

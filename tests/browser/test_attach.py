@@ -1,6 +1,7 @@
 """The tag, on a page that knows nothing of it."""
 
 import gzip
+import itertools
 import json
 import re
 
@@ -161,6 +162,27 @@ async def test_a_reopened_chat_is_proved_by_its_screen_and_a_hidden_one_is_not(
     assert "café" not in json.dumps(host.frames, ensure_ascii=False)
 
 
+@pytest.mark.parametrize(("reply", "html"), [("Yes.", "Yes."), ("```\nls\n```", "<pre>ls</pre>")])
+async def test_a_reopened_chat_is_tied_though_its_last_reply_has_hardly_any_text(
+    host, monkeypatch, reply, html
+):
+    turns = [
+        FIRST,
+        "Some monks built it, a very long time ago, from stones of the river.",
+        "Is that so?",
+    ]
+    monkeypatch.setattr(service, "reply_to", lambda _: reply)
+    await host.app.complete(asking(*turns, user="ann"))
+    await host.open()
+    await host.connected()
+    await host.page.evaluate("html => log.setHTMLUnsafe(html)", "<p>" + "<p>".join([*turns, html]))
+    await host.box.fill("Unsent?")
+    await eventually(lambda: host.app.metric("typing_sockets", state="tied"))
+    await eventually(lambda: "Unsent?" in host.shared())
+    await settled()
+    assert "Unsent?" not in json.dumps(host.app.service.requests)
+
+
 async def test_a_focus_is_reported_before_any_key(host):
     await host.open()
     await host.connected()
@@ -297,17 +319,53 @@ async def test_the_notice_covers_none_of_the_pages_words_or_controls(host):
         ), other
 
 
-async def test_it_is_back_within_seconds_however_long_the_server_was_away(host):
-    tries = []
+async def test_it_backs_off_from_a_full_server_and_tries_again_for_a_new_message(host):
     await host.page.clock.install()
-    await host.page.route_web_socket(
-        "**/typing", lambda socket: (tries.append(1), socket.close())[1]
+    await host.page.add_init_script(
+        """window.tries = []; window.WebSocket = class { constructor() { tries.push(performance.now());
+        setTimeout(() => (this.onopen(), this.onclose())) } close() {} }"""
     )
     await host.open()
-    for count in range(1, 8):
-        await eventually(lambda count=count: len(tries) >= count)
-        await host.page.wait_for_timeout(50)  # for the page to see it close
-        await host.page.clock.fast_forward(3000)
+    await host.page.clock.run_for(240_000)
+    tries = await host.page.evaluate("tries")
+    gaps = [round(later - sooner, -2) for sooner, later in itertools.pairwise(tries)]
+    assert 6 <= len(tries) <= 13
+    assert len(set(gaps[4:])) > 1  # at random
+    await host.page.clock.run_for(2100)
+    count = await host.page.evaluate("tries.length")
+    await host.box.fill("Is it back?")
+    await host.page.clock.run_for(2100)
+    assert await host.page.evaluate("tries.length") > count
+
+
+@pytest.mark.parametrize(
+    ("log", "away"),
+    [
+        ("<p role=log>", "chat.hidden = true; settings.hidden = false"),
+        ("<p role=log>", "chat.firstChild.nextSibling.hidden = true; settings.hidden = false"),
+        ("<p role=log>", "chat.firstChild.nextSibling.remove(); settings.hidden = false"),
+        ("<p role=log>", "chat.remove(); settings.hidden = false"),
+        ("<p>", "chat.hidden = true; settings.hidden = false"),
+    ],
+)
+async def test_no_other_field_takes_the_place_of_the_chats_box(host, log, away):
+    fields = f"<div id=chat>{log}</p><textarea></textarea></div><p id=settings hidden><textarea name=key></textarea></p>"
+    await host.open(fields, 'data-selector="textarea"')
+    await host.box.first.fill("why?")
+    if "log" in log:
+        await eventually(lambda: host.shared() == "why?")
+    await host.page.evaluate(away)
+    await host.page.locator("[name=key]").press_sequentially("a secret", delay=40)
+    assert host.shared() == ("why?" if "log" in log else "")
+
+
+async def test_a_lone_field_on_another_screen_is_not_taken_for_the_chats_box(host):
+    await host.open(attributes='data-selector="textarea"')
+    await host.box.fill("why?")
+    await eventually(lambda: host.shared() == "why?")
+    await host.page.evaluate("box.outerHTML = '<textarea name=key></textarea>'")
+    await host.box.press_sequentially("a secret", delay=40)
+    assert host.shared() == "why?"
 
 
 async def test_no_documented_tag_holds_up_its_page():

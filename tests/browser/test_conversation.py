@@ -135,3 +135,10 @@ async def test_text_takes_its_own_direction(widget, puppet):
     await expect(widget.asked).to_have_css("direction", "rtl")
     await expect(widget.replies.locator("p").first).to_have_css("direction", "rtl")
     await expect(widget.replies.locator("p").last).to_have_css("direction", "ltr")
+
+
+async def test_a_double_click_on_send_leaves_the_focus_in_the_box(widget, puppet):
+    await widget.box.fill("why")
+    await widget.button("Send").dblclick(delay=30)
+    await expect(widget.asked).to_have_text(["why"])
+    await expect(widget.box).to_be_focused(timeout=2000)

@@ -145,9 +145,12 @@ async def test_the_plain_form_example(page, site, server, puppet):
     await page.goto(site.origin)
     await page.get_by_label("Question").fill("why")
     await eventually(lambda: widget.servers_box() == "why")
+    for _ in range(2):
+        await widget.button("Ask").click()
+    await expect(page.get_by_role("alert")).to_have_text("A reply is still running.")
     puppet.say("Because")
-    await widget.button("Ask").click()
     await expect(page.locator("output")).to_have_text("Because")
+    await expect(page.get_by_role("alert")).to_have_text("")
     await expect(page.get_by_label("Question")).to_have_value("")
 
     await page.get_by_label("Question").fill("never mind")

@@ -59,7 +59,10 @@ async def test_a_file_that_cannot_be_sent_is_refused_and_the_box_stays(widget):
     await widget.box.fill("kept")
     for content, refusal in [
         (b"x" * 990, "too long"),
-        (b"\x89PNG\0", "isn't UTF-8 text"),
+        (b"\x89PNG\0", "Only text files"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF" * 500_000, "Only text files"),
+        ("Unmarked".encode("utf-16-le"), "isn't UTF-8 text"),
+        (b"%PDF-1.7\n%\xe2\xe3" + b"x" * 9000, "Only text files"),
         (b" ", "is empty"),
         (b"x" * 5_000_000, "too long"),
         ("café;5 €".encode("cp1252"), "my notes.txt isn't UTF-8 text. Save it as UTF-8"),
@@ -67,3 +70,18 @@ async def test_a_file_that_cannot_be_sent_is_refused_and_the_box_stays(widget):
         await pick(widget, content)
         await expect(widget.problem).to_contain_text(refusal)
     assert (await widget.read("box"), await widget.read("attachments")) == ("kept", [])
+
+
+async def test_a_small_file_after_a_large_one_is_not_called_too_long(widget):
+    await pick(widget, b"x" * 900)
+    await expect(widget.files).to_have_count(1)
+    await pick(widget, b"y" * 90, "small.txt")
+    await expect(widget.problem).to_contain_text("With small.txt, the message would be too long")
+
+
+async def test_on_a_phone_several_files_show_with_their_count(widget):
+    await widget.page.set_viewport_size({"width": 360, "height": 640})
+    for number in range(5):
+        await widget.read(f"attach('the minutes of our long meeting number {number}.txt', 'x')")
+    await expect(widget.page.get_by_text("5 files")).to_be_in_viewport(ratio=1)
+    await expect(widget.files.nth(1)).to_be_in_viewport(ratio=0.9)

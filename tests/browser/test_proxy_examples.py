@@ -40,17 +40,32 @@ async def test_of_gradios_fields_only_the_chats_box_is_reported(page, tmp_path):
         script = script.replace("#chat-input", "textarea[data-testid=textbox]").replace(
             "chat = gradio.ChatInterface(respond, textbox=box, analytics_enabled=False)",
             "with gradio.Blocks(analytics_enabled=False) as chat:\n"
-            "    gradio.Textbox(label='Key', submit_btn=True)\n"
-            "    gradio.ChatInterface(respond, analytics_enabled=False)\n"
-            "    gradio.Textbox(label='Notes')",
+            "    with gradio.Tab('Chat'):\n"
+            "        gradio.Textbox(label='Key', submit_btn=True)\n"
+            "        gradio.ChatInterface(respond, analytics_enabled=False)\n"
+            "        gradio.Textbox(label='Notes')\n"
+            "    with gradio.Tab('Settings'):\n"
+            "        gradio.Textbox(label='Token', submit_btn=True)",
         )
         (tmp_path / "fields.py").write_text(script)
         await page.goto(await start(sys.executable, "fields.py"))
         for name in ("Key", "Notes"):
             await page.get_by_label(name).press_sequentially("a secret", delay=30)
+        await page.get_by_role("tab", name="Settings").click()
+        await page.get_by_label("Token").press_sequentially("a secret", delay=30)
+        await page.get_by_role("tab", name="Chat").click()
         await page.get_by_placeholder("Type a message").press_sequentially("why?", delay=60)
         await eventually(lambda: any('?"' in each for each in frames))
     assert "".join(json.loads(each).get("text", "") for each in frames) == "why?"
+
+
+async def test_the_gradio_chat_starts_before_earlyfill_and_says_that_it_is_away(page, tmp_path):
+    _, port = copy_example("gradio", tmp_path, [8000, 7860])
+    with running([sys.executable, "gradio_chat.py"], port, cwd=tmp_path):
+        await page.goto(f"http://127.0.0.1:{port}")
+        await page.locator("#chat-input textarea").fill("Anyone there?")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_text("Is it running?")).to_be_visible()
 
 
 async def test_a_gradio_chat_adopts_most_drafts_of_clicked_messages(page, tmp_path):

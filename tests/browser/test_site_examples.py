@@ -70,6 +70,14 @@ async def test_documents_in_utf_16_and_without_spaces_are_found(tmp_path, capsys
     assert "old.txt: it isn't Unicode text" in capsys.readouterr().err
 
 
+async def test_short_words_count_and_a_nul_is_harmless(tmp_path):
+    for room in ("the canteen", "the office", "the lab", "the library", "HR"):
+        (tmp_path / f"{room[-3:]}.md").write_text(f"This is where {room} can be found.")
+    index = runpy.run_path(ROOT / "examples/documents/ask_documents.py")["Index"](tmp_path)
+    for question in ("Where is the HR?", "HR\0please"):
+        assert "HR can be found" in await index.context({"text": question})
+
+
 def test_json_replies(tmp_path, environment):
     copy_example("json-replies", tmp_path, [])
     printed = subprocess.check_output(
@@ -138,3 +146,4 @@ async def test_an_application_with_its_own_route_cancels_only_what_is_sent(page,
             await page.get_by_role("button").click()
         await expect(page.locator(".action")).to_contain_text(["Cancelled a red kettle."])
         await expect(page.locator(".answer")).to_contain_text(["Your orders: two blue mugs."])
+    await expect(page.get_by_role("alert")).to_contain_text("connection to the server is lost")

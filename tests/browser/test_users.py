@@ -8,7 +8,7 @@ from playwright.async_api import expect
 
 from tests.support.relay import relay_to
 from tests.support.servers import SECRET, eventually, serve, token
-from tests.support.widget import Widget, axe_violations, host_page
+from tests.support.widget import Widget, axe_violations, everything, host_page
 
 
 @pytest.fixture
@@ -26,14 +26,6 @@ async def open_server(tiny, site):
 async def visit(widget, site, server, token):
     host_page(site, server, f'<earlyfill-chat token="{token}"></earlyfill-chat>')
     return await widget.open(f"{site.origin}/?{time.time()}")
-
-
-async def everything(page):
-    """All text in the widget, seen or not, and in the browser's storage."""
-    return await page.locator("earlyfill-chat").evaluate(
-        """({ shadowRoot }) => JSON.stringify([shadowRoot.textContent,
-             shadowRoot.querySelector("textarea").value, sessionStorage, localStorage])"""
-    )
 
 
 async def leave_text_everywhere(widget, puppet):
@@ -111,6 +103,22 @@ async def test_a_message_with_an_expired_token_comes_back_and_is_rejected(page, 
     await expect(widget.problem).to_contain_text("sign-in has expired")
     await expect(widget.box).to_have_value("why")
     await expect(widget.button("Stop")).to_be_hidden()
+
+
+async def test_a_chat_is_listed_while_its_first_reply_runs(page, site, server, puppet):
+    widget = await visit(Widget(page), site, server, token())
+    await widget.send("slow")
+    await eventually(lambda: puppet.asked)
+    bobs = await visit(Widget(await page.context.new_page()), site, server, token("bob"))
+    assert await bobs.read("list()") == []
+    await widget.button("New chat").click()
+    await widget.button("Your chats").click()
+    await widget.chats.get_by_text("slow", exact=True).click()
+    await expect(widget.asked).to_have_text(["slow"])
+    puppet.say("At last")
+    await expect(widget.replies).to_have_text(["At last"])
+    await widget.until("!chat.busy")
+    assert len(await widget.read("list()")) == 1
 
 
 async def test_a_signed_in_users_chats_are_on_another_device(page, site, server):

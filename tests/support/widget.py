@@ -64,6 +64,14 @@ def host_page(site, server, body):
     (site.folder / "index.html").write_text(f"<!doctype html>{body}{script}")
 
 
+async def everything(page):
+    """All text in the widget, seen or not, and in the browser's storage."""
+    return await page.locator("earlyfill-chat").evaluate(
+        """({ shadowRoot }) => JSON.stringify([shadowRoot.textContent,
+             shadowRoot.querySelector("textarea").value, sessionStorage, localStorage])"""
+    )
+
+
 async def axe_violations(page):
     await page.evaluate((ROOT / "frontend/node_modules/axe-core/axe.min.js").read_text())
     found = await page.evaluate("axe.run({preload: false})")

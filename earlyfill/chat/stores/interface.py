@@ -32,12 +32,16 @@ class StoredTurn(BaseModel, frozen=True):
 
     @property
     def title(self) -> str:
-        """Return the question's first line, or with no question, the first file's name."""
-        start = 0
-        while file := _FILE.match(self.text, start):
-            start = file.end()
-        question = self.text[start:].strip() or self.text.removeprefix("File: ")
-        return question.partition("\n")[0][:_TITLE_CHARS]
+        return title_of(self.text)
+
+
+def title_of(text: str) -> str:
+    """Return the question's first line, or with no question, the first file's name."""
+    start = 0
+    while file := _FILE.match(text, start):
+        start = file.end()
+    question = text[start:].strip() or text.removeprefix("File: ")
+    return question.partition("\n")[0][:_TITLE_CHARS]
 
 
 class Listed(NamedTuple):

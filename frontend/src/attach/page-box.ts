@@ -2,10 +2,35 @@
 
 const EDITABLE = 'textarea, input[type="text"], input:not([type]), [contenteditable]';
 const ANY_GRADIO_FIELD = "[data-testid=textbox]";
+const ONE_ID = /^#[\w-]+$/;
+
+const isShown = (element?: Element) => Boolean(element?.getClientRects()[0]);
+
+/** What tells a field from the page's others, and stays when it is mounted again. */
+function look(field: HTMLElement): string {
+  const names = ["id", "name", "placeholder", "aria-label"].map((each) => field.getAttribute(each));
+  return JSON.stringify([field.localName, names, field.closest("label")?.textContent]);
+}
+
+/** Of the fields after the chat's log, it is the nearest, and of those, one with a button. */
+function besideLog(fields: HTMLElement[]): HTMLElement | undefined {
+  const log = [...document.querySelectorAll("[role=log]")].find(isShown);
+  const below = fields.filter(
+    (each) => log && log.compareDocumentPosition(each) & Node.DOCUMENT_POSITION_FOLLOWING,
+  );
+  for (let around = log?.parentElement; around; around = around.parentElement) {
+    const near = below.filter((each) => around.contains(each));
+    const sending = near.find((each) => each.parentElement?.querySelector(":scope > button"));
+    if (near[0]) return sending ?? near[0];
+  }
+  return undefined;
+}
 
 export class PageBox {
   readonly #selector: string;
   #box?: HTMLElement;
+  #chats?: { field: HTMLElement; look: string }; // the last field that was taken for the chat's
+  #matchesOthers = false;
   #isUsed = false;
   #withheld?: string; // typed in private, or put there by the page, and not changed since
 
@@ -13,22 +38,26 @@ export class PageBox {
     this.#selector = selector;
   }
 
-  /** A selector may match other fields too. Where the chat's can't be told from them, it is none. */
+  /**
+   * A selector may match other fields too, now or on another screen. So the choice ignores which
+   * are on show, and no other field can take the place of the chat's. In doubt, it is none.
+   */
   find(): HTMLElement | undefined {
     const matches = [...document.querySelectorAll(this.#selector)];
-    const fields = matches.map((each) =>
+    const inside = matches.map((each) =>
       each.matches(EDITABLE) ? each : each.querySelector(EDITABLE),
     );
-    let boxes = [...new Set(fields)].filter((each) => each?.getClientRects()[0]) as HTMLElement[];
-    if (boxes.length > 1 || matches[0]?.matches(ANY_GRADIO_FIELD)) {
-      const log = document.querySelector("[role=log]");
-      const isBelow = (each: Node) =>
-        log && log.compareDocumentPosition(each) & Node.DOCUMENT_POSITION_FOLLOWING;
-      const below = boxes.filter(isBelow);
-      const sending = below.find((each) => each.parentElement?.querySelector(":scope > button"));
-      boxes = sending ? [sending] : below;
-    }
-    this.#box = boxes[0];
+    const fields = [...new Set(inside)].filter(Boolean) as HTMLElement[];
+    const isNamed = fields.length < 2 && ONE_ID.test(this.#selector);
+    this.#matchesOthers ||= fields.length > 1 || Boolean(matches[0]?.matches(ANY_GRADIO_FIELD));
+    const field = this.#matchesOthers && !isNamed ? besideLog(fields) : fields[0];
+    const known = this.#chats;
+    // While a page is being built, a better fit may yet be mounted beside the first one.
+    const isOpen = !known || (!this.#isUsed && fields.includes(known.field));
+    const isChats =
+      field && (isNamed || isOpen || field === known.field || look(field) === known.look);
+    if (isChats) this.#chats = { field, look: look(field) };
+    this.#box = isChats && isShown(field) ? field : undefined;
     return this.#box;
   }
 

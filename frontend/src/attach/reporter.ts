@@ -6,6 +6,8 @@ import { Screen } from "./screen.js";
 const LONGEST_TEXT = 32_000; // the server's default limit
 const ONE_SEND_MS = 300;
 const RETRY_MS = 2000;
+const LONGEST_RETRY_MS = 60_000;
+const SERVED_MS = 10_000; // a server that is full accepts a socket, and closes it at once
 const LOOK_MS = 400; // between two looks at the screen
 const ATTENTION_MS = 30_000; // after a focus, a key or a send, the screen is watched for this long
 
@@ -13,7 +15,9 @@ export class Reporter {
   readonly #url: string;
   readonly #typing = new Typing((message) => this.#write(message));
   #socket?: WebSocket;
+  #closedAt = 0;
   #retryAt = 0;
+  #failures = 0;
   #text = "";
   #sentAt = 0;
   #mayEmpty = false; // whether an empty box would now mean that the page has sent its text
@@ -32,10 +36,12 @@ export class Reporter {
 
   open(): void {
     if (this.#socket || performance.now() < this.#retryAt) return;
-    this.#retryAt = performance.now() + RETRY_MS;
+    let openedAt = Infinity;
+    this.#retryAt = performance.now() + LONGEST_RETRY_MS; // in case this throws
     const socket = new WebSocket(this.#url);
     this.#socket = socket;
     socket.onopen = () => {
+      openedAt = performance.now();
       this.#screen = new Screen();
       this.#reported = "";
       this.#isFocused = false;
@@ -44,7 +50,13 @@ export class Reporter {
       this.#typing.update(this.#text);
     };
     socket.onclose = () => {
-      if (this.#socket === socket) this.#socket = undefined;
+      if (this.#socket !== socket) return;
+      this.#socket = undefined;
+      this.#closedAt = performance.now();
+      if (this.#closedAt - openedAt > SERVED_MS) this.#failures = 0;
+      const delay = Math.min(RETRY_MS * 2 ** this.#failures++, LONGEST_RETRY_MS);
+      // At random, so that the open pages don't all come at once.
+      this.#retryAt = this.#closedAt + delay * (1 - Math.random() / 2);
     };
   }
 
@@ -75,6 +87,8 @@ export class Reporter {
     if (text === this.#text) return;
     // The first key of a message must not be joined to a chat that is no longer on the screen.
     if (text && (!this.#text || performance.now() >= this.#watchUntil)) this.#look(true);
+    // A new message is worth one early try.
+    if (!this.#text) this.#retryAt = Math.min(this.#retryAt, this.#closedAt + RETRY_MS);
     this.#attend();
     this.#text = text;
     if (text || !this.#mayEmpty) {

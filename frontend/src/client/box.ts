@@ -1,8 +1,7 @@
-/** The unsent text: the next message, and any edits of earlier ones that have set it aside. */
+/** The unsent text: the next message, and any edit of an earlier one that is shown in its place. */
 
 import { asText, type Content, splitFiles } from "./attachments.js";
 import type { Submission } from "./protocol.js";
-import type { Turn } from "./turn.js";
 
 export interface Unsent extends Content {
   /** The turn that this is an edit of. */
@@ -24,20 +23,6 @@ export function withShown([shown, ...setAside]: Box, change: Partial<Unsent>): B
 /** What was on show has been sent or cancelled. */
 export function withoutShown([, next, ...others]: Box): Box {
   return next ? [next, ...others] : EMPTY;
-}
-
-/** An edit that was set aside comes back. Others stay, unless they have changed nothing. */
-export function editing(
-  box: Box,
-  turn: Turn,
-  history: readonly Turn[],
-  parked: readonly Unsent[],
-): Box {
-  const begun = [...box, ...parked].find(({ replaces }) => replaces === turn.id);
-  const isIdle = (each: Unsent) =>
-    history.some(({ id, text }) => id === each.replaces && text === asText(each));
-  const others = box.filter((each) => each !== begun && !isIdle(each));
-  return [begun ?? { ...splitFiles(turn.text), replaces: turn.id }, ...others];
 }
 
 /** Older text goes before what has been typed since. */
@@ -78,18 +63,6 @@ export function withoutFailed(box: Box, { text, replaces }: Submission): Box {
 
 export function withoutEdits(box: Box): Box {
   return [box.find(({ replaces }) => !replaces) ?? NOTHING];
-}
-
-/** An edit whose turn has gone becomes part of the next message. */
-export function withoutStaleEdits(box: Box, history: readonly Turn[]): Box {
-  const isStale = ({ replaces }: Unsent) => replaces && !history.some(({ id }) => id === replaces);
-  const [first = NOTHING, ...others] = box.filter((each) => !isStale(each));
-  return box
-    .filter(isStale)
-    .reduce<Box>(
-      (kept, each) => withOlder(kept, { ...each, replaces: undefined }),
-      [first, ...others],
-    );
 }
 
 function joined(older: Unsent, newer: Unsent): Unsent {

@@ -2,7 +2,7 @@
 
 import { splitFiles } from "./attachments.js";
 import type { Listed } from "./protocol.js";
-import { type Area, read, write } from "./storage.js";
+import { type Area, keys, read, write } from "./storage.js";
 
 const MOST = 200;
 const TITLE_CHARS = 100;
@@ -46,11 +46,20 @@ export class BrowserList {
     if (others.length < all.length) this.#write(user, others);
   }
 
-  erase(): void {
+  /** The list in localStorage may by now be the next user's. */
+  eraseInTab(): void {
     this.#unkeyed = undefined;
-    if (!this.#key) return;
-    write("sessionStorage", this.#key);
-    write("localStorage", this.#key);
+    if (this.#key) write("sessionStorage", this.#key);
+  }
+
+  /** With it go the lists of the site's other pages, which may not be open to erase their own. */
+  erase(): void {
+    this.eraseInTab();
+    if (this.#key) write("localStorage", this.#key);
+    for (const key of keys("localStorage").filter((each) => each.endsWith(":list"))) {
+      const { version, user, conversations } = (read("localStorage", key) ?? {}) as Partial<Stored>;
+      if (version && user !== undefined && conversations) write("localStorage", key);
+    }
   }
 
   #write(user: string, conversations: Listed[]): void {

@@ -2,9 +2,10 @@
 
 import { type Attachment, asText, type Content } from "./attachments.js";
 import { BrowserList } from "./browser-list.js";
-import { claimOf } from "./claim.js";
+import { type Claim, claimOf } from "./claim.js";
 import { type Deferred, deferred } from "./deferred.js";
 import { Drafts } from "./drafts.js";
+import { here } from "./edits.js";
 import { ChatError } from "./error.js";
 import { Link, type State } from "./link.js";
 import * as machine from "./machine.js";
@@ -21,6 +22,7 @@ import {
   VERSION,
 } from "./protocol.js";
 import { load, save } from "./saved.js";
+import { onSignOut, SignOuts } from "./sign-outs.js";
 import { write } from "./storage.js";
 import { newTurnId, OpenTurn, type Turn } from "./turn.js";
 import { Typing } from "./typing.js";
@@ -52,12 +54,13 @@ export interface ChatEvents {
   submit: Submission;
   turn: Turn;
   error: ChatError;
-  /** The last user's text has been erased, by `signOut` or because the server named another. */
+  /** The last user's text has been erased, by `signOut` in any tab, or because the server named another. */
   signout: undefined;
 }
 
-/** Erase all that the browser keeps under a `storageKey`. */
-export function eraseStorage(storageKey: string): void {
+/** Sign a user out of every tab, and erase what is kept under a `storageKey` that has no chat. */
+export function signOutOf(storageKey: string, claim?: Claim): void {
+  new SignOuts().announce(claim);
   write("sessionStorage", storageKey);
   new BrowserList(storageKey).erase();
 }
@@ -71,7 +74,9 @@ export class Chat {
   #drafts = new Drafts();
   #state: machine.State;
   #shareTyping: boolean;
-  #signOuts = 0; // a token that was asked for before one is the last user's
+  readonly #signOuts = new SignOuts();
+  #stopListening?: () => void;
+  #users = 0; // a token that was asked for before a sign-out is the last user's
   #asksForToken = true; // until the first attempt to learn whose the text is
   #server?: ChatEvents["ready"];
   #serverLists = false;
@@ -84,10 +89,12 @@ export class Chat {
   constructor(given: ChatOptions) {
     const { url, mode, options, session, storageKey, remember, shareTyping } = given;
     const saved = storageKey === undefined ? undefined : load(storageKey);
+    const isSignedOut = saved && new SignOuts(saved.seenSignOut).missed(saved.claim);
     this.#options = given;
     this.#shareTyping = shareTyping !== false;
     this.#browserList = new BrowserList(storageKey, remember);
-    this.#state = machine.initial(saved, session);
+    if (isSignedOut) this.#browserList.eraseInTab();
+    this.#state = machine.initial(isSignedOut ? undefined : saved, session);
     const message = machine.pending(this.#state);
     this.#open = message && new OpenTurn(message, true);
     this.#link = new Link(url, {
@@ -139,6 +146,11 @@ export class Chat {
   /** The id of the turn that the box will replace. */
   get editing(): string | undefined {
     return this.#state.box[0].replaces;
+  }
+
+  /** The ids of the turns whose edits have been set aside. `edit` brings one back. */
+  get unsentEdits(): readonly string[] {
+    return here(this.#state).flatMap(({ replaces }) => replaces ?? []);
   }
 
   /** The id of the message that `resend` would send. */
@@ -212,6 +224,11 @@ export class Chat {
     this.#step({ type: "edit", id });
   }
 
+  /** Go back to the next message, and keep the edit for later. */
+  setEditAside(): void {
+    this.#step({ type: "setAside" });
+  }
+
   /** Stop the reply. A message that hasn't left yet goes back to the box. */
   cancel(): void {
     this.#step({ type: "stop", hasText: Boolean(this.#open?.hasText) });
@@ -250,26 +267,53 @@ export class Chat {
     return promise;
   }
 
-  /** Disconnect, and erase this user's text from the page and the browser. The server keeps its own. */
+  /** In every tab of the site, disconnect and erase this user's text. The server keeps its own. */
   signOut(): void {
-    this.#signOuts++;
-    this.#asksForToken = true;
-    this.#link.close();
+    this.#signOuts.announce(this.#claim);
     this.#browserList.erase();
-    this.#abandonList();
-    this.#step({ type: "signOut" });
+    this.#forgetUser();
   }
 
   /** Connect at once, also after `close` or a fatal error. */
   reconnect(): void {
-    this.#link.open();
+    this.#heedSignOuts();
+    this.#connect();
     this.#step({ type: "dropped" });
   }
 
   /** A running reply goes on at the server, and its promise waits for `reconnect`. */
   close(): void {
+    this.#stopListening?.();
+    this.#stopListening = undefined;
     this.#link.close();
     this.#dropped();
+  }
+
+  #connect(): void {
+    this.#stopListening ??= onSignOut(() => this.#heedSignOuts());
+    this.#link.open();
+  }
+
+  get #claim(): Claim | undefined {
+    const { claim, offered, held } = this.#state;
+    return claim ?? offered ?? held?.claim;
+  }
+
+  /** A tab that wakes up may act before it hears of a sign-out, so each step looks too. */
+  #heedSignOuts(): boolean {
+    if (!this.#signOuts.missed(this.#claim)) return false;
+    this.#browserList.remove(this.#state.user ?? "", this.session ?? "");
+    this.#browserList.eraseInTab();
+    this.#forgetUser();
+    return true;
+  }
+
+  #forgetUser(): void {
+    this.#users++;
+    this.#asksForToken = true;
+    this.#link.close();
+    this.#abandonList();
+    this.#step({ type: "signOut" });
   }
 
   #receive(message: ServerMessage): void {
@@ -316,11 +360,11 @@ export class Chat {
   }
 
   async #token(): Promise<string | undefined> {
-    const signOuts = this.#signOuts;
+    const users = this.#users;
     this.#asksForToken = false;
     const token = await this.#options.getToken?.();
     const claim = token ? claimOf(token) : undefined;
-    if (signOuts === this.#signOuts) this.#step({ type: "claim", claim });
+    if (users === this.#users) this.#step({ type: "claim", claim });
     return token;
   }
 
@@ -338,17 +382,21 @@ export class Chat {
 
   /** Returns the reply, for an event that sends a message. */
   #step(event: machine.Event, pressedAt?: number): Promise<Turn> {
+    let reply = deferred<Turn>();
+    if (this.#heedSignOuts()) {
+      reply.reject(new ChatError("closed", "The user has signed out."));
+      return reply.promise;
+    }
     const [state, effects] = machine.step(this.#state, event);
     this.#state = state;
     if (!state.limits || event.type === "ready") this.#drafts = new Drafts();
-    let reply = deferred<Turn>();
     for (const effect of effects) {
       this.#carryOut(effect, pressedAt);
       if (effect.type === "refuse") reply.reject(effect.error);
       if (effect.type === "begin" && this.#open) reply = this.#open.result;
     }
     const begins = effects.some((each) => each.type === "begin");
-    if (event.type === "leave" || (begins && this.state === "closed")) this.#link.open();
+    if (event.type === "leave" || (begins && this.state === "closed")) this.#connect();
     if (event.type === "ready") this.#askForList();
     this.#noteInList(event, effects);
     this.#shareBox();
@@ -452,7 +500,15 @@ export class Chat {
     other.on("change", ({ state }) => {
       if (state === "reconnecting") reject(new ChatError("closed", "Can't reach the server."));
     });
-    other.delete().then(() => resolve(this.#browserList.remove(user, session)), reject);
+    let turns: readonly Turn[] = [];
+    other.on("ready", () => {
+      if (other.session === session) turns = other.turns;
+    });
+    other.delete().then(() => {
+      this.#browserList.remove(user, session);
+      this.#step({ type: "erased", session, turns });
+      resolve();
+    }, reject);
     const close = () => other.close();
     promise.then(close, close);
     return promise;
@@ -483,7 +539,7 @@ export class Chat {
     const { storageKey } = this.#options;
     this.#turns = this.#open ? this.#withOpenTurn(this.#open) : this.#state.history;
     this.#link.awaitAnswer(Boolean(this.busy || this.#deletion || this.#listing));
-    if (storageKey !== undefined) save(storageKey, this.#state);
+    if (storageKey !== undefined) save(storageKey, this.#state, this.#signOuts.seen);
   }
 
   #changed(): void {

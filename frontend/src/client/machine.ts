@@ -6,6 +6,7 @@
 import { asText } from "./attachments.js";
 import * as boxes from "./box.js";
 import type { Claim } from "./claim.js";
+import * as edits from "./edits.js";
 import { ChatError } from "./error.js";
 import { type ClientMessage, fits, type Ready, type Submission } from "./protocol.js";
 import type { Turn } from "./turn.js";
@@ -36,6 +37,7 @@ export interface Saved {
   /** `reopening` is for a conversation that was picked from the list, until it has loaded. */
   conversation: "open" | "reopening" | "deleting";
   box: boxes.Box;
+  setAside: readonly edits.SetAside[];
   phase: Phase;
 }
 
@@ -45,8 +47,6 @@ export interface State extends Saved {
   /** Of the latest token. It becomes the text's `claim` once the server has accepted it. */
   offered?: Claim;
   history: readonly Turn[];
-  /** Edits in conversations that were left. Each comes back if its message is edited again. */
-  parked: readonly boxes.Unsent[];
   /** Present while connected. */
   limits?: Ready["limits"];
 }
@@ -54,6 +54,8 @@ export interface State extends Saved {
 export type Event =
   | { type: "input"; change: Partial<boxes.Unsent> }
   | { type: "edit"; id?: string }
+  | { type: "setAside" }
+  | { type: "erased"; session: string; turns: readonly Turn[] }
   | { type: "submit"; id: string; text?: string }
   | { type: "retry"; id: string; replaces: string }
   | { type: "resend"; id: string }
@@ -94,12 +96,14 @@ const BLANK: State = {
   box: boxes.EMPTY,
   phase: IDLE,
   history: [],
-  parked: [],
+  setAside: [],
 };
 
 export function initial(saved?: Saved, session = saved?.session): State {
   const conversation = (session === saved?.session && saved?.conversation) || "open";
-  const ours = saved && { ...saved, session, conversation };
+  const isElsewhere = saved && session !== saved.session;
+  const left = isElsewhere ? changed(saved, (copy) => edits.putAside(copy, true)) : saved;
+  const ours = left && { ...left, session, conversation };
   return ours?.user === "" ? { ...BLANK, ...ours } : { ...BLANK, session, held: ours };
 }
 
@@ -111,6 +115,7 @@ export function pending({ phase }: Saved): Message | undefined {
 export function step(before: State, event: Event): [State, Effect[]] {
   const transition = new Transition({ ...before });
   transition.on(event);
+  edits.arrange(transition.state);
   return [transition.state, transition.effects];
 }
 
@@ -127,7 +132,16 @@ class Transition {
         state.box = boxes.withShown(state.box, event.change);
         break;
       case "edit":
-        this.#edit(this.#stored(event.id));
+      case "setAside":
+        this.#edit(
+          event.type === "edit" ? this.#stored(event.id) : undefined,
+          event.type !== "edit",
+        );
+        break;
+      case "erased":
+        edits.erase(state, event.session, event.turns);
+        if (state.held)
+          state.held = changed(state.held, (held) => edits.erase(held, event.session, event.turns));
         break;
       case "submit":
         this.#submit(event.id, event.text);
@@ -161,8 +175,8 @@ class Transition {
         this.#ready(event);
         break;
       case "done":
-        state.history = withTurn(state.history, event.turn, pending(state));
-        state.box = boxes.withoutStaleEdits(state.box, state.history);
+        if (phase.message?.isRetry) edits.retarget(state, phase.message.replaces, event.turn.id);
+        edits.changeHistory(state, withTurn(state.history, event.turn, pending(state)));
         state.phase = IDLE;
         break;
       case "refused":
@@ -176,20 +190,20 @@ class Transition {
     }
   }
 
-  #edit(turn?: Turn): void {
+  #edit(turn: Turn | undefined, keeps: boolean): void {
     const { state } = this;
     // Once an edit has been left, no resend may erase the turns after it.
     if (state.phase.is === "failed" && state.phase.message.replaces) state.phase = IDLE;
-    if (turn) state.box = boxes.editing(state.box, turn, state.history, state.parked);
+    if (turn) edits.begin(state, turn);
+    else if (keeps) edits.putAside(state, false);
     else if (state.box[0].replaces) state.box = boxes.withoutShown(state.box);
-    state.parked = state.parked.filter(({ replaces }) => replaces !== turn?.id);
   }
 
   #resend(id: string, failed: Message): void {
     const { box } = this.state;
-    const changed = !failed.isRetry && boxes.corrected(box, failed);
-    if (changed) {
-      const message = { id, text: asText(changed), replaces: changed.replaces };
+    const corrected = !failed.isRetry && boxes.corrected(box, failed);
+    if (corrected) {
+      const message = { id, text: asText(corrected), replaces: corrected.replaces };
       this.#begin(id, message.text, message.replaces, boxes.withoutFailed(box, message));
     } else {
       this.#queue(failed, this.#withoutFailed(failed));
@@ -299,11 +313,10 @@ class Transition {
       const left = state.session;
       this.effects.push(left ? { type: "deleteApart", session: left } : { type: "deleted" });
     }
+    edits.putAside(state, true);
+    if (state.held) state.held = changed(state.held, (held) => edits.putAside(held, true));
     const conversation = session ? "reopening" : "open";
     Object.assign(state, { session, conversation, history: [], limits: undefined });
-    state.parked = [...state.parked, ...state.box.filter(({ replaces }) => replaces)];
-    state.box = boxes.withoutEdits(state.box);
-    if (state.held) state.held = { ...state.held, box: boxes.withoutEdits(state.held.box) };
   }
 
   /** Let go of the latest message, as its conversation is left. */
@@ -340,6 +353,7 @@ class Transition {
     }
     if (!resumed) this.#noteGone();
     const turns = history.map((turn) => this.#stored(turn.id) ?? turn);
+    if (!resumed) edits.changeHistory(state, []);
     Object.assign(state, { user, claim, session, limits, history: turns, held: undefined });
     if (resumed && state.conversation === "deleting") {
       this.#send({ type: "delete" });
@@ -347,7 +361,7 @@ class Transition {
     }
     state.conversation = "open";
     this.#resume(running);
-    state.box = boxes.withoutStaleEdits(state.box, turns);
+    edits.changeHistory(state, turns);
   }
 
   #restore(held: Saved): void {
@@ -357,6 +371,7 @@ class Transition {
     if (message) this.effects.push({ type: "begin", message, resumed: true });
     if (message || state.phase.is === "idle") state.phase = held.phase;
     state.box = held.box.reduceRight(boxes.withOlder, state.box);
+    state.setAside = [...state.setAside, ...held.setAside];
     if (held.conversation === "deleting") state.conversation = "deleting";
   }
 
@@ -365,6 +380,7 @@ class Transition {
     const { session, conversation, history } = this.state;
     if (session) this.effects.push({ type: "gone", session });
     if (conversation === "deleting") {
+      edits.erase(this.state, session, history);
       this.effects.push({ type: "deleted" });
     } else if (conversation === "reopening" || history.length > 0) {
       this.effects.push({ type: "report", error: problem("conversation_lost") });
@@ -438,6 +454,12 @@ class Transition {
 export function withTurn(history: readonly Turn[], turn: Turn, message?: Message): Turn[] {
   const at = history.findIndex(({ id }) => id === turn.id || id === message?.replaces);
   return [...(at < 0 ? history : history.slice(0, at)), turn];
+}
+
+function changed(saved: Saved, change: (copy: Saved) => void): Saved {
+  const copy = { ...saved };
+  change(copy);
+  return copy;
 }
 
 function takenBack(box: boxes.Box, message?: Message): boxes.Box {

@@ -13,33 +13,55 @@ interface Version1 {
   open?: Submission;
 }
 
-interface Version2 extends Saved {
+type Older = Omit<Saved, "setAside">;
+
+interface Version2 extends Older {
   version: 2;
   /** The whole box was typed while it wasn't shared. */
   isPrivate?: boolean;
 }
 
-interface Version3 extends Saved {
+interface Version3 extends Older {
   version: 3;
 }
 
-export function load(key: string): Saved | undefined {
+interface Version4 extends Saved {
+  version: 4;
+  /** The time of the site's last sign-out that this is newer than. */
+  seenSignOut: number;
+}
+
+export function load(key: string): Version4 | undefined {
   try {
-    const stored = read("sessionStorage", key) as Version1 | Version2 | Version3;
+    const stored = read("sessionStorage", key) as Version1 | Version2 | Version3 | Version4;
     const second = stored.version === 1 ? fromVersion1(stored) : stored;
-    const saved = second.version === 2 ? fromVersion2(second) : second;
-    const { version, box, phase } = saved;
-    const texts = [...box, ...box.flatMap(({ files }) => files), phase.message ?? box[0]];
-    return version === 3 && texts.every(({ text }) => typeof text === "string") ? saved : undefined;
+    const third = second.version === 2 ? fromVersion2(second) : second;
+    const saved = third.version === 3 ? fromVersion3(third) : third;
+    const { version, box, setAside, phase } = saved;
+    const unsent = [...box, ...setAside];
+    const texts = [...unsent, ...unsent.flatMap(({ files }) => files), phase.message ?? box[0]];
+    return version === 4 && texts.every(({ text }) => typeof text === "string") ? saved : undefined;
   } catch {
     return undefined;
   }
 }
 
-export function save(key: string, state: State): void {
+export function save(key: string, state: State, seenSignOut: number): void {
   const { held } = state;
-  const { user, claim, session, conversation, box, phase } = held ? withHeld(state, held) : state;
-  const stored: Version3 = { version: 3, user, claim, session, conversation, box, phase };
+  const { user, claim, session, conversation, box, setAside, phase } = held
+    ? withHeld(state, held)
+    : state;
+  const stored: Version4 = {
+    version: 4,
+    user,
+    claim,
+    session,
+    conversation,
+    box,
+    setAside,
+    phase,
+    seenSignOut,
+  };
   write("sessionStorage", key, stored);
 }
 
@@ -49,6 +71,10 @@ function withHeld(state: State, held: Saved): Saved {
   const { message, is } = state.phase;
   const unsent = message && is === "queued" ? [{ files: [], text: message.text }] : [];
   return { ...held, box: [...held.box, ...unsent].reduceRight(withOlder, state.box) };
+}
+
+function fromVersion3(stored: Version3): Version4 {
+  return { ...stored, version: 4, setAside: [], seenSignOut: 0 };
 }
 
 function fromVersion2({ isPrivate, box: [shown, ...others], ...rest }: Version2): Version3 {

@@ -14,6 +14,14 @@ export function read(area: Area, key: string): unknown {
   }
 }
 
+export function keys(area: Area): string[] {
+  try {
+    return Object.keys(globalThis[area]);
+  } catch {
+    return [];
+  }
+}
+
 /** Without a value, it erases the key. */
 export function write(area: Area, key: string, value?: unknown): void {
   unsaved.set(area + key, value);

@@ -3,7 +3,7 @@
  * and Japanese lack, and split a table's cell even inside a formula.
  */
 
-import { Marked, type Token, Tokenizer, type TokenizerExtension } from "marked";
+import { Lexer, type Token, Tokenizer, type TokenizerExtensionFunction, type Tokens } from "marked";
 import { FORMULAS } from "./formulas.js";
 
 export const UNSPACED = /[\p{sc=Han}\p{sc=Hira}\p{sc=Kana}\p{sc=Hang}\p{sc=Thai}]/u;
@@ -20,31 +20,37 @@ const UNSPLIT =
   /`[^`\n]+`|\\\(.+?\\\)|(?<![\w$])\$(?=[^$\s][^$]*\w|\w)[^$`\n]*[^\s$`\\]\$(?![\w$])/g;
 const PIPE = "\ufdd0"; // no character, so no text has it
 
-const emphasis: TokenizerExtension = {
-  name: "emphasis",
-  level: "inline",
-  tokenizer(source) {
-    const [raw, mark = "", text = ""] = EMPHASIS.exec(source) ?? [];
-    if (!raw || !PUNCTUATED.test(text) || (mark === "*" && !UNSPACED.test(text))) return undefined;
-    return { type: KINDS[mark] ?? "", raw, text, tokens: this.lexer.inlineTokens(text) };
-  },
+const emphasis: TokenizerExtensionFunction = function (source) {
+  const [raw, mark = "", text = ""] = EMPHASIS.exec(source) ?? [];
+  if (!raw || !PUNCTUATED.test(text) || (mark === "*" && !UNSPACED.test(text))) return undefined;
+  return { type: KINDS[mark] ?? "", raw, text, tokens: this.lexer.inlineTokens(text) };
 };
 
-const parser = new Marked({
-  breaks: true,
-  extensions: [...FORMULAS, emphasis],
-  tokenizer: {
-    def: () => {}, // a definition, such as `[Note]: important`, would vanish
-    url(source) {
-      const whole = Tokenizer.prototype.url.call(this, source);
-      const end = whole?.raw.search(ADDRESS_END) ?? -1;
-      return end < 0 ? whole : Tokenizer.prototype.url.call(this, source.slice(0, end));
-    },
-  },
-});
+class ModelTokenizer extends Tokenizer {
+  /** A definition, such as `[Note]: important`, would vanish. */
+  override def(): undefined {}
+
+  override url(source: string): Tokens.Link | undefined {
+    const whole = super.url(source);
+    const end = whole?.raw.search(ADDRESS_END) ?? -1;
+    return end < 0 ? whole : super.url(source.slice(0, end));
+  }
+}
+
+const extensions = {
+  ...FORMULAS,
+  inline: [emphasis, ...FORMULAS.inline],
+  renderers: {},
+  childTokens: {},
+};
 
 export function parse(source: string): Token[] {
   const unsplit = source.replace(UNSPLIT, (span) => span.replace(/(?<!\\)\|/g, PIPE));
-  const tokens = parser.lexer(unsplit);
+  const tokens = Lexer.lex(unsplit, {
+    gfm: true,
+    breaks: true,
+    extensions,
+    tokenizer: new ModelTokenizer(),
+  });
   return unsplit === source ? tokens : JSON.parse(JSON.stringify(tokens).replaceAll(PIPE, "|"));
 }

@@ -1,8 +1,9 @@
 /** `<earlyfill-chat>`: its attributes, events and life cycle. */
 
-import { Chat, type ChatEvents, type ChatOptions, eraseStorage } from "../client/chat.js";
-import { subject } from "../client/claim.js";
+import { Chat, type ChatEvents, type ChatOptions, signOutOf } from "../client/chat.js";
+import { claimOf, subject } from "../client/claim.js";
 import { MODES } from "../client/protocol.js";
+import { onSignOut, SignOuts } from "../client/sign-outs.js";
 import { consent, onConsent, setConsent } from "./consent.js";
 import { Labels } from "./labels.js";
 import { Panel } from "./panel.js";
@@ -49,7 +50,12 @@ export class EarlyfillChat extends HTMLElement {
   #getToken: ChatOptions["getToken"];
   #chat?: Chat;
   #stops: (() => void)[] = [];
-  #mounted = false;
+  #stopListening?: () => void; // present while it is on the page
+  // The page may not know of a sign-out in another tab, and go on offering that user's token.
+  #signOuts = new SignOuts();
+  #lastToken?: string;
+  #signedOutToken?: string;
+  #isDroppingToken = false;
 
   constructor() {
     super();
@@ -89,21 +95,23 @@ export class EarlyfillChat extends HTMLElement {
   set getToken(getToken: ChatOptions["getToken"]) {
     const cameLate = !this.#getToken && this.#chat?.state === "closed";
     this.#getToken = getToken;
+    this.#trustTokens();
     if (cameLate) this.#chat?.reconnect();
   }
 
   connectedCallback(): void {
-    this.#mounted = true;
+    this.#stopListening = onSignOut(() => this.#heedSignOuts());
     this.#start();
   }
 
   disconnectedCallback(): void {
-    this.#mounted = false;
+    this.#stopListening?.();
+    this.#stopListening = undefined;
     this.#stop();
   }
 
   attributeChangedCallback(name: string, old: string | null, value: string | null): void {
-    if (old === value) return;
+    if (old === value || this.#isDroppingToken) return;
     if (["url", "mode", "remember"].includes(name)) this.#stop();
     else if (name === "token") this.#changeToken(old, value);
     else if (name === "placeholder") this.#relabel();
@@ -116,22 +124,54 @@ export class EarlyfillChat extends HTMLElement {
     (this.#isShown() ? this.#panel.box.element : this.#launcher).focus(options);
   }
 
-  /** Erase the user's text from the page and the browser, drop the `token`, and disconnect. */
+  /** In every tab of the site, erase the user's text, drop the `token`, and disconnect. */
   signOut(): void {
-    this.removeAttribute("token");
-    this.#erase();
+    const token = this.getAttribute("token");
+    this.#dropToken();
+    this.#erase(token);
   }
 
-  #erase(): void {
+  #erase(token: string | null): void {
     if (this.#chat) this.#chat.signOut();
-    else eraseStorage(this.#storageKey);
+    else signOutOf(this.#storageKey, token ? claimOf(token) : undefined);
+    this.#trustTokens();
+  }
+
+  #trustTokens(): void {
+    this.#signOuts = new SignOuts();
+    this.#signedOutToken = undefined;
+  }
+
+  #dropToken(): void {
+    this.#isDroppingToken = true;
+    this.removeAttribute("token");
+    this.#isDroppingToken = false;
+  }
+
+  /** The chat erases its own text. */
+  #heedSignOuts(): void {
+    const token = this.getAttribute("token") ?? this.#lastToken;
+    if (!this.#signOuts.missed(token ? claimOf(token) : undefined)) return;
+    this.#signedOutToken = this.#lastToken;
+    this.#dropToken();
+  }
+
+  async #token(): Promise<string | undefined> {
+    this.#heedSignOuts();
+    const token = await (this.#getToken?.() ?? this.getAttribute("token") ?? undefined);
+    if (token === this.#signedOutToken) return undefined;
+    this.#lastToken = token;
+    return token;
   }
 
   /** The server would name the new user too, but it may be slow or away. */
   #changeToken(old: string | null, token: string | null): void {
-    const isTheirs = old === null || (token !== null && subject(old) === subject(token));
-    if (!isTheirs && !this.#getToken) this.#erase();
-    if (token !== null) this.#chat?.reconnect();
+    // A placeholder that gives way to the real token must not sign anyone out of their other tabs.
+    const isTheirs = !old || (token !== null && [undefined, subject(token)].includes(subject(old)));
+    if (!isTheirs && !this.#getToken) this.#erase(old);
+    if (token === null) return;
+    this.#trustTokens();
+    this.#chat?.reconnect();
   }
 
   get #url(): string {
@@ -146,7 +186,7 @@ export class EarlyfillChat extends HTMLElement {
   }
 
   #start(): void {
-    if (this.#chat || !this.#mounted || !this.#isShown()) return;
+    if (this.#chat || !this.#stopListening || !this.#isShown()) return;
     const asked = this.getAttribute("mode");
     const storageKey = this.#storageKey;
     keysInUse.add(storageKey);
@@ -154,7 +194,7 @@ export class EarlyfillChat extends HTMLElement {
       url: this.#url,
       // A misspelt mode must not mean more sharing than the page asked for.
       mode: asked === null ? undefined : (MODES.find((mode) => mode === asked) ?? "off"),
-      getToken: () => this.#getToken?.() ?? this.getAttribute("token") ?? undefined,
+      getToken: () => this.#token(),
       storageKey,
       remember: this.hasAttribute("remember"),
       shareTyping: this.#mayShare(),

@@ -1,8 +1,9 @@
 /** The files that are attached to the box: picking, dropping, reading and removing them. */
 
-import type { Attachment } from "../client/attachments.js";
+import { type Attachment, asText } from "../client/attachments.js";
 import type { Chat } from "../client/chat.js";
 import { ChatError } from "../client/error.js";
+import { fits } from "../client/protocol.js";
 import { html } from "./dom.js";
 import type { Labels } from "./labels.js";
 import type { Strings } from "./strings.js";
@@ -10,6 +11,9 @@ import type { Strings } from "./strings.js";
 const MOST_BYTES_A_CHARACTER = 4;
 const CHARACTERS_UNTIL_TOLD = 1_000_000;
 const BYTE_ORDER_MARKS: Record<string, string> = { "255,254": "utf-16le", "254,255": "utf-16be" };
+const UNMARKED_UTF_16 = /^\0?(?:[ -~]\0){4}/;
+// Pictures, archives and office files have NULs. A PDF need not.
+const BINARY = /\0|^%PDF-/;
 
 interface FileActions {
   add(files: File[]): void;
@@ -17,7 +21,9 @@ interface FileActions {
 }
 
 export class Files {
-  readonly element = html("ul", { class: "files", part: "files" });
+  readonly #count = html("span");
+  readonly #list = html("ul", { part: "files" });
+  readonly element = html("div", { class: "files" }, this.#count, this.#list);
   readonly picker = html("input", { type: "file", multiple: "", hidden: "" });
   readonly #labels: Labels;
   readonly #actions: FileActions;
@@ -53,24 +59,35 @@ export class Files {
         html("bdi", { title: file.name }, file.name),
         this.#labels.button("detach", () => this.#actions.remove(file)),
       );
-    this.element.replaceChildren(...files.map(item));
+    this.#list.replaceChildren(...files.map(item));
+    this.#count.textContent = this.#labels.strings.fileCount.replace("{count}", `${files.length}`);
+    this.#count.hidden = files.length < 2;
     this.element.hidden = files.length === 0;
   }
 }
 
 /** Resolves to the string that tells why the file was refused, if it was. */
 export async function attachFile(chat: Chat, file: File): Promise<keyof Strings | undefined> {
-  const limit = chat.server?.limits.message_chars ?? CHARACTERS_UNTIL_TOLD;
-  if (file.size > limit * MOST_BYTES_A_CHARACTER) return "fileTooLong";
+  const limits = chat.server?.limits;
+  const mostBytes = (limits?.message_chars ?? CHARACTERS_UNTIL_TOLD) * MOST_BYTES_A_CHARACTER;
+  let text = "";
   try {
-    const bytes = new Uint8Array(await file.arrayBuffer());
+    const bytes = new Uint8Array(await file.slice(0, mostBytes).arrayBuffer());
     const encoding = BYTE_ORDER_MARKS[bytes.subarray(0, 2).join()];
-    const text = new TextDecoder(encoding, { fatal: true }).decode(bytes);
-    if (text.includes("\0")) return "fileNotText";
+    const lenient = new TextDecoder(encoding).decode(bytes);
+    if (UNMARKED_UTF_16.test(lenient)) return "fileNotText";
+    if (BINARY.test(lenient)) return "fileBinary";
+    if (file.size > mostBytes) return "fileTooLong";
+    text = new TextDecoder(encoding, { fatal: true }).decode(bytes);
     if (!text.trim()) return "fileEmpty";
     chat.attach(file.name, text);
     return undefined;
   } catch (error) {
-    return error instanceof ChatError ? "fileTooLong" : "fileNotText";
+    if (!(error instanceof ChatError)) return "fileNotText";
+    const alone = asText({
+      files: [{ name: file.name, text: text.replaceAll("\r", "") }],
+      text: "",
+    });
+    return fits(alone, limits) ? "filesTooLong" : "fileTooLong";
   }
 }

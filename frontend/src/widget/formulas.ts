@@ -1,6 +1,6 @@
 /** Finds TeX formulas in Markdown, and shows them: as written, until the typesetter has loaded. */
 
-import type { TokenizerExtension } from "marked";
+import type { Token } from "marked";
 import { html } from "./dom.js";
 
 export interface Formula {
@@ -19,24 +19,19 @@ const INLINE = /^(?:\\\(([^`]+?)\\\)|\$([^\s$`](?:[^$`\n]*[^\s$`\\])?)\$(?![\w${
 const PRICE = /^\$[^$]*[ ,][a-z]{2,} \d[\d.,]*\$/i;
 const MOST_CACHED = 500;
 
-export const FORMULAS: TokenizerExtension[] = [
-  {
-    name: "formula",
-    level: "block",
-    start: (source) => source.match(/\n {0,3}(?:\$\$|\\\[) *\n/)?.index,
-    tokenizer: (source) => formula(BLOCK.exec(source), true),
-  },
-  {
-    name: "formula",
-    level: "inline",
-    start: (source) => source.match(/\$|\\[([]/)?.index,
-    tokenizer(source, before) {
-      const endsAWord = source.startsWith("$") && /\w$/.test(before.at(-1)?.raw.slice(-1) ?? "");
-      if (endsAWord || PRICE.test(source)) return undefined;
-      return formula(DISPLAY.exec(source), true) ?? formula(INLINE.exec(source), false);
-    },
-  },
-];
+/** These are extensions of marked's lexer. */
+export const FORMULAS = {
+  startBlock: [(source: string) => source.match(/\n {0,3}(?:\$\$|\\\[) *\n/)?.index],
+  block: [(source: string) => formula(BLOCK.exec(source), true)],
+  startInline: [(source: string) => source.match(/\$|\\[([]/)?.index],
+  inline: [inlineFormula],
+};
+
+function inlineFormula(source: string, before: Token[]): Formula | undefined {
+  const endsAWord = source.startsWith("$") && /\w$/.test(before.at(-1)?.raw.slice(-1) ?? "");
+  if (endsAWord || PRICE.test(source)) return undefined;
+  return formula(DISPLAY.exec(source), true) ?? formula(INLINE.exec(source), false);
+}
 
 function formula(match: RegExpExecArray | null, display: boolean): Formula | undefined {
   if (!match) return undefined;

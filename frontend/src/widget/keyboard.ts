@@ -52,3 +52,20 @@ export function keepFocus(panel: HTMLElement, home: () => HTMLElement): void {
     home().focus({ preventScroll: true });
   }).observe(panel, { subtree: true, childList: true, attributeFilter: ["hidden", "disabled"] });
 }
+
+/**
+ * After the first half of a double click, the button may have gone or mean something else. So the
+ * second half neither acts nor takes the focus.
+ */
+export function ignoreSecondClicks(panel: HTMLElement): void {
+  let beganOnButton = false;
+  const isOnButton = ({ target }: Event) => Boolean((target as Element).closest("button"));
+  panel.addEventListener("mousedown", (event) => {
+    if (event.detail < 2) beganOnButton = isOnButton(event);
+    else if (beganOnButton) event.preventDefault();
+  });
+  const stopSecond = (event: MouseEvent) => {
+    if (event.detail > 1 && isOnButton(event)) event.stopPropagation();
+  };
+  panel.addEventListener("click", stopSecond, { capture: true });
+}

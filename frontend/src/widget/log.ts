@@ -34,7 +34,7 @@ export class Log {
     new ResizeObserver(() => this.#follow()).observe(this.element);
   }
 
-  render({ turns, busy, editing }: Chat): void {
+  render({ turns, busy, editing, unsentEdits }: Chat): void {
     this.#noticeScrolling(); // its event may still be on the way
     this.#greeting.hidden = turns.length > 0;
     // The history comes back after a reload, and belongs before a turn that was restored sooner.
@@ -55,7 +55,8 @@ export class Log {
         this.element.append(view.element);
         this.#following = true;
       }
-      view.update(turn, { last: turn === turns.at(-1), busy, editing: turn.id === editing });
+      const edits = { editing: turn.id === editing, hasUnsentEdit: unsentEdits.includes(turn.id) };
+      view.update(turn, { last: turn === turns.at(-1), busy, ...edits });
     }
     this.#follow();
   }
@@ -65,7 +66,7 @@ export class Log {
     const turn = { id: "", text: "Hi", reply: "" };
     const view = new TurnView(turn, this.#labels, this.#actions);
     for (const reply of SAMPLES) {
-      view.update({ ...turn, reply }, { last: true, busy: true, editing: false });
+      view.update({ ...turn, reply }, { last: true, busy: true });
     }
   }
 

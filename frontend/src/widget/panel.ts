@@ -4,7 +4,7 @@ import type { Chat } from "../client/chat.js";
 import { ChatList } from "./chat-list.js";
 import { html } from "./dom.js";
 import { attachFile, Files } from "./files.js";
-import { keepFocus, wrapTab } from "./keyboard.js";
+import { ignoreSecondClicks, keepFocus, wrapTab } from "./keyboard.js";
 import type { Labels } from "./labels.js";
 import { Log } from "./log.js";
 import { MessageBox } from "./message-box.js";
@@ -102,12 +102,12 @@ export class Panel {
     this.element.addEventListener("input", warmUp, { once: true });
     keepFocus(this.element, () => (this.#list.isShown ? this.#list : this.box).element);
     this.#files.acceptDropsOn(this.element);
-    this.element.addEventListener("click", ignoreSecondClick, { capture: true });
+    ignoreSecondClicks(this.element);
     this.element.addEventListener("keydown", (event) => {
       if (event.key === "Tab" && this.#coversPage) wrapTab(event, this.element);
       if (event.key !== "Escape" || event.isComposing) return;
       if (this.#list.isShown) toChat();
-      else if (this.#chat?.editing) this.#chat.edit();
+      else if (this.#chat?.editing) this.#chat.setEditAside();
       else actions.close();
     });
   }
@@ -180,9 +180,4 @@ export class Panel {
     this.#files.render(chat.attachments);
     this.#log.render(chat);
   }
-}
-
-/** After the first half of a double click, the button under the pointer may mean something else. */
-function ignoreSecondClick(event: MouseEvent): void {
-  if (event.detail > 1 && (event.target as Element).closest("button")) event.stopPropagation();
 }

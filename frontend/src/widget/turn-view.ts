@@ -14,6 +14,13 @@ export interface TurnActions {
   retry(id: string): void;
 }
 
+interface TurnState {
+  last: boolean;
+  busy: boolean;
+  editing?: boolean;
+  hasUnsentEdit?: boolean;
+}
+
 export class TurnView {
   readonly element: HTMLElement;
   readonly text: string;
@@ -25,6 +32,7 @@ export class TurnView {
   readonly #note = html("span");
   readonly #forgot = html("span");
   readonly #edit: HTMLButtonElement;
+  readonly #resumeEdit: HTMLButtonElement;
   readonly #retry: HTMLButtonElement;
   readonly #footer: HTMLElement;
   #turn?: Turn;
@@ -40,6 +48,7 @@ export class TurnView {
     this.text = text;
     this.#labels = labels;
     this.#edit = labels.button("edit", () => actions.edit(id));
+    this.#resumeEdit = labels.textButton("resumeEdit", () => actions.edit(id));
     this.#retry = labels.button("retry", () => actions.retry(id));
     this.#reasoning = html("details", { part: "reasoning" }, summary, this.#thoughts);
     this.#waiting = labels.name(html("div", { class: "dots", role: "img" }, ...dots), "writing");
@@ -56,6 +65,7 @@ export class TurnView {
       { class: "turn", part: "turn" },
       speaker("you"),
       html("div", { class: "asked" }, message, this.#edit),
+      this.#resumeEdit,
       speaker("assistant"),
       this.#reasoning,
       this.reply,
@@ -64,10 +74,11 @@ export class TurnView {
     );
   }
 
-  update(turn: Turn, state: { last: boolean; busy: boolean; editing: boolean }): void {
-    this.#edit.disabled = state.busy;
+  update(turn: Turn, state: TurnState): void {
+    this.#edit.disabled = this.#resumeEdit.disabled = state.busy;
+    this.#resumeEdit.hidden = !state.hasUnsentEdit;
     this.#retry.hidden = !state.last;
-    this.element.classList.toggle("editing", state.editing);
+    this.element.classList.toggle("editing", Boolean(state.editing));
     if (turn === this.#turn) return;
     this.#turn = turn;
     this.#showReply();
