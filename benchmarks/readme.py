@@ -34,9 +34,9 @@ def headline(page: str) -> str:
     )
     rows = [
         [
-            "opencode on llama-server, with slot files",
+            "opencode on llama-server, with its cache restored from disk",
             launch("slot-files", "opencode, plain: a new"),
-            "",
+            "not measured",
         ],
         ["opencode on Ollama", on_ollama("typed for 2 s"), on_ollama("typed for 41 s")],
         ["A small agent on mlx_lm.server", on_mlx("typed for 2 s"), on_mlx("typed for 20 s")],

@@ -155,11 +155,10 @@ class Proof:
                 return self._fit(screen, chat, ())  # someone else's message only has those words
             before, place = found[0], place if count else found[1]
             user, total = user + shown.letters * shown.is_user, total + shown.letters
-        # After a send, the page's text goes to the chat. So a very short reply then counts only
-        # where the page had proved the same owner's chat before. Without one, it is only warmed.
-        has_reply = reply.letters >= _LEAST_REPLY or (
-            chat.reply and (not send or send.owner == chat.owner)
-        )
+        # A very short reply needs support. After a send, the page must have proved the same owner's
+        # chat before. Without one it is only warmed, so any other reply on the screen will do.
+        is_supported = send.owner == chat.owner if send else total > user
+        has_reply = reply.letters >= _LEAST_REPLY or (chat.reply and is_supported)
         return Fit(place, Letters(user, total), send, bool(has_reply)) if user else None
 
 

@@ -359,6 +359,18 @@ async def test_no_other_field_takes_the_place_of_the_chats_box(host, log, away):
     assert host.shared() == ("why?" if "log" in log else "")
 
 
+@pytest.mark.parametrize("log", ["log.role = 'log'", ""])
+async def test_a_field_that_comes_and_goes_in_the_log_is_ignored(host, log):
+    await host.open(attributes='data-selector="textarea"')
+    if not log:  # then only its first key tells the box from others
+        await host.box.fill("w")
+    await host.page.evaluate(f"{log}; log.innerHTML = '<textarea></textarea>'")
+    await host.page.locator("#log textarea").press_sequentially("a secret", delay=40)
+    await host.page.evaluate("log.replaceChildren()")
+    await host.box.fill("why?")
+    await eventually(lambda: host.shared() == "why?")
+
+
 async def test_a_lone_field_on_another_screen_is_not_taken_for_the_chats_box(host):
     await host.open(attributes='data-selector="textarea"')
     await host.box.fill("why?")

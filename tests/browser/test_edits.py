@@ -86,6 +86,7 @@ async def test_an_edit_of_a_chat_that_was_deleted_elsewhere_is_kept_but_not_shar
     widget.sent.clear()
     await widget.read("reconnect()")
     await expect(widget.box).to_have_value("private edit\n\nnext")
+    await expect(widget.files).to_have_count(0)
     await widget.page.wait_for_timeout(200)  # five ticks of the typing
     assert "private" not in json.dumps(widget.sent)
 

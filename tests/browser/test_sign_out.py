@@ -50,7 +50,7 @@ async def test_no_tab_keeps_or_writes_back_a_remembered_chat(page, site, tiny, o
         assert "ann's" not in await everything(other.page)
 
 
-@pytest.mark.parametrize("given_by", ["attribute", "getToken", "closed launcher"])
+@pytest.mark.parametrize("given_by", ["attribute", "getToken", "launcher", "getToken, launcher"])
 async def test_another_tab_no_longer_lists_or_sends_as_that_user(page, site, server, given_by):
     anns = token("ann")
     first, other, bobs = [
@@ -58,18 +58,21 @@ async def test_another_tab_no_longer_lists_or_sends_as_that_user(page, site, ser
     ]
     await other.turn("ann's turn")
     await bobs.box.fill("bob's unsent")
-    if given_by == "getToken":
-        await other.element.evaluate("(chat, t) => { chat.getToken = () => t }", anns)
-    elif given_by == "closed launcher":
-        launcher = f'<earlyfill-chat launcher token="{anns}"></earlyfill-chat>'
+    if "launcher" in given_by:
+        given = f'token="{anns}"' * (given_by == "launcher")
+        launcher = f"<earlyfill-chat launcher {given}></earlyfill-chat>"
         await other.page.evaluate("html => document.body.setHTMLUnsafe(html)", launcher)
+    if "getToken" in given_by:
+        await other.element.evaluate("(chat, t) => { chat.getToken = () => t }", anns)
     await first.element.evaluate(SIGN_OUT)
     await expect(other.element).not_to_have_attribute("token", anns)
+    await first.element.evaluate(SIGN_OUT)  # a second call is still not for Bob
     other.sent.clear()
-    if given_by == "closed launcher":
+    if "launcher" in given_by:
         await other.button("Open chat").click()
     assert await other.read("list().catch(() => 'refused')") == "refused"
     await other.send("as whom?")
+    await other.until("chat.failed")
     await expect(other.problem).to_contain_text("aren't signed in")
     assert anns not in json.dumps(other.sent)
     assert "ann's" not in await everything(other.page)
@@ -96,6 +99,7 @@ async def test_a_page_that_gets_its_token_late_signs_nobody_out(page, site, serv
     host_page(site, server, f'<earlyfill-chat token="{placeholder}"></earlyfill-chat>')
     await page.goto(site.origin)
     late = Widget(page)
+    await late.element.evaluate("chat => chat.removeAttribute('token')")
     await late.element.evaluate("(chat, t) => chat.setAttribute('token', t)", token("ann"))
     await late.turn("why")
     await first.box.press_sequentially("!")

@@ -294,6 +294,16 @@ async def test_a_chat_stays_tied_through_replies_with_little_plain_text(app, mon
         assert [await ann.say(f"And number {n}?") for n in range(3)] == ["draft"] * 3
 
 
+async def test_a_page_that_only_offers_a_question_is_not_tied_to_its_code_reply(app, monkeypatch):
+    monkeypatch.setattr(service, "reply_to", lambda _: "```\nls\n```")
+    await app.complete(asking(offered := f"{QUESTION} {QUESTION}", user="ann"))
+    async with visitor(app, "bob") as bob:
+        await bob.show(offered)
+        await bob.report("input", text="Mine?")
+        await bob.settle()
+        assert not app.metric("typing_sockets", state="tied")
+
+
 async def test_a_strangers_failure_or_closing_line_costs_no_draft(app, monkeypatch):
     async def fail(_body):
         return JSONResponse({}, 400)

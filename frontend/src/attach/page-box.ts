@@ -8,15 +8,17 @@ const isShown = (element?: Element) => Boolean(element?.getClientRects()[0]);
 
 /** What tells a field from the page's others, and stays when it is mounted again. */
 function look(field: HTMLElement): string {
-  const names = ["id", "name", "placeholder", "aria-label"].map((each) => field.getAttribute(each));
-  return JSON.stringify([field.localName, names, field.closest("label")?.textContent]);
+  const name = field.getAttribute("name") || field.id;
+  const words = ["placeholder", "aria-label"].map((each) => field.getAttribute(each));
+  const place = [field.closest("label")?.textContent, field.closest("[id]")?.id];
+  return JSON.stringify([field.localName, name || [words, place]]);
 }
 
 /** Of the fields after the chat's log, it is the nearest, and of those, one with a button. */
 function besideLog(fields: HTMLElement[]): HTMLElement | undefined {
   const log = [...document.querySelectorAll("[role=log]")].find(isShown);
   const below = fields.filter(
-    (each) => log && log.compareDocumentPosition(each) & Node.DOCUMENT_POSITION_FOLLOWING,
+    (each) => log?.compareDocumentPosition(each) === Node.DOCUMENT_POSITION_FOLLOWING, // not in it
   );
   for (let around = log?.parentElement; around; around = around.parentElement) {
     const near = below.filter((each) => around.contains(each));
@@ -50,8 +52,12 @@ export class PageBox {
     const fields = [...new Set(inside)].filter(Boolean) as HTMLElement[];
     const isNamed = fields.length < 2 && ONE_ID.test(this.#selector);
     this.#matchesOthers ||= fields.length > 1 || Boolean(matches[0]?.matches(ANY_GRADIO_FIELD));
-    const field = this.#matchesOthers && !isNamed ? besideLog(fields) : fields[0];
     const known = this.#chats;
+    const typedIn = () => {
+      const alike = fields.filter((each) => this.#isUsed && look(each) === known?.look);
+      return alike.length === 1 ? alike[0] : alike.find((each) => each === known?.field);
+    };
+    const field = this.#matchesOthers && !isNamed ? (besideLog(fields) ?? typedIn()) : fields[0];
     // While a page is being built, a better fit may yet be mounted beside the first one.
     const isOpen = !known || (!this.#isUsed && fields.includes(known.field));
     const isChats =

@@ -6,6 +6,8 @@ import type { Submission } from "./protocol.js";
 export interface Unsent extends Content {
   /** The turn that this is an edit of. */
   readonly replaces?: string;
+  /** That turn's own text, which may be gone when it is needed. */
+  readonly original?: string;
   /** It was typed while it wasn't shared, and so stays here until it is sent or changed. */
   readonly isPrivate?: boolean;
 }

@@ -75,6 +75,7 @@ export class Chat {
   #state: machine.State;
   #shareTyping: boolean;
   readonly #signOuts = new SignOuts();
+  #signedOut?: Claim;
   #stopListening?: () => void;
   #users = 0; // a token that was asked for before a sign-out is the last user's
   #asksForToken = true; // until the first attempt to learn whose the text is
@@ -268,9 +269,11 @@ export class Chat {
   }
 
   /** In every tab of the site, disconnect and erase this user's text. The server keeps its own. */
-  signOut(): void {
-    this.#signOuts.announce(this.#claim);
-    this.#browserList.erase();
+  signOut({ otherTabs = true } = {}): void {
+    this.#signedOut = this.#claim ?? this.#signedOut; // a second call is for the same user
+    if (otherTabs) this.#signOuts.announce(this.#signedOut);
+    if (otherTabs) this.#browserList.erase();
+    else this.#browserList.eraseInTab();
     this.#forgetUser();
   }
 

@@ -1,6 +1,6 @@
 /**
  * Owns every edit that isn't in the box. Such an edit stays with its conversation until it is sent,
- * cancelled or deleted with it, and never turns up in another.
+ * cancelled or deleted with it.
  */
 
 import { asText, splitFiles } from "./attachments.js";
@@ -35,7 +35,7 @@ export function putAside(editor: Editor, returns: boolean): void {
 export function begin(editor: Editor, turn: Turn): void {
   putAside(editor, true);
   const begun = here(editor).find(({ replaces }) => replaces === turn.id);
-  show(editor, begun ?? { ...splitFiles(turn.text), replaces: turn.id });
+  show(editor, begun ?? { ...splitFiles(turn.text), replaces: turn.id, original: turn.text });
 }
 
 /** Leave at most one edit in the box, before the next message. */
@@ -66,8 +66,11 @@ export function changeHistory(editor: Editor, history: readonly Turn[]): void {
   const stale = here(editor).filter(isStale);
   editor.setAside = editor.setAside.filter((each) => !stale.includes(each));
   editor.history = history;
-  for (const { files, text } of stale) {
-    editor.box = withOlder(editor.box, { files, text, isPrivate: true });
+  for (const { files, text, original = "" } of stale) {
+    // The files that came with the message go with it, if its whole conversation has gone.
+    const sent = history.length ? [] : splitFiles(original).files;
+    const added = files.filter((file) => !sent.some((each) => each.text === file.text));
+    editor.box = withOlder(editor.box, { files: added, text, isPrivate: true });
   }
 }
 
@@ -84,15 +87,14 @@ function belongs(edit: SetAside, session?: string, turns: readonly Turn[] = []):
 }
 
 function keep(editor: Editor, unsent: readonly Unsent[], returns: boolean): void {
-  const { session, history = [] } = editor;
-  const isIdle = (each: Unsent) =>
-    !asText(each) || history.some(({ id, text }) => id === each.replaces && text === asText(each));
+  const { session } = editor;
+  const isIdle = (each: Unsent) => ["", each.original].includes(asText(each));
   const edits = unsent.filter((each) => each.replaces && !isIdle(each));
   editor.setAside = [...edits.map((each) => ({ ...each, session, returns })), ...editor.setAside];
 }
 
 function show(editor: Editor, edit: Unsent): void {
-  const { files, text, replaces, isPrivate } = edit;
+  const { files, text, replaces, original, isPrivate } = edit;
   editor.setAside = editor.setAside.filter((each) => each !== edit);
-  editor.box = [{ files, text, replaces, isPrivate }, ...editor.box];
+  editor.box = [{ files, text, replaces, original, isPrivate }, ...editor.box];
 }

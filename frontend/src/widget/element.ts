@@ -95,7 +95,6 @@ export class EarlyfillChat extends HTMLElement {
   set getToken(getToken: ChatOptions["getToken"]) {
     const cameLate = !this.#getToken && this.#chat?.state === "closed";
     this.#getToken = getToken;
-    this.#trustTokens();
     if (cameLate) this.#chat?.reconnect();
   }
 
@@ -131,8 +130,8 @@ export class EarlyfillChat extends HTMLElement {
     this.#erase(token);
   }
 
-  #erase(token: string | null): void {
-    if (this.#chat) this.#chat.signOut();
+  #erase(token: string | null, otherTabs = true): void {
+    if (this.#chat) this.#chat.signOut({ otherTabs });
     else signOutOf(this.#storageKey, token ? claimOf(token) : undefined);
     this.#trustTokens();
   }
@@ -151,6 +150,7 @@ export class EarlyfillChat extends HTMLElement {
   /** The chat erases its own text. */
   #heedSignOuts(): void {
     const token = this.getAttribute("token") ?? this.#lastToken;
+    if (this.#getToken && !token) return; // its first token will tell whom that concerns
     if (!this.#signOuts.missed(token ? claimOf(token) : undefined)) return;
     this.#signedOutToken = this.#lastToken;
     this.#dropToken();
@@ -159,6 +159,8 @@ export class EarlyfillChat extends HTMLElement {
   async #token(): Promise<string | undefined> {
     this.#heedSignOuts();
     const token = await (this.#getToken?.() ?? this.getAttribute("token") ?? undefined);
+    this.#lastToken ??= token;
+    this.#heedSignOuts();
     if (token === this.#signedOutToken) return undefined;
     this.#lastToken = token;
     return token;
@@ -166,9 +168,9 @@ export class EarlyfillChat extends HTMLElement {
 
   /** The server would name the new user too, but it may be slow or away. */
   #changeToken(old: string | null, token: string | null): void {
-    // A placeholder that gives way to the real token must not sign anyone out of their other tabs.
+    // A placeholder that is replaced or removed must not sign anyone out of their other tabs.
     const isTheirs = !old || (token !== null && [undefined, subject(token)].includes(subject(old)));
-    if (!isTheirs && !this.#getToken) this.#erase(old);
+    if (!isTheirs && !this.#getToken) this.#erase(old, Boolean(subject(old) ?? this.#chat?.server));
     if (token === null) return;
     this.#trustTokens();
     this.#chat?.reconnect();

@@ -60,8 +60,8 @@ export class Files {
         this.#labels.button("detach", () => this.#actions.remove(file)),
       );
     this.#list.replaceChildren(...files.map(item));
-    this.#count.textContent = this.#labels.strings.fileCount.replace("{count}", `${files.length}`);
-    this.#count.hidden = files.length < 2;
+    this.#count.dataset.count = String(files.length);
+    this.#labels.text(this.#count, "fileCount").hidden = files.length < 2;
     this.element.hidden = files.length === 0;
   }
 }

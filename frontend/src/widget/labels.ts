@@ -43,8 +43,9 @@ export class Labels {
   text<Labelled extends HTMLElement>(element: Labelled, key: Key): Labelled {
     element.dataset.text = key;
     element.dir = "auto";
+    const text = String(this.#strings[key] ?? "").replace("{count}", element.dataset.count ?? "");
     // Writing the same text again would make a live region repeat it.
-    if (element.textContent !== this.#strings[key]) element.textContent = this.#strings[key];
+    if (element.textContent !== text) element.textContent = text;
     return element;
   }
 
