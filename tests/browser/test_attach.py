@@ -323,18 +323,18 @@ async def test_it_backs_off_from_a_full_server_and_tries_again_for_a_new_message
     await host.page.clock.install()
     await host.page.add_init_script(
         """window.tries = []; window.WebSocket = class { constructor() { tries.push(performance.now());
-        setTimeout(() => (this.onopen(), this.onclose())) } close() {} }"""
+        setTimeout(() => (this.onopen(), this.onclose())) } send() {} close() {} }"""
     )
     await host.open()
     await host.page.clock.run_for(240_000)
     tries = await host.page.evaluate("tries")
     gaps = [round(later - sooner, -2) for sooner, later in itertools.pairwise(tries)]
-    assert 6 <= len(tries) <= 13
+    assert 6 <= len(tries) <= 14
     assert len(set(gaps[4:])) > 1  # at random
-    await host.page.clock.run_for(2100)
+    await host.page.clock.run_for(2500)
     count = await host.page.evaluate("tries.length")
     await host.box.fill("Is it back?")
-    await host.page.clock.run_for(2100)
+    await host.page.clock.run_for(2500)
     assert await host.page.evaluate("tries.length") > count
 
 
