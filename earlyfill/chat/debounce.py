@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ..backends.interface import SessionState
 from ..limits import RateLimit
 
-_KEYS_PER_SECOND, _BURST_SECONDS = 6, 3  # from all clients together, which is 1% of the time
+_KEYS_PER_SECOND, _BURST_SECONDS = 6, 3  # from all clients together
 _PAUSES_MS = (400, 1000, 3000)
 
 
