@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from gguf import TokenType
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations import gguf
@@ -23,7 +24,7 @@ _END_TEXTS = (
     *("<end_of_turn>", "<｜end▁of▁sentence｜>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
     *("<reponame>", "<EOT>", "_<EOT>", "[EOT]", "<|eot|>", "<eos>", "<end_of_utterance>"),
 )
-_CONTROL, _USER_DEFINED = 3, 4  # types of tokens
+_MARKS = (TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
 def build_tokenizer(path: str) -> Any:
@@ -55,7 +56,7 @@ def end_tokens(tokenizer: Any, metadata: dict[str, Any]) -> set[int]:
 def _with_the_files_ids(backend: Any, vocabulary: dict[str, Any]) -> Any:
     """transformers respells marks that aren't ASCII, such as DeepSeek's, and adds some tokens."""
     tokens, kinds = vocabulary["tokens"], vocabulary.get("token_type") or ()
-    marks = {id: kind for id, kind in enumerate(kinds) if kind in (_CONTROL, _USER_DEFINED)}
+    marks = {id: kind for id, kind in enumerate(kinds) if kind in _MARKS}
     if backend.get_vocab_size() <= len(tokens) and all(
         backend.token_to_id(tokens[id]) == id for id in marks
     ):
@@ -65,7 +66,7 @@ def _with_the_files_ids(backend: Any, vocabulary: dict[str, Any]) -> Any:
     parts["model"]["vocab"] = kept | {tokens[id]: id for id in marks}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     parts["added_tokens"] = [
-        {"id": id, "content": tokens[id], "special": kind == _CONTROL, **plain}
+        {"id": id, "content": tokens[id], "special": kind == TokenType.CONTROL, **plain}
         for id, kind in marks.items()
     ]
     return Tokenizer.from_str(json.dumps(parts))

@@ -1,5 +1,6 @@
 /** Writes to the `/typing` socket, which never answers. proxy/typing_socket.py reads it. */
 
+import { backoffMs } from "../client/backoff.js";
 import { Typing } from "../client/typing.js";
 import { Screen } from "./screen.js";
 
@@ -54,9 +55,7 @@ export class Reporter {
       this.#socket = undefined;
       this.#closedAt = performance.now();
       if (this.#closedAt - openedAt > SERVED_MS) this.#failures = 0;
-      const delay = Math.min(RETRY_MS * 2 ** this.#failures++, LONGEST_RETRY_MS);
-      // At random, so that the open pages don't all come at once.
-      this.#retryAt = this.#closedAt + delay * (1 - Math.random() / 2);
+      this.#retryAt = this.#closedAt + backoffMs(this.#failures++, RETRY_MS, LONGEST_RETRY_MS);
     };
   }
 

@@ -271,9 +271,12 @@ export class Chat {
   /** In every tab of the site, disconnect and erase this user's text. The server keeps its own. */
   signOut({ otherTabs = true } = {}): void {
     this.#signedOut = this.#claim ?? this.#signedOut; // a second call is for the same user
-    if (otherTabs) this.#signOuts.announce(this.#signedOut);
-    if (otherTabs) this.#browserList.erase();
-    else this.#browserList.eraseInTab();
+    if (otherTabs) {
+      this.#signOuts.announce(this.#signedOut);
+      this.#browserList.erase();
+    } else {
+      this.#browserList.eraseInTab();
+    }
     this.#forgetUser();
   }
 

@@ -1,5 +1,6 @@
 /** A WebSocket that greets the server, and comes back after a drop. */
 
+import { backoffMs } from "./backoff.js";
 import { ChatError } from "./error.js";
 import type { ClientMessage, Hello, ServerMessage } from "./protocol.js";
 
@@ -137,9 +138,8 @@ export class Link {
   #retry(fatal?: ChatError): void {
     this.#hangUp();
     if (this.state !== "closed") this.state = "reconnecting";
-    const delay = Math.min(FIRST_RETRY_MS * 2 ** this.#failures++, LONGEST_RETRY_MS);
-    // At random, so that a restarted server doesn't get all its clients at once.
-    this.#timer = setTimeout(this.#dial, delay * (1 - Math.random() / 2));
+    const delay = backoffMs(this.#failures++, FIRST_RETRY_MS, LONGEST_RETRY_MS);
+    this.#timer = setTimeout(this.#dial, delay);
     this.#owner.dropped(fatal);
   }
 

@@ -132,11 +132,11 @@ class Transition {
         state.box = boxes.withShown(state.box, event.change);
         break;
       case "edit":
+        this.#edit(this.#stored(event.id));
+        break;
       case "setAside":
-        this.#edit(
-          event.type === "edit" ? this.#stored(event.id) : undefined,
-          event.type !== "edit",
-        );
+        this.#forgetFailedEdit();
+        edits.putAside(state, false);
         break;
       case "erased":
         edits.erase(state, event.session, event.turns);
@@ -190,12 +190,16 @@ class Transition {
     }
   }
 
-  #edit(turn: Turn | undefined, keeps: boolean): void {
+  /** Once an edit has been left, no resend may erase the turns after it. */
+  #forgetFailedEdit(): void {
+    const { phase } = this.state;
+    if (phase.is === "failed" && phase.message.replaces) this.state.phase = IDLE;
+  }
+
+  #edit(turn?: Turn): void {
     const { state } = this;
-    // Once an edit has been left, no resend may erase the turns after it.
-    if (state.phase.is === "failed" && state.phase.message.replaces) state.phase = IDLE;
+    this.#forgetFailedEdit();
     if (turn) edits.begin(state, turn);
-    else if (keeps) edits.putAside(state, false);
     else if (state.box[0].replaces) state.box = boxes.withoutShown(state.box);
   }
 

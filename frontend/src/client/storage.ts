@@ -8,7 +8,8 @@ const unsaved = new Map<string, unknown>();
 export function read(area: Area, key: string): unknown {
   if (unsaved.has(area + key)) return unsaved.get(area + key);
   try {
-    return JSON.parse(globalThis[area].getItem(key) ?? "");
+    const stored = globalThis[area].getItem(key);
+    return stored === null ? undefined : JSON.parse(stored);
   } catch {
     return undefined;
   }

@@ -34,15 +34,14 @@ _I32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 
 
-def kernel(function: _Function) -> _Function:
+def kernel(function: _Function, **options: bool) -> _Function:
     """Compile without reference counts, which threads would fight over. Kernels can't allocate."""
-    return cast(_Function, njit(nogil=True, error_model="numpy", _nrt=False)(function))
+    return cast(_Function, njit(nogil=True, error_model="numpy", _nrt=False, **options)(function))
 
 
 def inline_kernel(function: _Function) -> _Function:
     """Compile into each caller, so that a tile of sums stays in registers across calls."""
-    options = {"nogil": True, "error_model": "numpy", "_nrt": False, "forceinline": True}
-    return cast(_Function, njit(**options)(function))
+    return kernel(function, forceinline=True)
 
 
 class _VectorType(types.Type):
